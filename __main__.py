@@ -1,0 +1,39 @@
+"""`kilnlm <command>`, or `python . <command>` in a checkout."""
+
+import importlib
+import sys
+from pathlib import Path
+
+# A command's module is imported only when it runs: torch takes seconds, and most don't need it.
+COMMANDS = {
+    "train": ("train", "train a model, or go on with a run"),
+    "prepare": ("commands.prepare", "turn text into token shards"),
+}
+
+
+def dispatch(argv: list[str]) -> None:
+    from experiment.cli import HELP_FLAGS, parse_train_command
+    from experiment.messages import UserError, did_you_mean
+
+    if not argv or argv[0] in HELP_FLAGS:
+        rows = (f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+        print("usage: kilnlm <command> [--help]", "", *rows, sep="\n")
+        return
+    name, *arguments = argv
+    if name not in COMMANDS:
+        raise UserError(f"unknown command {name}; {did_you_mean(name, COMMANDS)}")
+    if name == "train" and HELP_FLAGS & set(arguments):
+        parse_train_command(arguments)
+    importlib.import_module(COMMANDS[name][0]).main(arguments)
+
+
+def main() -> None:
+    # Imports are flat, and must find this folder's data.py and models.py before the user's.
+    sys.path.insert(0, str(Path(__file__).resolve().parent))
+    from experiment.cli import run_command
+
+    sys.exit(run_command(dispatch, sys.argv[1:]))
+
+
+if __name__ == "__main__":
+    main()

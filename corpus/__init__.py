@@ -1,0 +1,1 @@
+"""Documents, tokenizers and token files. Nothing here imports torch."""

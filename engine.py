@@ -1,0 +1,175 @@
+"""TorchEngine: the model, its optimizer and schedule, precision, DDP and compilation."""
+
+import contextlib
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from data import Batch
+from experiment.messages import Diverged
+from experiment.overview import RunFacts
+from experiment.record import UpdateStats
+from experiment.resolve import Resolved
+from layers.loss import IGNORE
+from layers.roles import Role, parameter_roles
+from models import Transformer
+from optim.optimizers import construct_optimizer
+from optim.schedules import learning_rate
+from torch_utils import World, all_sum, can_compile, derive_seed
+
+
+class TorchEngine:
+    def __init__(self, model: Transformer, cfg: Resolved, world: World) -> None:
+        self.cfg, self.world = cfg, world
+        self.model = model.to(world.device)
+        self.params = dict(model.named_parameters())
+        self.optimizer = construct_optimizer(model, cfg)
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+        self.compiled = cfg.torch_compile and can_compile(world.device)
+        if self.compiled:
+            torch._dynamo.config.optimize_ddp = False  # Reduction already overlaps between compiled blocks.
+            model.compile_parts()
+        self.replica: nn.Module = model
+        self._losses: list[Tensor] = []
+        self._tokens = 0
+        if world.size > 1:
+            self.replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
+        if world.size > 2:
+            self._settle_buckets()
+
+    def step(self, batch: Batch, last: bool = True) -> None:
+        """Add one micro-batch's gradients. They cross ranks only with the update's last."""
+        if self.cfg.dropout:
+            torch.manual_seed(derive_seed(self.cfg.seed, "dropout", batch.position))
+        self.replica.train()
+        local = isinstance(self.replica, DistributedDataParallel) and not last
+        with self.replica.no_sync() if local else contextlib.nullcontext():  # type: ignore[operator]
+            loss = self._forward(self.replica, batch)
+            # DDP averages over ranks. update() corrects for tokens that turn out not to be scored.
+            self.scaler.scale(loss * (self.world.size / self._full_update)).backward()
+        self._losses.append(loss.detach())
+        self._tokens += int((batch.targets != IGNORE).sum())
+
+    def update(self, step: int, stop: bool = False) -> UpdateStats:
+        """Apply update number `step`, from 0. If any rank passes `stop`, all get it back."""
+        self.scaler.unscale_(self.optimizer)
+        grads = [param.grad for param in self.params.values() if param.grad is not None]
+        # All ranks take rank 0's norm, so they clip alike. A NaN elsewhere survives being multiplied by 0.
+        own_norm = total_norm(grads) * (self.world.rank == 0)
+        loss, tokens, norm, stops = all_sum([torch.stack(self._losses).sum(), self._tokens, own_norm, stop], self.world)
+        self._losses, self._tokens = [], 0
+        correction = self._full_update / max(tokens, 1)
+        loss, norm = loss / max(tokens, 1), norm * correction
+
+        # Overflow is how the float16 scaler finds its scale. At a scale of 1 it is no longer to blame.
+        overflow = not math.isfinite(norm)
+        if not math.isfinite(loss) or (overflow and self.scaler.get_scale() <= 1):
+            name = self._first_non_finite({name: param.grad for name, param in self.params.items()})
+            raise Diverged(
+                f"diverged in step {step + 1}, before its update: loss {loss:.4g}, gradient norm {norm:.4g}"
+                + (f"; the first non-finite gradient is that of {name}" if name else "")
+            )
+
+        lr = learning_rate(self.cfg, step)
+        if not overflow:
+            if self.cfg.grad_clip and norm > self.cfg.grad_clip:
+                correction *= self.cfg.grad_clip / norm
+            if correction != 1:
+                torch._foreach_mul_(grads, correction)
+            for group in self.optimizer.param_groups:
+                group["lr"] = lr * group["lr_scale"]
+            self.optimizer.step()
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        return UpdateStats(loss, round(tokens), lr, None if overflow else norm, stops > 0)
+
+    @torch.no_grad()
+    def evaluate(self, batches: Iterable[Batch]) -> float:
+        """The mean loss of a token over all ranks' batches."""
+        self.model.eval()
+        losses, tokens = [], 0
+        # The bare model makes no collective call, so ranks may have different numbers of batches.
+        for batch in batches:
+            losses.append(self._forward(self.model, batch))
+            tokens += int((batch.targets != IGNORE).sum())
+        loss, count = all_sum([math.fsum(torch.stack(losses).tolist()) if losses else 0, tokens], self.world)
+        if not math.isfinite(loss):
+            raise Diverged(f"diverged: the validation loss is {loss}")
+        return loss / count
+
+    def facts(self) -> RunFacts:
+        world = self.world
+        hardware = {
+            "device": world.device_name,
+            "processes": world.size,
+            "dtype": str(world.dtype).removeprefix("torch."),
+            "compiled": self.compiled,
+        }
+        roles = parameter_roles(self.model)
+        return RunFacts(
+            hardware,
+            n_params=sum(param.numel() for param in self.params.values()),
+            n_body_params=sum(
+                p.numel() for name, p in self.params.items() if roles[name] in (Role.HIDDEN, Role.VECTOR)
+            ),
+            peak_tokens_per_s=world.peak_flops and world.peak_flops / self.model.flops_per_token(),
+        )
+
+    def check_weights(self) -> None:
+        """Finite gradients can still make an update overflow, and the next step would be too late to tell."""
+        if name := self._first_non_finite(dict(self.params)):
+            raise Diverged(f"diverged: the last update left {name} non-finite")
+
+    def state_dict(self, with_optimizer: bool = True) -> dict[str, Tensor]:
+        """`model.<parameter>`, `optim.<parameter>.<slot>` and `scaler.<slot>`, whatever wraps the model."""
+        state = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
+        if with_optimizer:
+            for name, param in self.params.items():
+                slots = self.optimizer.state.get(param, {})
+                state |= {f"optim.{name}.{slot}": value for slot, value in slots.items() if value is not None}
+            if scaler := self.scaler.state_dict():
+                state |= {f"scaler.{slot}": torch.tensor(scaler[slot]) for slot in ("scale", "_growth_tracker")}
+        return state
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        def under(prefix: str) -> dict[str, Tensor]:
+            return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+
+        self.model.load_state_dict(under("model."))
+        names = {param: name for name, param in self.params.items()}
+        ordered = [param for group in self.optimizer.param_groups for param in group["params"]]
+        moments = {i: slots for i, param in enumerate(ordered) if (slots := under(f"optim.{names[param]}."))}
+        # Only the moments come from the checkpoint. Rates, betas and decay stay as configured.
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        self.scaler.load_state_dict(self.scaler.state_dict() | {k: v.item() for k, v in under("scaler.").items()})
+
+    @property
+    def _full_update(self) -> int:
+        return self.cfg.batch_size * self.cfg.seq_len
+
+    def _forward(self, model: nn.Module, batch: Batch) -> Tensor:
+        device, dtype = self.world.device, self.world.dtype
+        with torch.autocast(device.type, dtype) if dtype != torch.float32 else contextlib.nullcontext():
+            return model(batch.inputs.to(device, non_blocking=True), batch.targets.to(device, non_blocking=True))
+
+    def _first_non_finite(self, tensors: dict[str, Tensor | None]) -> str | None:
+        flags = all_sum([0 if t is None else ~t.isfinite().all() for t in tensors.values()], self.world)
+        return next((name for name, flag in zip(tensors, flags, strict=True) if flag), None)
+
+    def _settle_buckets(self) -> None:
+        """DDP regroups its buckets after its first backward, and that changes the order in which three
+        or more ranks' gradients are summed. Get it done now, or the step after a resume would differ."""
+        blank = torch.zeros(1, self.cfg.seq_len, dtype=torch.long)
+        with torch.compiler.set_stance("force_eager"):
+            self._forward(self.replica, Batch(blank, blank)).backward()
+        self.optimizer.zero_grad()
+
+
+def total_norm(grads: list[Tensor]) -> Tensor:
+    if grads[0].device.type == "cpu":
+        # By rows first: the CPU kernel sums in float32, which is off by 0.05% over an embedding matrix.
+        grads = [torch.linalg.vector_norm(grad, dim=-1) for grad in grads]
+    return nn.utils.get_total_norm(grads)

@@ -1,0 +1,1 @@
+"""Settings, sweeps, the run folder and logging. Nothing here imports torch."""

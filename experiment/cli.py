@@ -1,0 +1,61 @@
+"""What all commands share: flag parsing, and errors as one line and an exit code."""
+
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from absl import flags
+
+from experiment.config_file import read_sweep
+from experiment.messages import RunError, UserError, did_you_mean, is_rank_zero
+from experiment.settings import Settings, reference
+
+HELP_FLAGS = {"-h", "--help"}
+TRAIN_USAGE = """usage: kilnlm train [--config FILE] [--job_idx K] [--job_cluster ID] [key=value ...]
+
+Start a run, or continue it from its newest checkpoint."""
+
+
+def parse_flags(values: flags.FlagValues, argv: list[str], usage: str, epilogue: str = "") -> list[str]:
+    """Fill `values` from argv and return the arguments that are not flags."""
+    if HELP_FLAGS & set(argv):
+        rows = (f"  --{name:<18}{values[name].help}" for name in values)
+        print(usage, "", *rows, epilogue, sep="\n")
+        raise SystemExit(0)
+    try:
+        return values(["kilnlm", *argv])[1:]
+    except flags.UnrecognizedFlagError as error:
+        if epilogue and hasattr(Settings, error.flagname):
+            raise UserError(f"settings take no dashes: write {error.flagname}=VALUE") from None
+        raise UserError(f"unknown flag --{error.flagname}; {did_you_mean(error.flagname, values)}") from None
+    except flags.Error as error:
+        raise UserError(f"{error} (see --help)") from None
+
+
+def parse_train_command(argv: list[str]) -> tuple[Settings, str | None]:
+    """The job's checked settings, and its --job_cluster."""
+    values = flags.FlagValues()
+    flags.DEFINE_string("config", "demo", "a YAML file or a preset's name (default: demo)", flag_values=values)
+    flags.DEFINE_integer("job_idx", None, "which job of a sweep file to run, from 0", flag_values=values)
+    flags.DEFINE_string("job_cluster", None, "the scheduler's job id, kept with the run", flag_values=values)
+    overrides = parse_flags(values, argv, TRAIN_USAGE, f"\nSettings, with their defaults:\n{reference()}")
+    if overrides and "=" not in overrides[0] and Path(overrides[0]).suffix in (".yaml", ".yml"):
+        raise UserError(f"a settings file needs its flag: --config {overrides[0]}")
+    return read_sweep(values.config, overrides).job(values.job_idx), values.job_cluster
+
+
+def run_command(command: Callable[[list[str]], None], argv: list[str]) -> int:
+    try:
+        command(argv)
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except (UserError, RunError, OSError) as error:
+        if not is_rank_zero():
+            # Most errors strike every rank. Rank 0 reports those, and torchrun then ends this
+            # process; one that is still here afterwards has an error of its own.
+            time.sleep(3)
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    return 0

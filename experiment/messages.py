@@ -1,0 +1,47 @@
+"""What the user is told when something is wrong or worth knowing."""
+
+import difflib
+import importlib
+import os
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+
+from tqdm import tqdm
+
+
+class UserError(Exception):
+    """A mistake in the command, settings or data. The message names the cause and the remedy."""
+
+
+class RunError(Exception):
+    """A run that started and cannot go on."""
+
+
+class Diverged(RunError):
+    """The loss, a gradient or a weight is no longer finite. Every rank raises it at the same point."""
+
+
+def is_rank_zero() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def notice(text: str) -> None:
+    """Print one line on stderr, once for all ranks and above any progress bar."""
+    if is_rank_zero():
+        tqdm.write(text, file=sys.stderr)
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
+    return f"did you mean {nearest[0]}?"
+
+
+def import_extra(module: str, purpose: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"{purpose} needs the {module.split('.')[0]} package ({error}). "
+            "Run `pip install '.[hf]'` in the kilnlm checkout."
+        ) from None

@@ -1,0 +1,36 @@
+"""The summary that a run prints before its first step."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from experiment.messages import notice
+from experiment.resume import Start
+from experiment.run_folder import run_path
+from experiment.settings import spell
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    hardware: dict[str, Any]
+    n_params: int
+    n_body_params: int
+    peak_tokens_per_s: float | None  # at an MFU of 1
+
+
+def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, str]]) -> None:
+    cfg, hardware = start.record.settings, facts.hardware
+    tokens = cfg.batch_size * cfg.seq_len
+    lines = [
+        ("run", str(run_path(cfg))),
+        ("device", f"{hardware['processes']} x {hardware['device']}"),
+        ("precision", f"{hardware['dtype']}, {'compiled' if hardware['compiled'] else 'eager'}"),
+        ("parameters", f"{facts.n_params:,} ({facts.n_body_params:,} without embeddings)"),
+        ("budget", f"{cfg.steps_budget:,} steps, {tokens:,} tokens an update ({cfg.batch_size} rows of {cfg.seq_len})"),
+        *data_lines,
+    ]
+    if start.checkpoint:
+        lines.append(("resuming", f"at step {start.progress.step}, from {start.checkpoint.path}"))
+    if start.changes:
+        changes = (f"{name} {spell(old)} -> {spell(new)}" for name, (old, new) in start.changes.items())
+        lines.append(("changed", ", ".join(changes)))
+    notice("\n".join(f"{label:<12}{text}" for label, text in lines))

@@ -1,0 +1,74 @@
+"""The plain values that describe a run, as its folder and its checkpoints store them."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from experiment.resolve import Resolved
+from experiment.settings import Settings
+
+
+@dataclass(frozen=True)
+class Progress:
+    """With the weights and the optimizer's moments, these integers are a run's whole state."""
+
+    step: int = 0
+    rows_seen: int = 0
+    tokens_seen: int = 0
+
+    def advance(self, rows: int, tokens: int) -> "Progress":
+        return Progress(self.step + 1, self.rows_seen + rows, self.tokens_seen + tokens)
+
+
+@dataclass(frozen=True)
+class UpdateStats:
+    """The same on every rank."""
+
+    loss: float
+    tokens: int
+    lr: float
+    grad_norm: float | None  # before clipping; None where the float16 scaler skipped the update
+    stop: bool
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    fingerprint: str
+    n_rows: int
+    vocab_size: int
+    tokenizer: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Parent:
+    exp_name: str
+    step: int
+
+
+@dataclass(frozen=True)
+class Record:
+    settings: Resolved
+    data: DataFacts
+    # As first written. Given again unchanged, these keep their first meaning under another
+    # process count, micro-batch or budget.
+    given_accumulation: int | None
+    given_warmup: float | None
+    parent: Parent | None = None
+
+    @classmethod
+    def new(cls, given: Settings, settings: Resolved, data: DataFacts, parent: Parent | None = None) -> "Record":
+        return cls(settings, data, given.grad_accumulation_steps, given.warmup_steps, parent)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Record":
+        """Keys that were added since it was written take their defaults."""
+        return cls(
+            Resolved(**content["settings"]),
+            DataFacts(**content["data"]),
+            content["given_accumulation"],
+            content["given_warmup"],
+            Parent(**content["parent"]) if content["parent"] else None,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)

@@ -1,0 +1,105 @@
+"""Settings as the run uses them: budgets as steps, fractions as counts, alternatives as one key."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from experiment.messages import UserError
+from experiment.settings import Settings, Steps
+
+
+@dataclass(frozen=True)
+class Resolved(Settings):
+    """The same keys, with those that may be left open now known. Resolving again changes nothing."""
+
+    vocab_size: int = 0
+    sampler_seed: int = 0
+    n_kv_heads: int = 0
+    steps_budget: int = 0
+    batch_size: int = 0
+    warmup_steps: Steps = Steps(0)
+    cooldown_steps: Steps = Steps(0)
+    lr_start: float = 0.0
+    lr_end: float = 0.0
+    eval: bool = False
+
+    @property
+    def last_step(self) -> int:
+        """Where this start of the run ends."""
+        return min(self.steps_budget, self.stop_at_step or self.steps_budget)
+
+    def is_due(self, step: int, interval: Steps | None) -> bool:
+        return step == self.steps_budget or (interval is not None and step % interval == 0)
+
+
+def resolve(cfg: Settings, vocab_size: int, train_rows: int, world_size: int) -> Resolved:
+    batch_size = cfg.batch_size or cfg.micro_batch_size * (cfg.grad_accumulation_steps or 1) * world_size
+    budget = _budget(cfg, batch_size, train_rows)
+    cooldown = 0
+    if cfg.scheduler == "wsd":
+        cooldown = _count(cfg.cooldown_ratio or cfg.cooldown_steps, budget)
+    if cfg.scheduler == "linear_cooldown":
+        cooldown = _branch_cooldown(cfg, budget)
+        budget = (cfg.resume_step or 0) + cooldown
+    warmup = 0 if cfg.scheduler in (None, "linear_cooldown") else _count(cfg.warmup_steps, budget)
+    if cfg.scheduler == "inverse_sqrt":
+        warmup = max(warmup, 1)
+    if warmup + cooldown > budget:
+        phases = f"warmup_steps ({warmup})" + (f" plus cooldown_steps ({cooldown})" if cooldown else "")
+        raise UserError(f"{phases} is longer than the budget of {budget} steps")
+
+    def interval(steps: Steps | None) -> int | None:
+        return max(1, _count(steps, budget)) if steps else None
+
+    known: dict[str, Any] = {
+        "vocab_size": cfg.vocab_size or vocab_size,
+        "sampler": cfg.sampler.removeprefix("stateful_"),
+        "sampler_seed": cfg.seed if cfg.sampler_seed is None else cfg.sampler_seed,
+        "n_kv_heads": cfg.n_kv_heads or cfg.n_heads,
+        "steps_budget": budget,
+        "batch_size": batch_size,
+        "warmup_steps": warmup,
+        "cooldown_steps": cooldown,
+        "lr_start": cfg.lr_start or 0.0,
+        "lr_end": (cfg.lr_end_pct or 0.0) * cfg.lr if cfg.lr_end is None else cfg.lr_end,
+        "eval": bool(cfg.validset_path) if cfg.eval is None else cfg.eval,
+        "eval_every_steps": interval(cfg.eval_every_steps),
+        "log_every_steps": interval(cfg.log_every_steps),
+        "save_every_steps": interval(cfg.save_every_steps),
+    }
+    spent = dict.fromkeys(("tokens_budget", "epochs", "grad_accumulation_steps", "cooldown_ratio", "lr_end_pct"))
+    return Resolved(**dataclasses.asdict(cfg) | known | spent)
+
+
+def _exact(value: float) -> Fraction:
+    """The decimal that the user wrote: in floats, 0.29 of 100 steps would round down to 28."""
+    return Fraction(str(value))
+
+
+def _count(steps: float | None, budget: int) -> int:
+    return 0 if not steps else math.floor(_exact(steps) * budget) if steps < 1 else int(steps)
+
+
+def _budget(cfg: Settings, batch_size: int, train_rows: int) -> int:
+    if cfg.tokens_budget is not None:
+        name, rows = "tokens_budget", Fraction(cfg.tokens_budget, cfg.seq_len)
+    elif cfg.epochs is not None:
+        name, rows = "epochs", _exact(cfg.epochs) * train_rows
+    else:
+        return cfg.steps_budget or 0
+    if rows < batch_size:
+        raise UserError(f"{name}={getattr(cfg, name)} is {math.floor(rows)} rows, less than one update of {batch_size}")
+    return rows // batch_size
+
+
+def _branch_cooldown(cfg: Settings, budget: int) -> int:
+    if cfg.cooldown_ratio:
+        share = _exact(cfg.cooldown_ratio)
+        steps = math.floor((cfg.resume_step or 0) * share / (1 - share))
+    else:
+        steps = _count(cfg.cooldown_steps, budget)
+    if steps == 0:
+        raise UserError("the cooldown comes to 0 steps: give cooldown_steps as a whole number of at least 1")
+    return steps

@@ -1,0 +1,208 @@
+"""Decide what a command means for its folder: start, continue, branch, nothing to do, or refuse.
+
+One folder holds one trajectory. In it, only keys that say how a run is executed may change, and
+the budget may grow. Any other change needs a branch, which has a folder of its own.
+"""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from experiment.checkpoint_folder import Checkpoint, Damaged, checkpoint_path, checkpoint_steps, open_checkpoint
+from experiment.messages import UserError, notice
+from experiment.record import DataFacts, Parent, Progress, Record
+from experiment.resolve import Resolved, resolve
+from experiment.run_folder import RunFolder, read_summary, run_path
+from experiment.settings import EXECUTION, MODEL, TRAINING, Settings, keys_of_kind, spell
+
+EXTENDABLE = (None, "warmup_constant", "inverse_sqrt", "wsd")
+
+
+@dataclass(frozen=True)
+class Start:
+    record: Record
+    checkpoint: Checkpoint | None = None
+    changes: dict[str, list[Any]] = dataclasses.field(default_factory=dict)  # key: [old, new]
+    afresh: bool = False  # over_write sets the folder's run aside
+    finished: bool = False  # there is nothing to do
+
+    @property
+    def progress(self) -> Progress:
+        if self.checkpoint is None:
+            return Progress()
+        if self.checkpoint.record.data.fingerprint != self.record.data.fingerprint:
+            return dataclasses.replace(self.checkpoint.progress, rows_seen=0)  # New data is read from its start.
+        return self.checkpoint.progress
+
+
+def name_branch(given: Settings) -> Settings:
+    """A cooldown without a name of its own goes into a subfolder of its parent."""
+    if given.scheduler != "linear_cooldown" or given.resume_exp_name:
+        return given
+    length = f"ratio_{given.cooldown_ratio}" if given.cooldown_ratio else f"for_{given.cooldown_steps}"
+    name = f"{given.exp_name}/cooldown_from_{given.resume_step}_{length}"
+    return dataclasses.replace(given, exp_name=name, resume_exp_name=given.exp_name)
+
+
+def plan_start(given: Settings, data: DataFacts, world_size: int, folder: RunFolder, job_cluster: str | None) -> Start:
+    folder.inspect()
+    afresh = folder.holds_run and given.over_write and not given.resume and not _requeued(folder, job_cluster)
+    if afresh:
+        folder.check_replaceable()
+    elif folder.holds_run:
+        return _continue(given, data, world_size, folder)
+    elif given.resume_exp_name:
+        return _branch(given, data, world_size)
+    elif given.resume and (given.resume_step or not folder.summary):
+        raise UserError(f"resume=true, but there is no run in {folder.path}: check exp_name, or set resume=false")
+    return Start(Record.new(given, resolve(given, data.vocab_size, data.n_rows, world_size), data), afresh=afresh)
+
+
+def _requeued(folder: RunFolder, job_cluster: str | None) -> bool:
+    restarts = (os.environ.get(name, "0") for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
+    same_job = job_cluster is not None and job_cluster == (folder.summary or {}).get("job_cluster")
+    return same_job or any(count not in ("", "0") for count in restarts)
+
+
+def _continue(given: Settings, data: DataFacts, world_size: int, folder: RunFolder) -> Start:
+    # Checkpoints that were copied here without their summary.json speak for themselves.
+    old = Record.from_json(folder.summary) if folder.summary else _newest(folder.path, None).record
+    cfg = _resolve_after(old, given, data, world_size)
+    if cfg.scheduler == "linear_cooldown":
+        cfg = dataclasses.replace(cfg, lr_start=old.settings.lr_start)
+    changes = _changes(old, cfg, data)
+    last_shared = _check_same_run(old, cfg, changes, folder.path)
+    record = dataclasses.replace(old, settings=cfg, data=data)
+
+    steps = checkpoint_steps(folder.path)
+    finished = bool(folder.summary and folder.summary["status"] == "finished" and last_shared is None)
+    # Repeating the command that went back to a step continues from where that has got to.
+    if cfg.resume_step and not cfg.resume_exp_name and ("resume_step" in changes or not folder.summary):
+        if last_shared is not None and cfg.resume_step > last_shared:
+            raise UserError(f"the longer schedule differs from step {last_shared} on: lower resume_step to that")
+        checkpoint = _at_step(folder.path, cfg.resume_step)
+    elif finished and not (steps and _is_damaged(checkpoint_path(folder.path, steps[-1]))):
+        return Start(record, finished=True)
+    elif steps or (last_shared is not None and folder.summary and folder.summary["status"] == "finished"):
+        checkpoint = _newest(folder.path, last_shared)
+    elif old.parent:
+        checkpoint = _at_step(run_path(cfg, old.parent.exp_name), old.parent.step)
+    else:
+        notice(f"{folder.path} has no checkpoint, so it starts again from step 0")
+        return Start(record, changes=changes)
+
+    return Start(record, checkpoint, changes)
+
+
+def _check_same_run(old: Record, cfg: Resolved, changes: dict[str, list[Any]], path: Path) -> int | None:
+    """Refuse other settings. For a longer budget, return the last step that both schedules reach alike."""
+    before = old.settings
+    refused = [name for name in changes if name not in keys_of_kind(EXECUTION)]
+    longer = cfg.steps_budget > before.steps_budget and cfg.scheduler in EXTENDABLE
+    if longer:
+        refused = [name for name in refused if name not in ("steps_budget", "cooldown_steps")]
+    if cfg.resume_exp_name:
+        parent = Parent(cfg.resume_exp_name, cfg.resume_step or (old.parent.step if old.parent else 0))
+        if parent != old.parent:
+            origin = f"{old.parent.exp_name} at step {old.parent.step}" if old.parent else "scratch"
+            raise UserError(f"{path} holds a run from {origin}, not from this resume_exp_name and resume_step")
+    if refused:
+        hint = f" Only these schedulers extend: {', '.join(map(spell, EXTENDABLE))}." * ("steps_budget" in refused)
+        raise UserError(
+            f"{path} holds a run with other settings: {_describe(changes, refused)}.\n"
+            f"Choose another exp_name (with resume=true and resume_exp_name, to branch), or over_write=true.{hint}"
+        )
+    return int(min(c.steps_budget - c.cooldown_steps for c in (before, cfg))) if longer else None
+
+
+def _branch(given: Settings, data: DataFacts, world_size: int) -> Start:
+    assert given.resume_exp_name
+    path = run_path(given, given.resume_exp_name)
+    if not read_summary(path) and not checkpoint_steps(path):
+        jobs = sorted(path.glob("job_idx_*"))
+        hint = f"name one job, such as {given.resume_exp_name}/{jobs[0].name}" if jobs else "check resume_exp_name"
+        raise UserError(f"there is no run in {path} to branch from: {hint}")
+    checkpoint = _at_step(path, given.resume_step) if given.resume_step else _newest(path, None)
+    old, step = checkpoint.record, checkpoint.progress.step
+    cfg = dataclasses.replace(_resolve_after(old, given, data, world_size), resume_step=step)
+
+    fixed = [*keys_of_kind(MODEL), "the data's tokenizer"]
+    if data.fingerprint == old.data.fingerprint:
+        fixed += ["sampler", "sampler_seed"]  # Another order of the same rows would replay some of them.
+    if cfg.scheduler == "linear_cooldown":
+        fixed.append("lr")  # It starts from the parent's rate, so another lr would be ignored.
+        cfg = dataclasses.replace(cfg, lr_start=checkpoint.next_lr)
+        if cfg.lr_end > cfg.lr_start:
+            raise UserError(f"lr_end ({cfg.lr_end}) is above the parent's rate at step {step} ({cfg.lr_start})")
+    changes = _changes(old, cfg, data)
+    if refused := [name for name in changes if name in fixed]:
+        raise UserError(f"a branch of {path} can't change {_describe(changes, refused)}")
+    if cfg.steps_budget <= step:
+        raise UserError(f"the branch starts at step {step}, so its budget of {cfg.steps_budget} steps is already spent")
+    if cfg.stop_at_step and cfg.stop_at_step <= step:
+        raise UserError(
+            f"the branch starts at step {step}, past stop_at_step={cfg.stop_at_step}: raise it, or set null"
+        )
+    record = Record.new(given, cfg, data, Parent(given.resume_exp_name, step))
+    return Start(record, checkpoint, changes)
+
+
+def _resolve_after(old: Record, given: Settings, data: DataFacts, world_size: int) -> Resolved:
+    kept: dict[str, Any] = {}
+    if given.batch_size is None and (given.grad_accumulation_steps or 1) == (old.given_accumulation or 1):
+        kept["batch_size"] = old.settings.batch_size
+        if given.micro_batch_size * (given.grad_accumulation_steps or 1) * world_size != old.settings.batch_size:
+            notice(f"note: keeping the run's batch of {old.settings.batch_size} rows an update")
+    if given.warmup_steps == old.given_warmup and old.settings.scheduler != "linear_cooldown":
+        kept["warmup_steps"] = old.settings.warmup_steps
+    return resolve(dataclasses.replace(given, **kept), data.vocab_size, data.n_rows, world_size)
+
+
+def _changes(old: Record, cfg: Resolved, data: DataFacts) -> dict[str, list[Any]]:
+    pairs = {
+        name: [getattr(old.settings, name), getattr(cfg, name)] for name in keys_of_kind(MODEL, TRAINING, EXECUTION)
+    }
+    pairs["the fingerprint of trainset_path"] = [old.data.fingerprint[:12], data.fingerprint[:12]]
+    if old.data.tokenizer and data.tokenizer:
+        pairs["the data's tokenizer"] = [old.data.tokenizer["name"], data.tokenizer["name"]]
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def _describe(changes: dict[str, list[Any]], names: list[str]) -> str:
+    return ", ".join(f"{name} (was {spell(changes[name][0])}, now {spell(changes[name][1])})" for name in names)
+
+
+def _at_step(run: Path, step: int) -> Checkpoint:
+    if step not in (steps := checkpoint_steps(run)):
+        raise UserError(f"{run} has no checkpoint at step {step}; it has {', '.join(map(str, steps[-20:])) or 'none'}")
+    try:
+        checkpoint = open_checkpoint(checkpoint_path(run, step))
+    except Damaged as error:
+        raise UserError(f"{error}. Choose another resume_step.") from None
+    if not checkpoint.has_optimizer:
+        raise UserError(f"{checkpoint.path} was saved with save_optim=false, so training can't go on from it")
+    return checkpoint
+
+
+def _newest(run: Path, limit: int | None) -> Checkpoint:
+    for step in reversed([step for step in checkpoint_steps(run) if limit is None or step <= limit]):
+        try:
+            checkpoint = open_checkpoint(checkpoint_path(run, step))
+        except Damaged as error:
+            notice(f"warning: {error}")
+            continue
+        if checkpoint.has_optimizer:
+            return checkpoint
+        notice(f"warning: {checkpoint.path} was saved with save_optim=false, so training can't go on from it")
+    where = "" if limit is None else f" at or before step {limit}, where the longer schedule starts to differ"
+    raise UserError(f"{run} has no checkpoint to go on from{where}. Choose another exp_name, or over_write=true.")
+
+
+def _is_damaged(path: Path) -> bool:
+    try:
+        open_checkpoint(path)
+    except Damaged:
+        return True
+    return False

@@ -1,0 +1,151 @@
+"""Everything that a run writes down while it trains, but for checkpoints."""
+
+import contextlib
+import datetime
+import json
+import math
+import platform
+import subprocess
+import sys
+import time
+import uuid
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from experiment import files
+from experiment.config_file import to_yaml
+from experiment.messages import Diverged, is_rank_zero, notice
+from experiment.overview import RunFacts
+from experiment.plot import plot_losses
+from experiment.progress import ProgressDisplay
+from experiment.record import Progress, UpdateStats
+from experiment.resume import Start
+from experiment.run_folder import CONFIG, METRICS, PLOT, STOP, RunFolder, read_metrics
+from experiment.wandb_log import WandbLog, refuse_existing_run
+
+LOSSES = ("train/loss", "valid/loss")
+SUMMARY_SECONDS = 30
+
+
+class RunLog:
+    """Entering takes the folder over, so all checks come before. On ranks above 0 it does nothing."""
+
+    def __init__(self, folder: RunFolder, start: Start, facts: RunFacts, job_cluster: str | None) -> None:
+        self.folder, self.start, self.facts, self.job_cluster = folder, start, facts, job_cluster
+        self.cfg, self.progress = start.record.settings, start.progress
+        self._active = is_rank_zero()
+        self._losses: dict[str, float | None] = dict.fromkeys(LOSSES)
+        self._wandb: WandbLog | None = None
+        self._display: ProgressDisplay | None = None
+        self._tokens, self._seconds = 0, 0.0  # since the last logged step
+        self._summary_time = time.monotonic()
+
+    def __enter__(self) -> "RunLog":
+        if not self._active:
+            return self
+        folder, cfg, step = self.folder, self.cfg, self.progress.step
+        if cfg.use_wandb and cfg.check_existing_wandb_run and step == 0:
+            refuse_existing_run(self.start.record)
+        if self.start.afresh:
+            folder.set_aside()
+        rows = folder.claim(step)
+        self._losses |= {key: row[key] for row in rows for key in LOSSES if key in row}
+        before = folder.summary or {}
+        wandb_id = before.get("wandb_id") or uuid.uuid4().hex[:16]
+        setting: dict[str, Any] = {"hardware": self.facts.hardware, "git_commit": git_commit()}
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+        self._write_summary(
+            "running",
+            n_params=self.facts.n_params,
+            **setting,
+            versions={"python": platform.python_version(), "torch": metadata.version("torch")},
+            job_cluster=self.job_cluster,
+            wandb_id=wandb_id,
+            starts=[*before.get("starts", []), {"time": now, "step": step, **setting, "changes": self.start.changes}],
+            **self.start.record.to_json(),
+        )
+        files.write_text(folder.path / CONFIG, to_yaml(cfg))
+        files.write_text(folder.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows))
+        if cfg.use_wandb:
+            self._wandb = WandbLog(self.start.record, wandb_id, folder.path, self.job_cluster)
+        if cfg.print_progress:
+            self._display = ProgressDisplay(step, cfg.steps_budget)
+        return self
+
+    def after_update(self, progress: Progress, stats: UpdateStats, seconds: float, valid_loss: float | None) -> None:
+        self.progress, self._losses["train/loss"] = progress, stats.loss
+        self._tokens, self._seconds = self._tokens + stats.tokens, self._seconds + seconds
+        if not self._active or (valid_loss is None and not self.cfg.is_due(progress.step, self.cfg.log_every_steps)):
+            return
+        row = self._row(stats, valid_loss)
+        self._tokens, self._seconds = 0, 0.0
+        with files.naming(self.folder.path / METRICS) as path, path.open("a") as file:
+            file.write(json.dumps(row, allow_nan=False) + "\n")
+        if self._wandb:
+            self._wandb.log(row)
+        if self._display:
+            self._display.show(row)
+        if time.monotonic() - self._summary_time > SUMMARY_SECONDS:
+            self._write_summary("running")
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """Leave only once the last checkpoint is on disk: `stopped` and `finished` promise that it is."""
+        if not self._active:
+            return
+        if self._display:
+            self._display.close()
+        if error is None:
+            status = "finished" if self.progress.step == self.cfg.steps_budget else "stopped"
+            (self.folder.path / STOP).unlink(missing_ok=True)
+        else:
+            status = "diverged" if isinstance(error, Diverged) else "running"
+        # On a full disk this fails as well, and the first error is the one to report.
+        with contextlib.suppress(OSError) if error else contextlib.nullcontext():
+            self._write_summary(status, error=None if error is None else str(error) or type(error).__name__)
+        try:
+            if rows := read_metrics(self.folder.path):
+                plot_losses(rows, self.cfg.exp_name, self.folder.path / PLOT)
+        except OSError as failure:
+            notice(f"warning: cannot write {PLOT}: {failure}")
+        if self._wandb:
+            self._wandb.finish(status)
+
+    def _row(self, stats: UpdateStats, valid_loss: float | None) -> dict[str, Any]:
+        row = {
+            "step": self.progress.step,
+            "tokens": self.progress.tokens_seen,
+            "lr": stats.lr,
+            "train/loss": stats.loss,
+            "train/ppl": perplexity(stats.loss),
+            "grad_norm": stats.grad_norm,
+            "tokens_per_s": (rate := self._tokens / self._seconds),
+        }
+        if self.facts.peak_tokens_per_s:
+            row["mfu"] = rate / self.facts.peak_tokens_per_s
+        if valid_loss is not None:
+            self._losses["valid/loss"] = valid_loss
+            row |= {"valid/loss": valid_loss, "valid/ppl": perplexity(valid_loss)}
+        return row
+
+    def _write_summary(self, status: str, error: str | None = None, **more: Any) -> None:
+        counters = {"step": self.progress.step, "tokens": self.progress.tokens_seen}
+        self.folder.write_summary(status=status, error=error, **counters, **self._losses, **more)
+        self._summary_time = time.monotonic()
+
+
+def perplexity(loss: float) -> float:
+    """Saturates, since JSON has no infinity."""
+    return math.exp(loss) if loss < math.log(sys.float_info.max) else sys.float_info.max
+
+
+def git_commit() -> str | None:
+    """Of the kilnlm checkout, with `-dirty` after it if that has been edited. None for an installed copy."""
+    root = Path(__file__).parent.parent
+    if not (root / ".git").exists():
+        return None
+    command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=30).stdout.strip() or None
+    except (OSError, subprocess.TimeoutExpired):
+        return None

@@ -1,0 +1,230 @@
+"""Every setting with its type, default and help, and the checks that need no data."""
+
+import dataclasses
+import os
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import PurePath
+from typing import Any, Literal, NewType, TypeVar
+
+from experiment.messages import UserError, notice
+
+T = TypeVar("T")
+
+Steps = NewType("Steps", float)  # a whole number of steps, or a fraction below 1 of the budget
+Ratio = NewType("Ratio", str)  # '8/3' or a number, kept as written so that it stays exact
+
+# On whose change a run is no longer the same run. A branch may change all but MODEL's.
+MODEL, TRAINING, EXECUTION = "model", "training", "execution"
+
+
+def key(default: T, kind: str, help: str, low: float = 0, high: float = float("inf")) -> T:
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": help, "low": low, "high": high})
+
+
+# fmt: off
+@dataclass(frozen=True)
+class Settings:
+    trainset_path: str | None = key(None, EXECUTION, "the training tokens: a folder from `kilnlm prepare`")
+    validset_path: str | None = key(None, EXECUTION, "the validation tokens")
+    seq_len: int = key(1024, MODEL, "tokens in a row", low=1)
+    vocab_size: int | None = key(None, MODEL, "rows of the embedding; null takes it from the data", low=1)
+    tokenizer: str | None = key(None, EXECUTION, "the tokenizer of token files that don't name theirs")
+    sampler: Literal["random", "sequential", "stateful_random", "stateful_sequential"] = key(
+        "random", TRAINING, "the order of rows; all resume exactly, so `stateful_` changes nothing")
+    sampler_seed: int | None = key(None, TRAINING, "seed of the shuffle; null uses seed")
+    num_workers: int = key(2, EXECUTION, "threads that read updates ahead; 0 reads in the loop", high=256)
+    intra_doc_masking: bool = key(False, TRAINING, "keep attention within a document, and restart positions")
+
+    model: Literal["transformer"] = key("transformer", MODEL, "the architecture")
+    d_model: int = key(768, MODEL, "width of the residual stream", low=1)
+    n_layers: int = key(12, MODEL, "transformer blocks", low=1)
+    n_heads: int = key(12, MODEL, "query heads", low=1)
+    n_kv_heads: int | None = key(None, MODEL, "key and value heads; null uses n_heads", low=1)
+    expand: Ratio = key(Ratio("8/3"), MODEL, "MLP width over d_model; the width is rounded up to a multiple of 256")
+    mlp_class: Literal["glu", "mlp", "mlp_relu_sq"] = key("glu", MODEL, "SwiGLU, plain SiLU, or squared ReLU")
+    rms_norm: bool = key(True, MODEL, "RMSNorm; false gives LayerNorm")
+    qk_norm: bool = key(False, MODEL, "RMS-normalise each head's queries and keys")
+    rope_theta: float = key(500_000.0, MODEL, "base of the rotary positions", low=1)
+    tie_embeddings: bool = key(False, MODEL, "use the embedding matrix as the head")
+    dropout: float = key(0.0, TRAINING, "dropout on the embedding and on each residual branch", high=0.999)
+
+    steps_budget: int | None = key(None, TRAINING, "the run's length in updates", low=1)
+    tokens_budget: int | None = key(None, TRAINING, "or in tokens, rounded down to whole updates", low=1)
+    epochs: float | None = key(None, TRAINING, "or in passes over the data, rounded down to whole updates")
+    micro_batch_size: int = key(8, EXECUTION, "most rows in one forward pass of one process", low=1)
+    grad_accumulation_steps: int | None = key(None, TRAINING, "micro-batches an update on each process", low=1)
+    batch_size: int | None = key(None, TRAINING, "or rows an update over all processes", low=1)
+
+    optim: Literal["adamw", "sgd"] = key("adamw", MODEL, "the optimizer")
+    lr: float = key(1e-3, TRAINING, "the peak learning rate")
+    weight_decay: float = key(0.1, TRAINING, "on all parameters but norms")
+    beta1: float = key(0.9, TRAINING, "decay of the first moment; momentum for sgd", high=1 - 1e-9)
+    beta2: float = key(0.95, TRAINING, "decay of the second moment", high=1 - 1e-9)
+    eps: float = key(1e-8, TRAINING, "added to Adam's denominator")
+    dampening: float = key(0.0, TRAINING, "dampening of sgd's momentum", high=1)
+    grad_clip: float | None = key(1.0, TRAINING, "largest norm of an update's gradient; null or 0 doesn't clip")
+    fused_optim: bool = key(True, EXECUTION, "use the optimizer's fused kernel")
+
+    scheduler: Literal[
+        "warmup_cosine", "wsd", "warmup_constant", "warmup_linear", "inverse_sqrt", "linear_cooldown"
+    ] | None = key("warmup_cosine", TRAINING, "the learning-rate schedule; null keeps lr throughout")
+    warmup_steps: Steps | None = key(None, TRAINING, "length of the linear warm-up")
+    cooldown_steps: Steps | None = key(None, TRAINING, "length of the decay of wsd and linear_cooldown")
+    cooldown_ratio: float | None = key(None, TRAINING, "or that length as a share of the whole run", high=1 - 1e-9)
+    cooldown_shape: Literal["linear", "cosine", "sqrt"] = key("linear", TRAINING, "the shape of that decay")
+    lr_start: float | None = key(None, TRAINING, "the rate at which warm-up starts; null is 0")
+    lr_end: float | None = key(None, TRAINING, "the rate at which a decay ends")
+    lr_end_pct: float | None = key(None, TRAINING, "or that rate as a share of lr; with both null it is 0", high=1)
+
+    seed: int = key(0, TRAINING, "seed of the initial weights and of dropout")
+    deterministic: bool = key(False, EXECUTION, "use only deterministic kernels")
+    device: Literal["auto", "cpu", "cuda", "mps"] = key("auto", EXECUTION, "auto takes CUDA, then MPS, then the CPU")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = key(
+        "auto", EXECUTION, "precision of matrix products; auto is bfloat16 where the hardware has it, else float32")
+    torch_compile: bool = key(True, EXECUTION, "compile the blocks and the loss")
+    cuda_matmul_allow_tf32: bool = key(False, EXECUTION, "let float32 matrix products use TF32 on CUDA")
+    cudnn_allow_tf32: bool = key(True, EXECUTION, "let cuDNN use TF32")
+    set_memory_fraction: float | None = key(None, EXECUTION, "share of the GPU's memory that may be used", high=1)
+
+    eval: bool | None = key(None, EXECUTION, "compute the validation loss; null does if there is a validset_path")
+    eval_every_steps: Steps | None = key(None, EXECUTION, "interval of validation; the last step always has one")
+    valid_tokens: int | None = key(None, EXECUTION, "score only the first so many validation tokens", low=1)
+
+    log_every_steps: Steps | None = key(Steps(1), EXECUTION, "interval of metrics; the last step is always logged")
+    print_progress: bool = key(True, EXECUTION, "show a progress bar, or plain lines when not on a terminal")
+    sample_tokens: int = key(0, EXECUTION, "print a sample of so many tokens when the run finishes")
+    use_wandb: bool = key(False, EXECUTION, "send the metrics to Weights & Biases too")
+    wandb_project: str | None = key("kilnlm", EXECUTION, "the wandb project")
+    wandb_dir: str | None = key(None, EXECUTION, "where wandb keeps its files; null uses the run folder")
+    wandb_run_name: str | None = key(None, EXECUTION, "the run's name in wandb; null uses exp_name")
+    check_existing_wandb_run: bool = key(False, EXECUTION, "refuse to start what wandb has as a finished run")
+
+    out_dir: str = key("runs", EXECUTION, "the folder that holds run folders")
+    exp_name: str = key("run", EXECUTION, "this run's folder below out_dir")
+    over_write: bool = key(False, EXECUTION, "start afresh, and keep the folder's old run as <exp_name>.previous")
+    resume: bool = key(False, EXECUTION, "insist on an earlier run: this one, or resume_exp_name")
+    resume_exp_name: str | None = key(None, EXECUTION, "the run below out_dir to branch from")
+    resume_step: int | None = key(None, EXECUTION, "the checkpoint to go on from; null takes the newest", low=1)
+    save_last_checkpoint: bool = key(True, EXECUTION, "save when the run finishes")
+    save_intermediate_checkpoints: bool = key(True, EXECUTION, "save every save_every_steps")
+    save_every_steps: Steps | None = key(None, EXECUTION, "interval of checkpoints")
+    save_optim: bool = key(True, EXECUTION, "save the optimizer's moments; a checkpoint without them can't be resumed")
+    keep_checkpoints: int | None = key(None, EXECUTION, "how many of the newest to keep; null keeps all", low=1)
+    stop_at_step: int | None = key(None, EXECUTION, "save and stop at this step", low=1)
+    max_minutes: float | None = key(None, EXECUTION, "save and stop this long after this start")
+# fmt: on
+
+
+# Of each group, one key says it all.
+ALTERNATIVES = (
+    ("steps_budget", "tokens_budget", "epochs"),
+    ("grad_accumulation_steps", "batch_size"),
+    ("cooldown_steps", "cooldown_ratio"),
+    ("lr_end", "lr_end_pct"),
+)
+
+PLAINLM_ONLY = {
+    "resume_micro_step": "checkpoints lie between updates, and resume_step names them",
+    "save_scheduler": "a schedule has no state",
+    "save_scaler": "the float16 scaler's state is always saved",
+}
+
+
+def keys_of_kind(*kinds: str) -> list[str]:
+    return [field.name for field in dataclasses.fields(Settings) if field.metadata["kind"] in kinds]
+
+
+def spell(value: Any) -> str:
+    """A value as it would be typed after `key=`."""
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def reference() -> str:
+    return "\n".join(
+        f"  {f'{field.name}={spell(field.default)}':<36}{field.metadata['help']}"
+        for field in dataclasses.fields(Settings)
+    )
+
+
+def check(cfg: Settings) -> None:
+    """Refuse settings that contradict each other. Single values were checked as they were read."""
+    for group in ALTERNATIVES[:3]:
+        if len(given := [name for name in group if getattr(cfg, name) is not None]) > 1:
+            raise UserError(f"{' and '.join(given)} say the same thing: keep one")
+    for broken, message in _rules(cfg):
+        if broken:
+            raise UserError(message)
+    for name, reason in _idle_keys(cfg):
+        if getattr(cfg, name) not in (None, 0, getattr(Settings, name)):
+            notice(f"note: {name} has no effect {reason}")
+
+
+def _rules(cfg: Settings) -> list[tuple[object, str]]:
+    cooldown = cfg.scheduler == "linear_cooldown"
+    no_budget = cfg.steps_budget is None and cfg.tokens_budget is None and cfg.epochs is None
+    decays = cfg.scheduler not in (None, "warmup_constant")
+    return [
+        (not cfg.trainset_path, "trainset_path is not set: name a folder that `kilnlm prepare` wrote"),
+        (cfg.eval and not cfg.validset_path, "eval is on but validset_path is not set: set it, or eval=false"),
+        (no_budget and not cooldown, "the run has no length: set steps_budget, tokens_budget or epochs"),
+        (
+            cfg.d_model % (2 * cfg.n_heads),
+            f"d_model ({cfg.d_model}) must be n_heads ({cfg.n_heads}) times an even head size",
+        ),
+        (
+            cfg.n_heads % (cfg.n_kv_heads or 1),
+            f"n_heads ({cfg.n_heads}) must be a multiple of n_kv_heads ({cfg.n_kv_heads})",
+        ),
+        (Fraction(cfg.expand) * cfg.d_model < 1, f"expand ({cfg.expand}) leaves the MLP no width"),
+        (
+            cfg.scheduler in ("wsd", "linear_cooldown") and cfg.cooldown_steps is None and cfg.cooldown_ratio is None,
+            f"scheduler={cfg.scheduler} needs cooldown_steps or cooldown_ratio",
+        ),
+        (
+            cfg.scheduler == "inverse_sqrt" and not cfg.warmup_steps,
+            "scheduler=inverse_sqrt needs warmup_steps, which sets how fast it decays",
+        ),
+        (
+            decays and (cfg.lr_end or 0) > cfg.lr,
+            f"lr_end ({cfg.lr_end}) is above lr ({cfg.lr}), so the decay would climb: lower it or use lr_end_pct",
+        ),
+        (
+            cooldown and not (cfg.resume and cfg.resume_step),
+            "scheduler=linear_cooldown branches from a checkpoint: set resume=true and resume_step",
+        ),
+        (
+            not cfg.resume and (cfg.resume_step or cfg.resume_exp_name),
+            "resume_step and resume_exp_name need resume=true; set them to null to start a new run",
+        ),
+        (cfg.set_memory_fraction == 0, "set_memory_fraction must be above 0"),
+        (not _is_below(cfg.exp_name), f"exp_name ({cfg.exp_name}) must name a folder below out_dir"),
+        (
+            cfg.resume_exp_name is not None and not _is_below(cfg.resume_exp_name),
+            f"resume_exp_name ({cfg.resume_exp_name}) must name a run folder below out_dir",
+        ),
+        (not cfg.out_dir, "out_dir is empty: name a folder, or . for this one"),
+    ]
+
+
+def _is_below(name: str) -> bool:
+    parts = PurePath(name).parts
+    return bool(parts) and not os.path.isabs(name) and ".." not in parts
+
+
+def _idle_keys(cfg: Settings) -> list[tuple[str, str]]:
+    """Keys that another key switches off. A sweep over that other key has to be allowed to carry them."""
+    scheduler = f"with scheduler={spell(cfg.scheduler)}"
+    cases = [
+        (cfg.scheduler not in ("wsd", "linear_cooldown"), "cooldown_steps cooldown_ratio cooldown_shape", scheduler),
+        (cfg.scheduler in (None, "warmup_constant"), "lr_end lr_end_pct", scheduler),
+        (cfg.scheduler is None, "warmup_steps lr_start", scheduler),
+        (cfg.lr_end is not None, "lr_end_pct", "beside lr_end"),
+        (cfg.optim == "adamw", "dampening", "with optim=adamw"),
+        (cfg.optim == "sgd", "beta2 eps", "with optim=sgd"),
+        (cfg.sampler.endswith("sequential"), "sampler_seed", f"with sampler={cfg.sampler}"),
+        (not cfg.save_intermediate_checkpoints, "save_every_steps", "with save_intermediate_checkpoints=false"),
+        (cfg.eval is None and not cfg.validset_path, "eval_every_steps valid_tokens", "without validset_path"),
+        (cfg.resume, "over_write", "on a resume"),
+    ]
+    return [(name, reason) for idle, names, reason in cases if idle for name in names.split()]

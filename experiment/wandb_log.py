@@ -1,0 +1,71 @@
+"""A copy of the metrics in Weights & Biases. Nothing that goes wrong there ends training."""
+
+import contextlib
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from experiment.messages import UserError, notice
+from experiment.record import Record
+from experiment.settings import MODEL, TRAINING, keys_of_kind
+
+
+def settings_hash(record: Record) -> str:
+    """Equal for two runs that would train the same model."""
+    values = [getattr(record.settings, name) for name in keys_of_kind(MODEL, TRAINING)]
+    return hashlib.sha256(repr((values, record.data.fingerprint, record.parent)).encode()).hexdigest()[:16]
+
+
+def refuse_existing_run(record: Record) -> None:
+    try:
+        import wandb
+
+        filters = {"config.settings_hash": settings_hash(record), "summary_metrics.status": "finished"}
+        twin = next(iter(wandb.Api().runs(record.settings.wandb_project, filters=filters)), None)
+    except Exception as error:
+        notice(f"warning: could not ask wandb for an existing run ({error})")
+        return
+    if twin is not None:
+        raise UserError(f"wandb has these settings as the finished run {twin.name}: set check_existing_wandb_run=false")
+
+
+class WandbLog:
+    def __init__(self, record: Record, run_id: str, folder: Path, job_cluster: str | None) -> None:
+        cfg = record.settings
+        self._run: Any = None
+        with self._survive():
+            import wandb
+
+            self._run = wandb.init(
+                project=cfg.wandb_project,
+                name=cfg.wandb_run_name or cfg.exp_name,
+                dir=Path(cfg.wandb_dir or folder).expanduser(),
+                id=run_id,
+                resume="allow",
+                config=dataclasses.asdict(cfg) | {"settings_hash": settings_hash(record), "job_cluster": job_cluster},
+                allow_val_change=True,
+                settings=wandb.Settings(console="off"),
+            )
+            # wandb drops a `step=` below its last one, and with it the steps that a resume repeats.
+            self._run.define_metric("*", step_metric="step")
+
+    def log(self, row: dict[str, Any]) -> None:
+        if self._run:
+            with self._survive():
+                self._run.log(row)
+
+    def finish(self, status: str) -> None:
+        if self._run:
+            with self._survive():
+                self._run.summary["status"] = status
+                self._run.finish(exit_code=0 if status in ("finished", "stopped") else 1)
+
+    @contextlib.contextmanager
+    def _survive(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._run = None
+            notice(f"warning: wandb failed, so metrics go on in metrics.jsonl alone ({type(error).__name__}: {error})")

@@ -1,0 +1,99 @@
+"""The head and the cross-entropy as one operation that never holds all the logits.
+
+Tokens go through in chunks. While a chunk's logits are at hand they are turned, in place, into
+their own gradient and multiplied out, so backward has nothing to store or to compute again.
+N is the number of tokens and C that of one chunk; the other shape letters are in models.py.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+IGNORE = -100  # a target that is not scored
+
+# Logits in one chunk. Each chunk reads the whole head three times, so small ones are slow.
+CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 25}
+
+
+def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False) -> Tensor:
+    """The cross-entropy of `hidden @ weight.T`, summed over the scored targets, in float32."""
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    hidden, targets = hidden.flatten(0, -2), targets.flatten()
+    most = max(CHUNK_LOGITS.get(device, CHUNK_LOGITS["cpu"]) // len(weight), 1)
+    chunk = 1 << (most.bit_length() - 1)  # a power of two mostly divides N, which leaves one shape to compile
+    if dtype == torch.float16:
+        # float16 gradients underflow without the scaler's factor, which only backward knows.
+        parts = zip(hidden.split(chunk), targets.split(chunk), strict=True)
+        return torch.stack([checkpoint(_plain_loss, h, weight, t, use_reentrant=False) for h, t in parts]).sum()
+    with torch.autocast(device, enabled=False):
+        return _ChunkedLoss.apply(hidden.to(dtype), weight, targets, chunk, compiled, torch.is_grad_enabled())
+
+
+def _plain_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight).float(), targets, ignore_index=IGNORE, reduction="sum")
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, compiled: bool, with_grad: bool
+    ) -> Tensor:
+        exponentiate_, add_ = _kernel(_exponentiate_, compiled), _kernel(_add_, compiled)
+        hidden, head = hidden.detach(), weight.detach().to(hidden.dtype)
+        scored, targets = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
+        buffer = hidden.new_empty(min(chunk, len(hidden)), len(head))
+        losses = torch.empty_like(targets, dtype=torch.float32)
+        if with_grad:
+            grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight)
+            ctx.gradients = grad_hidden, grad_weight
+
+        for start in range(0, len(hidden), chunk):
+            rows = slice(start, start + chunk)
+            h, target = hidden[rows], targets[rows]
+            logits = torch.mm(h, head.T, out=buffer[: len(h)])
+            target_logit = logits.gather(1, target).float()
+            top, total = exponentiate_(logits)
+            losses[rows] = (top - target_logit) + total.log()
+            if not with_grad:
+                continue
+            # The gradient is (softmax - one-hot). This is `total` times that: dividing the
+            # [C, D] operands instead saves a pass over the [C, V] one.
+            grad = logits.scatter_(1, target, ((target_logit - top).exp() - total).to(logits.dtype))
+            share = scored[rows] / total
+            grad_hidden[rows] = (grad @ head) * share
+            if grad.dtype == grad_weight.dtype:
+                grad_weight.addmm_(grad.T, h * share)
+            else:
+                add_(grad_weight, grad.T @ (h * share).to(grad.dtype))
+        return (losses * scored).sum()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, grad_weight = ctx.gradients
+        del ctx.gradients  # With no other owner, autograd takes grad_weight as it is, without a copy.
+        return grad_hidden * grad_loss, grad_weight.mul_(grad_loss), None, None, None, None
+
+
+def _exponentiate_(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Replace logits by exp(logit - the row's largest). Returns each row's largest logit and new sum."""
+    values = logits.float()
+    top = values.amax(dim=1, keepdim=True)
+    total = values.sub_(top).exp_().sum(dim=1, keepdim=True)
+    logits.copy_(values)
+    return top, total
+
+
+def _add_(total: Tensor, part: Tensor) -> None:
+    total.add_(part)
+
+
+@functools.cache
+def _kernel(function: Callable[..., Any], compiled: bool) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False) if compiled else function

@@ -1,0 +1,49 @@
+"""The feed-forward blocks that `mlp_class` chooses from."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from experiment.settings import Settings
+from layers.roles import ResidualOutput
+
+
+class GLU(nn.Module):
+    def __init__(self, d_model: int, width: int) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(d_model, width, bias=False)
+        self.up_proj = nn.Linear(d_model, width, bias=False)
+        self.down_proj = ResidualOutput(width, d_model, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class MLP(nn.Module):
+    def __init__(self, d_model: int, width: int, activation: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.up_proj = nn.Linear(d_model, width, bias=False)
+        self.down_proj = ResidualOutput(width, d_model, bias=False)
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.activation(self.up_proj(x)))
+
+
+def relu_squared(x: Tensor) -> Tensor:
+    return F.relu(x).square()
+
+
+MLPS: dict[str, Callable[[int, int], nn.Module]] = {
+    "glu": GLU,
+    "mlp": lambda d_model, width: MLP(d_model, width, F.silu),
+    "mlp_relu_sq": lambda d_model, width: MLP(d_model, width, relu_squared),
+}
+
+
+def mlp_width(cfg: Settings) -> int:
+    # Whole units first, so that 2.6667 gives what 8/3 gives.
+    return 256 * math.ceil(int(Fraction(cfg.expand) * cfg.d_model) / 256)

@@ -1,0 +1,117 @@
+"""The language model: a pre-norm transformer with rotary positions.
+
+Shapes: B rows, T tokens in a row, D d_model, H heads, K head size, V vocabulary.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from experiment.resolve import Resolved
+from experiment.settings import Settings
+from layers.attention import NORM_EPS, Attention, Rotation, rotation
+from layers.loss import head_loss
+from layers.mlp import MLPS, mlp_width
+from layers.roles import Head, ResidualOutput, Role, parameter_roles
+from torch_utils import derive_seed
+
+INIT_STD = 0.02
+
+
+def norm(cfg: Settings) -> nn.Module:
+    return nn.RMSNorm(cfg.d_model, NORM_EPS) if cfg.rms_norm else nn.LayerNorm(cfg.d_model, NORM_EPS, bias=False)
+
+
+class Block(nn.Module):
+    def __init__(self, cfg: Settings) -> None:
+        super().__init__()
+        self.attn_norm = norm(cfg)
+        self.attn = Attention(cfg)
+        self.mlp_norm = norm(cfg)
+        self.mlp = MLPS[cfg.mlp_class](cfg.d_model, mlp_width(cfg))
+        self.dropout = nn.Dropout(cfg.dropout)
+
+    def forward(self, x: Tensor, rope: Rotation) -> Tensor:
+        x = x + self.dropout(self.attn(self.attn_norm(x), rope))
+        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+
+
+class Transformer(nn.Module):
+    def __init__(self, cfg: Resolved) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.embed_tokens = nn.Embedding(cfg.vocab_size, cfg.d_model)
+        self.dropout = nn.Dropout(cfg.dropout)
+        self.layers = nn.ModuleList(Block(cfg) for _ in range(cfg.n_layers))
+        self.norm = norm(cfg)
+        # A tied model has no second parameter, so nothing that moves or loads it can untie it.
+        self.lm_head = None if cfg.tie_embeddings else Head(cfg.d_model, cfg.vocab_size, bias=False)
+        self.compiled = False
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """The loss, summed over the scored targets."""
+        return head_loss(self.hidden_states(inputs), self.head_weight, targets, self.compiled)
+
+    def logits(self, inputs: Tensor) -> Tensor:
+        return F.linear(self.hidden_states(inputs), self.head_weight)
+
+    def hidden_states(self, inputs: Tensor) -> Tensor:
+        positions = torch.arange(inputs.size(1), device=inputs.device)[None]
+        rope = rotation(positions, self.cfg.d_model // self.cfg.n_heads, self.cfg.rope_theta)
+        x = self.dropout(self.embed_tokens(inputs))
+        for block in self.layers:
+            x = block(x, rope)
+        return self.norm(x)
+
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.lm_head or self.embed_tokens).weight
+
+    def compile_parts(self) -> None:
+        """All blocks share one compiled graph, so compiling takes no longer for a deep model."""
+        for block in self.layers:
+            block.compile(dynamic=False)
+        self.compiled = True
+
+    def flops_per_token(self) -> int:
+        """Forward and backward, as PaLM counts them: 6 for each matrix weight, plus attention."""
+        matrices = sum(param.numel() for param in self.layers.parameters() if param.ndim == 2)
+        attention = 12 * self.cfg.n_layers * self.cfg.d_model * self.cfg.seq_len
+        return 6 * (matrices + self.head_weight.numel()) + attention
+
+
+def construct_model(cfg: Resolved) -> Transformer:
+    with torch.device("meta"):
+        model = Transformer(cfg)
+    init_weights(model.to_empty(device="cpu"), cfg)
+    return model
+
+
+@torch.no_grad()
+def init_weights(model: nn.Module, cfg: Settings) -> None:
+    """Each tensor is drawn on the CPU from its own seed, so it is the same on every device and rank."""
+    roles = parameter_roles(model)
+    for name, param in model.named_parameters():
+        owner, _, leaf = name.rpartition(".")
+        if roles[name] is Role.VECTOR:
+            param.fill_(0.0 if leaf == "bias" else 1.0)
+            continue
+        residual = isinstance(model.get_submodule(owner), ResidualOutput)
+        std = INIT_STD / math.sqrt(2 * cfg.n_layers) if residual else INIT_STD
+        param.normal_(std=std, generator=torch.Generator().manual_seed(derive_seed(cfg.seed, name)))
+
+
+@torch.no_grad()
+def sample(model: Transformer, prompt: list[int], n_tokens: int, n_ids: int, temperature: float = 0.7) -> list[int]:
+    """Continue the prompt with ids below n_ids. There is no cache: this is for a short look at a run."""
+    generator = torch.Generator().manual_seed(derive_seed(model.cfg.seed, "sample"))
+    ids = list(prompt)
+    model.eval()
+    for _ in range(n_tokens):
+        context = torch.tensor([ids[-model.cfg.seq_len :]], device=model.head_weight.device)
+        with torch.compiler.set_stance("force_eager"):  # Each length would be compiled anew.
+            logits = F.linear(model.hidden_states(context)[0, -1], model.head_weight[:n_ids]).cpu()
+        ids.append(int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator)))
+    return ids[len(prompt) :]

@@ -1,0 +1,214 @@
+"""The device, the process group, seeds, collectives and the stop flag."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import platform
+import signal
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from experiment.messages import RunError, UserError, notice
+from experiment.settings import Settings
+
+T = TypeVar("T")
+
+# Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first entry found in the device's name counts.
+PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "NVIDIA A100": 312,
+    "L40S": 362,
+}
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def device_name(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_name(self.device)
+        return f"{self.device.type} ({platform.machine()}, {torch.get_num_threads()} threads)"
+
+    @property
+    def peak_flops(self) -> float | None:
+        """Of all ranks together; None where it isn't known."""
+        peak = next((tflops for name, tflops in PEAK_TFLOPS.items() if name in self.device_name), None)
+        return peak * 1e12 * self.size if peak and self.dtype != torch.float32 else None
+
+
+def pytorch_setup(cfg: Settings) -> World:
+    device = _device(cfg)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cuda.matmul.allow_tf32 = cfg.cuda_matmul_allow_tf32
+        torch.backends.cudnn.allow_tf32 = cfg.cudnn_allow_tf32
+        if cfg.set_memory_fraction:
+            torch.cuda.set_per_process_memory_fraction(cfg.set_memory_fraction, device)
+    if device.type == "cpu":
+        keep_freed_memory()
+    if cfg.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    torch.manual_seed(derive_seed(cfg.seed))
+
+    dtype = getattr(torch, cfg.dtype) if cfg.dtype != "auto" else best_dtype(device)
+    if dtype == torch.bfloat16 and best_dtype(device) != dtype:
+        notice(f"warning: this {device.type} has no native bfloat16, so dtype=auto would be much faster")
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        return World(device, dtype)
+    cuda = device.type == "cuda"
+    dist.init_process_group("nccl" if cuda else "gloo", device_id=device if cuda else None)
+    return World(device, dtype, dist.get_rank(), dist.get_world_size())
+
+
+def destroy_ddp() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _device(cfg: Settings) -> torch.device:
+    alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
+    usable = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() and alone, "cpu": True}
+    kind = next(kind for kind in usable if usable[kind]) if cfg.device == "auto" else cfg.device
+    if not usable[kind]:
+        raise UserError(f"device={kind} is not available to torch {torch.__version__} here: use device=auto")
+    if kind != "cuda":
+        return torch.device(kind)
+    index = int(os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise UserError(f"more processes than the {torch.cuda.device_count()} GPU(s) here: lower --nproc_per_node")
+    return torch.device(kind, index)
+
+
+def best_dtype(device: torch.device) -> torch.dtype:
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "mps":
+        native = torch.backends.mps.is_macos_or_newer(14, 0)
+    else:
+        has = torch.cpu.get_capabilities()
+        # torch's fast bfloat16 products on a CPU are oneDNN's.
+        native = torch.backends.mkldnn.is_available() and any(map(has.get, ("avx512_bf16", "amx_bf16", "bf16")))
+    return torch.bfloat16 if native else torch.float32
+
+
+def keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, and each step then faults them in again page by page."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
+        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
+
+
+def can_compile(device: torch.device) -> bool:
+    """Try it: a compiler, Python's headers and, on a GPU, Triton all have to be there."""
+    try:
+        torch.compile(lambda x: x + 1)(torch.zeros(8, device=device))
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0][:200]
+        notice(f"warning: running eagerly, which is slower. torch.compile needs a working C++ compiler ({reason})")
+        return False
+    return True
+
+
+def derive_seed(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little")
+
+
+def all_sum(values: list[Tensor | float], world: World) -> list[float]:
+    """Sum each scalar over the ranks. This is where the host waits for the device."""
+    dtype = torch.float32 if world.device.type == "mps" else torch.float64
+    stacked = torch.stack(
+        [v.to(dtype) if isinstance(v, Tensor) else torch.full((), v, dtype=dtype, device=world.device) for v in values]
+    )
+    if world.size > 1:
+        dist.all_reduce(stacked)
+    return stacked.tolist()
+
+
+def from_rank_zero(work: Callable[[], T], world: World) -> T:
+    """Run `work` once. Every rank gets its result or its error, so none waits for one that has left."""
+    outcome: list[Any] = [None]
+    if world.rank == 0:
+        try:
+            outcome = [work()]
+        except (UserError, RunError, OSError) as error:
+            outcome = [error]
+    if world.size > 1:
+        dist.broadcast_object_list(outcome)
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]
+
+
+@contextlib.contextmanager
+def explain_failures() -> Iterator[None]:
+    """Put failures of the machine in plain words. Anything else is a bug, and keeps its traceback."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        text = str(error).strip().partition("\n")[0]
+        if (
+            isinstance(error, MemoryError | torch.OutOfMemoryError)
+            or "allocate memory" in text
+            or "out of memory" in text
+        ):
+            raise RunError(
+                f"out of memory: lower micro_batch_size (a resumed run keeps its batch), or the model's size.\n{text}"
+            ) from None
+        if isinstance(error, dist.DistError) or "gloo" in text:
+            raise RunError(f"lost contact with another rank. Run the same command again to go on.\n{text}") from None
+        raise
+
+
+class StopFlag:
+    """Whether this process has been asked to stop. TorchEngine.update makes the ranks agree."""
+
+    SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+    def __init__(self, stop_file: Path | None, max_minutes: float | None) -> None:
+        self.stop_file = stop_file
+        self.deadline = None if max_minutes is None else time.monotonic() + 60 * max_minutes
+        self.launcher = os.getppid() if dist.is_torchelastic_launched() else None
+        self.signal: str | None = None
+
+    def __enter__(self) -> "StopFlag":
+        self._handlers = {number: signal.signal(number, self._catch) for number in self.SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def _catch(self, number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT and self.signal == "SIGINT":
+            raise KeyboardInterrupt  # A second Ctrl-C doesn't wait for the checkpoint.
+        self.signal = signal.Signals(number).name
+
+    def reason(self) -> str | None:
+        if self.signal:
+            return self.signal
+        if self.deadline is not None and time.monotonic() >= self.deadline:
+            return "max_minutes"
+        if self.stop_file and self.stop_file.exists():
+            return "the stop file"
+        # SIGUSR1 kills torchrun without being passed on to its workers.
+        return "torchrun has gone" if self.launcher not in (None, os.getppid()) else None

@@ -1,0 +1,89 @@
+"""Train one model: `python train.py --config FILE [key=value ...]`, or the same under torchrun."""
+
+import contextlib
+import sys
+import time
+
+from checkpoint_utils import Checkpointer, maybe_load_checkpoint
+from corpus.datasets import Datasets, open_datasets
+from corpus.tokenizers import load_tokenizer
+from data import get_dataloaders
+from engine import TorchEngine
+from experiment.cli import parse_train_command, run_command
+from experiment.messages import UserError, notice
+from experiment.overview import print_overview
+from experiment.resume import name_branch, plan_start
+from experiment.run_folder import PLOT, STOP, RunFolder, run_path
+from experiment.run_log import RunLog
+from experiment.settings import Settings
+from models import construct_model, sample
+from torch_utils import StopFlag, World, destroy_ddp, explain_failures, from_rank_zero, pytorch_setup
+
+
+def train(given: Settings, job_cluster: str | None = None) -> None:
+    given = name_branch(given)
+    folder = RunFolder(run_path(given))
+    with StopFlag(folder.path / STOP, given.max_minutes) as stop, explain_failures(), contextlib.closing(folder):
+        run(given, pytorch_setup(given), folder, stop, job_cluster)
+        destroy_ddp()  # Not after an error: it would wait for ranks that may be gone.
+
+
+def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job_cluster: str | None) -> None:
+    datasets = open_datasets(given)
+    start = from_rank_zero(lambda: plan_start(given, datasets.facts, world.size, folder, job_cluster), world)
+    cfg = start.record.settings
+    if start.finished:
+        notice(f"{folder.path} is already finished, at step {cfg.steps_budget}; over_write=true would start afresh")
+        return
+    train_data, valid_data = get_dataloaders(cfg, datasets, world)
+    engine = TorchEngine(construct_model(cfg), cfg, world)
+    progress = maybe_load_checkpoint(start, engine)
+    print_overview(start, engine.facts(), datasets.describe(cfg, progress))
+
+    reason = None
+    with RunLog(folder, start, engine.facts(), job_cluster) as log, Checkpointer(engine, start.record) as checkpoints:
+        while progress.step < cfg.last_step:
+            began = time.perf_counter()
+            batches = train_data.micro_batches(progress.rows_seen)
+            for batch in batches:
+                engine.step(batch, last=batch is batches[-1])
+            stats = engine.update(progress.step, stop=bool(stop.reason()))
+            progress = progress.advance(cfg.batch_size, stats.tokens)
+            seconds = time.perf_counter() - began
+
+            due = cfg.is_due(progress.step, cfg.eval_every_steps)
+            valid_loss = engine.evaluate(valid_data) if valid_data and due else None
+            log.after_update(progress, stats, seconds, valid_loss)
+            checkpoints.after_update(progress, stopping=stats.stop or progress.step == cfg.last_step)
+            if stats.stop:
+                reason = stop.reason() or "asked by another rank"
+                break
+
+    if progress.step < cfg.steps_budget:
+        again = "Run the same command" if reason else "Raise stop_at_step or leave it out"
+        notice(f"stopped at step {progress.step} ({reason or 'stop_at_step'}). {again} to go on.")
+    elif world.rank == 0:
+        print_sample(engine, datasets)
+        print(f"finished at step {progress.step}. The loss curves are in {folder.path / PLOT}")
+
+
+def print_sample(engine: TorchEngine, datasets: Datasets) -> None:
+    vocabulary, cfg = datasets.vocabulary, engine.cfg
+    if not cfg.sample_tokens or not vocabulary:
+        return
+    try:
+        tokenizer = load_tokenizer(vocabulary.name)
+    except UserError as error:
+        notice(f"warning: no sample: {error}")
+        return
+    prompt = datasets.locate(0, cfg.seq_len, None)[0].read(0, 1).tolist()
+    ids = sample(engine.model, prompt, cfg.sample_tokens, vocabulary.size)
+    print(f"\nA sample from the model:\n\n{tokenizer.to_text(prompt + ids)}\n")
+
+
+def main(argv: list[str]) -> None:
+    train(*parse_train_command(argv))
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main, sys.argv[1:]))

@@ -51,7 +51,8 @@ class World:
     def peak_flops(self) -> float | None:
         """Of all ranks together; None where it isn't known."""
         peak = next((tflops for name, tflops in PEAK_TFLOPS.items() if name in self.device_name), None)
-        return peak * 1e12 * self.size if peak and self.dtype != torch.float32 else None
+        whole_device = "MIG" not in self.device_name
+        return peak * 1e12 * self.size if peak and whole_device and self.dtype != torch.float32 else None
 
 
 def pytorch_setup(cfg: Settings) -> World:
@@ -196,7 +197,8 @@ class StopFlag:
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+            # SLURM can send TERM several times, and a late one must not turn a clean stop into a failure.
+            signal.signal(number, signal.SIG_IGN if self.signal == number.name != "SIGINT" else handler)
 
     def _catch(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT and self.signal == "SIGINT":

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from experiment.messages import UserError, did_you_mean, notice
+from experiment.resolve import resolve
 from experiment.settings import ALTERNATIVES, PLAINLM_ONLY, Settings, check, spell
 from experiment.values import NULLS, convert, takes_null
 
@@ -42,6 +43,8 @@ class Sweep:
             chosen[name] = values[index]
         cfg = Settings(**chosen)
         check(cfg)
+        if cfg.steps_budget:  # Then no data is needed to see whether the phases fit.
+            resolve(cfg, vocab_size=0, train_rows=0, world_size=1)
 
         name = os.path.normpath(cfg.exp_name)
         parent = os.path.normpath(cfg.resume_exp_name) if cfg.resume_exp_name else None

@@ -111,6 +111,8 @@ class RunFolder:
             if read_summary(self.path):
                 raise UserError(f"another kilnlm process has just started {self.path}")
         for partial in self.path.glob(".ckpt_step_*"):
+            if partial.suffix == ".partial":
+                notice(f"warning: removing {partial}, an unfinished save")
             shutil.rmtree(partial)
         if later := [checkpoint_path(self.path, n) for n in checkpoint_steps(self.path) if n > step]:
             aside = next(path for n in itertools.count(1) if not (path := self.path / SUPERSEDED / str(n)).exists())

@@ -1,0 +1,36 @@
+import os
+import subprocess
+
+import pytest
+from helpers import ROOT, Lab, python
+from hypothesis import settings
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MPLBACKEND="agg")
+for name in ("SLURM_RESTART_COUNT", "RANK", "WORLD_SIZE"):
+    os.environ.pop(name, None)
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    return Lab(tmp_path)
+
+
+@pytest.fixture
+def start(lab):
+    """Start a run in the background. Whatever the test leaves running is ended."""
+    processes = []
+
+    def start(name="a", ranks=1, **changes):
+        command = python(ROOT / "train.py", *lab.arguments(name, **changes), ranks=ranks)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        processes.append(subprocess.Popen(command, start_new_session=True, **pipes))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        if process.poll() is None:
+            process.terminate()
+            process.communicate(timeout=60)

@@ -1,0 +1,41 @@
+"""train.py with one fault planted: python faulty_train.py FAULT:STEP [train.py's arguments]"""
+
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+import checkpoint_utils
+import train
+from engine import TorchEngine
+from experiment.cli import run_command
+
+fault, at = sys.argv[1].split(":")
+update, seal = TorchEngine.update, checkpoint_utils.seal
+
+
+def faulty_update(engine, step, stop=False):
+    """`step` updates are done, and the gradients of the next are made."""
+    last_rank = engine.world.rank == engine.world.size - 1
+    if fault == "nan" and step + 2 == int(at) and last_rank:
+        engine.params["layers.0.mlp.up_proj.weight"].register_hook(lambda grad: grad * float("nan"))
+    if fault == "die" and step == int(at) and last_rank:
+        while list(Path(engine.cfg.out_dir).glob("*/.ckpt_step_*")):
+            pass
+        os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "quota" and step == int(at):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
+    return update(engine, step, stop)
+
+
+def faulty_seal(partial, checkpoint):
+    if fault == "die_saving" and checkpoint.progress.step == int(at):
+        os.kill(os.getpid(), signal.SIGKILL)
+    seal(partial, checkpoint)
+
+
+TorchEngine.update, checkpoint_utils.seal = faulty_update, faulty_seal
+sys.exit(run_command(train.main, sys.argv[2:]))

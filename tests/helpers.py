@@ -1,0 +1,134 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import train
+from corpus.shards import Counts, ShardWriter
+from corpus.tokenizers import Vocabulary
+from experiment.cli import run_command
+from experiment.resolve import resolve
+from experiment.settings import Settings
+
+ROOT = Path(__file__).parent.parent
+TINY = {
+    "seq_len": 16,
+    "d_model": 16,
+    "n_layers": 1,
+    "n_heads": 2,
+    "steps_budget": 20,
+    "micro_batch_size": 4,
+    "lr": 0.01,
+    "device": "cpu",
+    "dtype": "float32",
+    "torch_compile": False,
+}
+
+
+def tiny(vocab_size=64, train_rows=1000, world_size=1, **changes):
+    """Resolved settings for tests that need no files."""
+    return resolve(Settings(**TINY | changes), vocab_size, train_rows, world_size)
+
+
+def write_tokens(folder, ids, vocab_size=None, shard_tokens=1 << 20, name="test", eot_id=0, n_bytes=0):
+    ids = np.asarray(ids)
+    vocabulary = Vocabulary(name, vocab_size or int(ids.max()) + 1, eot_id)
+    writer = ShardWriter(Path(folder), vocabulary, Counts(), shard_tokens)
+    writer.append(ids, n_bytes)
+    writer.finish({})
+    return str(folder)
+
+
+def random_ids(n, seed=0):
+    return np.random.default_rng(seed).integers(64, size=n)
+
+
+def shared_file(name):
+    if "KILNLM_TEST_DATA" not in os.environ:
+        pytest.skip(f"needs {name} in the folder that KILNLM_TEST_DATA names")
+    return Path(os.environ["KILNLM_TEST_DATA"], name)
+
+
+def python(*arguments, ranks=1):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
+    return [sys.executable, *(launcher if ranks > 1 else []), *map(str, arguments)]
+
+
+def call(*arguments, ranks=1, **options):
+    return subprocess.run(python(*arguments, ranks=ranks), capture_output=True, text=True, timeout=400, **options)
+
+
+def wait_for(condition, process, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+class Lab:
+    """A folder with small data and a settings file, and ways to run and read experiments in it."""
+
+    def __init__(self, root):
+        self.root, self.out = root, root / "runs"
+        self.config = root / "tiny.yaml"
+        self.write_config()
+
+    def write_config(self, **changes):
+        # 40 rows: at 4 rows an update, step 10 is an epoch's edge.
+        paths = {
+            "trainset_path": write_tokens(self.root / "train", random_ids(40 * 16 + 5), 64),
+            "validset_path": write_tokens(self.root / "valid", random_ids(70, seed=1), 64),
+            "out_dir": str(self.out),
+        }
+        self.config.write_text(json.dumps(TINY | paths | changes))
+
+    def arguments(self, name, *flags, **changes):
+        return ["--config", str(self.config), *flags, *(f"{k}={v}" for k, v in ({"exp_name": name} | changes).items())]
+
+    def run(self, name="a", *flags, code=0, **changes):
+        """In this process, which is seconds faster."""
+        assert run_command(train.main, self.arguments(name, *flags, **changes)) == code
+
+    def launch(self, name="a", ranks=1, fault=None, ok=True, env=None, **changes):
+        script = [ROOT / "tests" / "faulty_train.py", fault] if fault else [ROOT / "train.py"]
+        result = call(*script, *self.arguments(name, **changes), ranks=ranks, env=os.environ | (env or {}))
+        assert (result.returncode == 0) == ok, result.stderr
+        return result
+
+    def metrics(self, name="a"):
+        path = self.out / name / "metrics.jsonl"
+        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+    def column(self, key, name="a"):
+        return [row[key] for row in self.metrics(name) if key in row]
+
+    def summary(self, name="a"):
+        return json.loads((self.out / name / "summary.json").read_text())
+
+    def steps(self, name="a"):
+        return sorted(int(path.name.split("_")[-1]) for path in (self.out / name).glob("ckpt_step_*"))
+
+    def tensors(self, name="a", step=None):
+        folder = self.out / name / f"ckpt_step_{step or self.steps(name)[-1]}"
+        return safetensors.torch.load((folder / "state.safetensors").read_bytes())
+
+    def assert_identical(self, name, other, first_step=1):
+        """The same bits in the weights, the moments and every logged value but speed."""
+        rows = [
+            [row | {"tokens_per_s": 0, "mfu": 0} for row in self.metrics(run) if row["step"] >= first_step]
+            for run in (name, other)
+        ]
+        assert rows[0] and rows[0] == rows[1]
+        torch.testing.assert_close(self.tensors(name), self.tensors(other), rtol=0, atol=0)
+
+
+def snapshot(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

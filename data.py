@@ -14,38 +14,63 @@ import torch
 from torch import Tensor
 
 from corpus.datasets import Datasets
+from corpus.order import Mixture, rows_read, shuffled
 from corpus.stream import TokenStream
+from experiment.record import Record
 from experiment.resolve import Resolved
 from layers.loss import IGNORE
-from torch_utils import World
+from torch_utils import World, derive_seed
+
+Row = tuple[TokenStream, int]
 
 
 @dataclass(frozen=True)
 class Batch:
     inputs: Tensor
     targets: Tensor
-    position: int = 0  # of its first row in the stream; seeds dropout
+    positions: Tensor | None = None  # of each token in its document, with intra_doc_masking
+    seed: int = 0  # for dropout; it depends on the batch's place in the run, and not on the rank
 
 
-def collate(rows: list[np.ndarray], shape: tuple[int, int], position: int, device: torch.device) -> Batch:
-    """Missing rows and tokens are padded and not scored, so that compiled code sees one shape."""
-    inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
-    for i, row in enumerate(rows):
-        inputs[i, : len(row) - 1], targets[i, : len(row) - 1] = row[:-1], row[1:]
-    tensors = [torch.from_numpy(inputs), torch.from_numpy(targets)]
-    if device.type == "cuda":
-        with torch.cuda.device(device):  # A new thread would otherwise open a context on GPU 0.
-            tensors = [tensor.pin_memory() for tensor in tensors]
-    return Batch(tensors[0], tensors[1], position)
-
-
-class TrainLoader:
+class Loader:
     def __init__(self, datasets: Datasets, cfg: Resolved, world: World) -> None:
         self.datasets, self.cfg, self.world = datasets, cfg, world
         # Every rank runs the same number of micro-batches, even where the batch doesn't divide evenly.
         self.n_micro = math.ceil(cfg.batch_size / (world.size * cfg.micro_batch_size))
         self.micro_rows = math.ceil(cfg.batch_size / (world.size * self.n_micro))
-        self._pool = ThreadPoolExecutor(cfg.num_workers) if cfg.num_workers else None
+
+    def collate(self, rows: list[Row], seed: int = 0, n_targets: int | None = None) -> Batch:
+        """Missing rows and tokens are padded and not scored, so that compiled code sees one shape."""
+        cfg, shape = self.cfg, (self.micro_rows, self.cfg.seq_len)
+        inputs, targets, starts = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.zeros(shape, np.int64)
+        for i, (source, row) in enumerate(rows):
+            tokens = source.row(row, cfg.seq_len, cfg.vocab_size)
+            inputs[i, : len(tokens) - 1], targets[i, : len(tokens) - 1] = tokens[:-1], tokens[1:]
+            if cfg.intra_doc_masking:
+                found = source.document_starts(row, tokens, self.datasets.separator_id)
+                starts[i, found[found < cfg.seq_len]] = found[found < cfg.seq_len]
+        if n_targets is not None:
+            targets.flat[n_targets:] = IGNORE
+        positions = None
+        if cfg.intra_doc_masking:
+            positions = self._tensor(np.arange(cfg.seq_len) - np.maximum.accumulate(starts, axis=1))
+        return Batch(self._tensor(inputs), self._tensor(targets), positions, seed)
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        if self.world.device.type != "cuda":
+            return torch.from_numpy(array)
+        with torch.cuda.device(self.world.device):  # A new thread would otherwise open a context on GPU 0.
+            return torch.from_numpy(array).pin_memory()
+
+
+class TrainLoader(Loader):
+    def __init__(self, datasets: Datasets, record: Record, world: World) -> None:
+        super().__init__(datasets, record.settings, world)
+        self._mixture = Mixture(record.data.weights.values())
+        # A branch with another mixture goes on in each source where its ancestors left off.
+        self._inherited = rows_read(record, 0)
+        self._offsets = [self._inherited[fingerprint] for fingerprint in record.data.weights]
+        self._pool = ThreadPoolExecutor(self.cfg.num_workers) if self.cfg.num_workers else None
         self._ahead: dict[int, Future[list[Batch]]] = {}
 
     def micro_batches(self, rows_seen: int) -> list[Batch]:
@@ -57,35 +82,35 @@ class TrainLoader:
         return self._ahead.pop(rows_seen).result()
 
     def _read(self, rows_seen: int) -> list[Batch]:
-        cfg, batches = self.cfg, []
-        seed = cfg.sampler_seed if cfg.sampler == "random" else None
+        batches, end = [], rows_seen + self.cfg.batch_size
         for micro in range(self.n_micro):
             first = rows_seen + (micro * self.world.size + self.world.rank) * self.micro_rows
-            positions = range(first, min(first + self.micro_rows, rows_seen + cfg.batch_size))
-            located = (self.datasets.locate(position, cfg.seq_len, seed) for position in positions)
-            rows = [source.row(row, cfg.seq_len, cfg.vocab_size) for source, row in located]
-            batches.append(collate(rows, (self.micro_rows, cfg.seq_len), first, self.world.device))
+            rows = [self._locate(position) for position in range(first, min(first + self.micro_rows, end))]
+            batches.append(self.collate(rows, derive_seed(self.cfg.seed, self._inherited.total() + first)))
         return batches
 
+    def _locate(self, position: int) -> Row:
+        index, taken = self._mixture.locate(position)
+        source = self.datasets.train[index]
+        n_rows = source.n_rows(self.cfg.seq_len)
+        epoch, row = divmod(self._offsets[index] + taken, n_rows)
+        if self.cfg.sampler == "random":
+            row = shuffled(row, n_rows, f"{self.cfg.sampler_seed} {epoch}")
+        return source, row
 
-class ValidLoader:
-    """This rank's share of the validation tokens. Over all ranks each is a target once, the last short row too."""
 
-    def __init__(self, stream: TokenStream, cfg: Resolved, world: World, micro_rows: int) -> None:
-        self.stream, self.cfg, self.world, self.micro_rows = stream, cfg, world, micro_rows
-        self.n_targets = min(stream.n_targets(), cfg.valid_tokens or stream.n_targets())
-
+class ValidLoader(Loader):
     def __iter__(self) -> Iterator[Batch]:
-        seq_len, size = self.cfg.seq_len, self.micro_rows
-        n_rows = math.ceil(self.n_targets / seq_len)
+        """This rank's share. Over all ranks each token is a target once, those of a last, short row too."""
+        stream, seq_len, size = self.datasets.valid, self.cfg.seq_len, self.micro_rows
+        assert stream
+        n_targets = self.datasets.n_valid_targets(self.cfg)
+        n_rows = math.ceil(n_targets / seq_len)
         for first in range(self.world.rank * size, n_rows, self.world.size * size):
-            rows = [
-                self.stream.row(i, seq_len, self.cfg.vocab_size)[: self.n_targets - i * seq_len + 1]
-                for i in range(first, min(first + size, n_rows))
-            ]
-            yield collate(rows, (size, seq_len), first, self.world.device)
+            rows = [(stream, row) for row in range(first, min(first + size, n_rows))]
+            yield self.collate(rows, n_targets=n_targets - first * seq_len)
 
 
-def get_dataloaders(cfg: Resolved, datasets: Datasets, world: World) -> tuple[TrainLoader, ValidLoader | None]:
-    train = TrainLoader(datasets, cfg, world)
-    return train, ValidLoader(datasets.valid, cfg, world, train.micro_rows) if datasets.valid else None
+def get_dataloaders(record: Record, datasets: Datasets, world: World) -> tuple[TrainLoader, ValidLoader | None]:
+    valid = ValidLoader(datasets, record.settings, world) if datasets.valid else None
+    return TrainLoader(datasets, record, world), valid

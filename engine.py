@@ -18,7 +18,7 @@ from layers.roles import Role, parameter_roles
 from models import Transformer
 from optim.optimizers import construct_optimizer
 from optim.schedules import learning_rate
-from torch_utils import World, all_sum, can_compile, derive_seed
+from torch_utils import World, all_sum, can_compile
 
 
 class TorchEngine:
@@ -43,7 +43,7 @@ class TorchEngine:
     def step(self, batch: Batch, last: bool = True) -> None:
         """Add one micro-batch's gradients. They cross ranks only with the update's last."""
         if self.cfg.dropout:
-            torch.manual_seed(derive_seed(self.cfg.seed, "dropout", batch.position))
+            torch.manual_seed(batch.seed)
         self.replica.train()
         local = isinstance(self.replica, DistributedDataParallel) and not last
         with self.replica.no_sync() if local else contextlib.nullcontext():  # type: ignore[operator]
@@ -153,7 +153,8 @@ class TorchEngine:
     def _forward(self, model: nn.Module, batch: Batch) -> Tensor:
         device, dtype = self.world.device, self.world.dtype
         with torch.autocast(device.type, dtype) if dtype != torch.float32 else contextlib.nullcontext():
-            return model(batch.inputs.to(device, non_blocking=True), batch.targets.to(device, non_blocking=True))
+            tensors = (batch.inputs, batch.targets, batch.positions)
+            return model(*(tensor.to(device, non_blocking=True) for tensor in tensors if tensor is not None))
 
     def _first_non_finite(self, tensors: dict[str, Tensor | None]) -> str | None:
         flags = all_sum([0 if t is None else ~t.isfinite().all() for t in tensors.values()], self.world)

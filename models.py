@@ -3,7 +3,9 @@
 Shapes: B rows, T tokens in a row, D d_model, H heads, K head size, V vocabulary.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 
 from experiment.resolve import Resolved
 from experiment.settings import Settings
-from layers.attention import NORM_EPS, Attention, Rotation, rotation
+from layers.attention import NORM_EPS, Attention, Mask, Rotation, document_mask, rotation
 from layers.loss import head_loss
 from layers.mlp import MLPS, mlp_width
 from layers.roles import Head, ResidualOutput, Role, parameter_roles
@@ -33,15 +35,15 @@ class Block(nn.Module):
         self.mlp = MLPS[cfg.mlp_class](cfg.d_model, mlp_width(cfg))
         self.dropout = nn.Dropout(cfg.dropout)
 
-    def forward(self, x: Tensor, rope: Rotation) -> Tensor:
-        x = x + self.dropout(self.attn(self.attn_norm(x), rope))
+    def forward(self, x: Tensor, rope: Rotation, mask: Mask) -> Tensor:
+        x = x + self.dropout(self.attn(self.attn_norm(x), rope, mask))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
 class Transformer(nn.Module):
     def __init__(self, cfg: Resolved) -> None:
         super().__init__()
-        self.cfg = cfg
+        self.cfg, self.head_dim = cfg, cfg.d_model // cfg.n_heads
         self.embed_tokens = nn.Embedding(cfg.vocab_size, cfg.d_model)
         self.dropout = nn.Dropout(cfg.dropout)
         self.layers = nn.ModuleList(Block(cfg) for _ in range(cfg.n_layers))
@@ -49,20 +51,23 @@ class Transformer(nn.Module):
         # A tied model has no second parameter, so nothing that moves or loads it can untie it.
         self.lm_head = None if cfg.tie_embeddings else Head(cfg.d_model, cfg.vocab_size, bias=False)
         self.compiled = False
+        self.document_mask: Callable[[Tensor], Mask] = functools.partial(document_mask, block_sparse=False)
 
-    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """The loss, summed over the scored targets."""
-        return head_loss(self.hidden_states(inputs), self.head_weight, targets, self.compiled)
+    def forward(self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
+        """The loss, summed over the scored targets. Where `positions` returns to 0, a new document starts."""
+        return head_loss(self.hidden_states(inputs, positions), self.head_weight, targets, self.compiled)
 
-    def logits(self, inputs: Tensor) -> Tensor:
-        return F.linear(self.hidden_states(inputs), self.head_weight)
+    def logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
+        return F.linear(self.hidden_states(inputs, positions), self.head_weight)
 
-    def hidden_states(self, inputs: Tensor) -> Tensor:
-        positions = torch.arange(inputs.size(1), device=inputs.device)[None]
-        rope = rotation(positions, self.cfg.d_model // self.cfg.n_heads, self.cfg.rope_theta)
+    def hidden_states(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
+        mask = None if positions is None else self.document_mask(positions)
+        if positions is None:
+            positions = torch.arange(inputs.size(1), device=inputs.device)[None]
+        rope = rotation(positions, self.head_dim, self.cfg.rope_theta)
         x = self.dropout(self.embed_tokens(inputs))
         for block in self.layers:
-            x = block(x, rope)
+            x = block(x, rope, mask)
         return self.norm(x)
 
     @property
@@ -74,6 +79,9 @@ class Transformer(nn.Module):
         for block in self.layers:
             block.compile(dynamic=False)
         self.compiled = True
+        # flex_attention skips the masked blocks, but only when compiled, and has no backward on a CPU.
+        if self.head_weight.is_cuda and self.head_dim >= 16:
+            self.document_mask = torch.compile(functools.partial(document_mask, block_sparse=True), dynamic=False)
 
     def flops_per_token(self) -> int:
         """Forward and backward, as PaLM counts them: 6 for each matrix weight, plus attention."""

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from experiment.messages import RunError, UserError, notice
+from experiment.messages import RunError, UserError, first_line, is_rank_zero, notice
 from experiment.settings import Settings
 
 T = TypeVar("T")
@@ -124,7 +124,7 @@ def can_compile(device: torch.device) -> bool:
     try:
         torch.compile(lambda x: x + 1)(torch.zeros(8, device=device))
     except Exception as error:
-        reason = str(error).strip().splitlines()[0][:200]
+        reason = first_line(error)[:200]
         notice(f"warning: running eagerly, which is slower. torch.compile needs a working C++ compiler ({reason})")
         return False
     return True
@@ -166,7 +166,7 @@ def explain_failures() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        text = str(error).strip().partition("\n")[0]
+        text = first_line(error)
         if (
             isinstance(error, MemoryError | torch.OutOfMemoryError)
             or "allocate memory" in text
@@ -208,9 +208,10 @@ class StopFlag:
     def reason(self) -> str | None:
         if self.signal:
             return self.signal
-        if self.deadline is not None and time.monotonic() >= self.deadline:
+        # One clock and one view of the folder decide: those of the rank that reports the reason.
+        if is_rank_zero() and self.deadline is not None and time.monotonic() >= self.deadline:
             return "max_minutes"
-        if self.stop_file and self.stop_file.exists():
+        if is_rank_zero() and self.stop_file and self.stop_file.exists():
             return "the stop file"
         # SIGUSR1 kills torchrun without being passed on to its workers.
         return "torchrun has gone" if self.launcher not in (None, os.getppid()) else None

@@ -35,10 +35,10 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job_cl
     if start.finished:
         notice(f"{folder.path} is already finished, at step {cfg.steps_budget}; over_write=true would start afresh")
         return
-    train_data, valid_data = get_dataloaders(cfg, datasets, world)
+    train_data, valid_data = get_dataloaders(start.record, datasets, world)
     engine = TorchEngine(construct_model(cfg), cfg, world)
     progress = maybe_load_checkpoint(start, engine)
-    print_overview(start, engine.facts(), datasets.describe(cfg, progress))
+    print_overview(start, engine.facts(), datasets.describe(start.record, progress))
 
     reason = None
     with RunLog(folder, start, engine.facts(), job_cluster) as log, Checkpointer(engine, start.record) as checkpoints:
@@ -52,8 +52,8 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job_cl
             seconds = time.perf_counter() - began
 
             due = cfg.is_due(progress.step, cfg.eval_every_steps)
-            valid_loss = engine.evaluate(valid_data) if valid_data and due else None
-            log.after_update(progress, stats, seconds, valid_loss)
+            valid = datasets.valid_metrics(engine.evaluate(valid_data)) if valid_data and due else {}
+            log.after_update(progress, stats, seconds, valid)
             checkpoints.after_update(progress, stopping=stats.stop or progress.step == cfg.last_step)
             if stats.stop:
                 reason = stop.reason() or "asked by another rank"
@@ -76,7 +76,7 @@ def print_sample(engine: TorchEngine, datasets: Datasets) -> None:
     except UserError as error:
         notice(f"warning: no sample: {error}")
         return
-    prompt = datasets.locate(0, cfg.seq_len, None)[0].read(0, 1).tolist()
+    prompt = datasets.train[0].read(0, 1).tolist()
     ids = sample(engine.model, prompt, cfg.sample_tokens, vocabulary.size)
     print(f"\nA sample from the model:\n\n{tokenizer.to_text(prompt + ids)}\n")
 

@@ -1,89 +1,129 @@
-"""A run's training and validation tokens, opened and checked against its settings."""
+"""A run's training sources and validation tokens, opened and checked against its settings."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from corpus.demo import DEMO_PATHS, open_demo
-from corpus.order import shuffled
+from corpus.foreign import open_foreign
+from corpus.order import rows_read
 from corpus.shards import MANIFEST, open_shards
 from corpus.stream import TokenStream
 from corpus.tokenizers import Vocabulary, load_vocabulary
-from experiment.messages import UserError
-from experiment.record import DataFacts, Progress
-from experiment.resolve import Resolved
+from experiment.messages import UserError, notice
+from experiment.record import DataFacts, Progress, Record
 from experiment.settings import Settings
 
 
 @dataclass(frozen=True)
 class Datasets:
-    train: TokenStream
+    train: list[TokenStream]  # in the order of facts.weights
     valid: TokenStream | None
     vocabulary: Vocabulary | None
+    separator_id: int | None
     facts: DataFacts
 
-    def locate(self, position: int, seq_len: int, seed: int | None) -> tuple[TokenStream, int]:
-        """The source and the row at a position of the training stream. With a seed, each epoch is shuffled anew."""
-        n_rows = self.train.n_rows(seq_len)
-        epoch, row = divmod(position, n_rows)
-        return self.train, row if seed is None else shuffled(row, n_rows, f"{seed} 0 {epoch}")
+    def n_valid_targets(self, cfg: Settings) -> int:
+        return min(self.valid.n_targets(), cfg.valid_tokens or self.valid.n_tokens) if self.valid else 0
 
-    def describe(self, cfg: Resolved, start: Progress) -> list[tuple[str, str]]:
+    def valid_metrics(self, loss: float) -> dict[str, float]:
+        metrics = {"valid/loss": loss}
+        if self.valid and self.valid.n_bytes:
+            metrics["valid/bpb"] = loss / math.log(2) * self.valid.n_targets() / self.valid.n_bytes
+        return metrics
+
+    def describe(self, record: Record, start: Progress) -> list[tuple[str, str]]:
         """Lines for the start-up summary."""
-        rows = start.rows_seen + (cfg.steps_budget - start.step) * cfg.batch_size
-        n_rows = self.train.n_rows(cfg.seq_len)
-        text = f"{self.train.name}: {rows / n_rows:.3g} epochs over {n_rows:,} rows"
-        lines = [("data", f"{text} ({self.train.n_targets() - n_rows * cfg.seq_len:,} tokens left over)")]
+        cfg, lines = record.settings, []
+        read = rows_read(record, start.rows_seen + (cfg.steps_budget - start.step) * cfg.batch_size)
+        for source, (fingerprint, weight) in zip(self.train, self.facts.weights.items(), strict=True):
+            n_rows = source.n_rows(cfg.seq_len)
+            share = f"{weight / sum(self.facts.weights.values()):.1%} of rows, " if len(self.train) > 1 else ""
+            epochs = f"{read[fingerprint] / n_rows:.3g} epochs over {n_rows:,} rows"
+            left_over = source.n_targets() - n_rows * cfg.seq_len
+            lines.append(("data", f"{source.name}: {share}{epochs} ({left_over:,} tokens left over)"))
         if self.valid:
-            n_targets = min(self.valid.n_targets(), cfg.valid_tokens or self.valid.n_targets())
-            lines.append(("validation", f"{self.valid.name}: {n_targets:,} tokens"))
+            lines.append(("validation", f"{self.valid.name}: {self.n_valid_targets(cfg):,} tokens"))
         return lines
 
 
 def open_datasets(cfg: Settings) -> Datasets:
     assert cfg.trainset_path
-    train = _open("trainset_path", cfg.trainset_path)
-    valid = _open("validset_path", cfg.validset_path) if cfg.validset_path and cfg.eval is not False else None
-    if valid and valid.name in DEMO_PATHS and train.name not in DEMO_PATHS:
+    mixture = cfg.trainset_path if isinstance(cfg.trainset_path, dict) else {cfg.trainset_path: 1.0}
+    mixture = {name: weight for name, weight in mixture.items() if weight}
+    train = [_open("trainset_path", name, cfg) for name in mixture]
+    valid = _open("validset_path", cfg.validset_path, cfg) if cfg.validset_path and cfg.eval is not False else None
+    if valid and valid.name in DEMO_PATHS and not set(mixture) & set(DEMO_PATHS):
         raise UserError("validset_path is still the demo's text: set it too, or eval=false")
-    streams = [train, valid] if valid else [train]
+    streams = [*train, valid] if valid else train
 
     vocabulary = _shared_vocabulary(streams, cfg)
     vocab_size = cfg.vocab_size or (vocabulary.size if vocabulary else 0)
+    if not vocab_size:
+        raise UserError(f"{train[0].name} doesn't name its tokenizer: set tokenizer or vocab_size")
+    separator_id = vocabulary.eot_id if vocabulary and cfg.separator_id is None else cfg.separator_id
     for stream in streams:
-        if stream.max_id is not None and stream.max_id >= vocab_size:
-            raise UserError(
-                f"{stream.name} has ids up to {stream.max_id}, but vocab_size is {vocab_size}: raise it, or set null"
-            )
-    if train.n_rows(cfg.seq_len) == 0:
-        raise UserError(
-            f"{train.name} has {train.n_tokens} tokens, too few for one row of seq_len + 1 = {cfg.seq_len + 1}"
-        )
-    if valid and valid.n_targets() == 0:
-        raise UserError(f"{valid.name} has no token to score: prepare more, or set eval=false")
+        _check(stream, cfg, vocab_size, separator_id, for_training=stream is not valid)
 
-    tokenizer = dataclasses.asdict(vocabulary) if vocabulary else None
-    facts = DataFacts(train.fingerprint(), train.n_rows(cfg.seq_len), vocab_size, tokenizer)
-    return Datasets(train, valid, vocabulary, facts)
+    weights: dict[str, float] = {}
+    for source, weight in zip(train, mixture.values(), strict=True):
+        if (fingerprint := source.fingerprint()) in weights:
+            raise UserError(f"{source.name} holds the same tokens as another source: give that one both weights")
+        weights[fingerprint] = weight
+    if valid and valid.fingerprint() in weights:
+        notice(f"warning: {valid.name} is also trained on, so the validation loss is a training loss")
+    n_rows = sum(source.n_rows(cfg.seq_len) for source in train)
+    facts = DataFacts(weights, n_rows, vocab_size, dataclasses.asdict(vocabulary) if vocabulary else None)
+    return Datasets(train, valid, vocabulary, separator_id, facts)
 
 
-def _open(key: str, name: str) -> TokenStream:
+def _open(key: str, name: str, cfg: Settings) -> TokenStream:
     if name in DEMO_PATHS:
         return open_demo(name)
     path = Path(name).expanduser()
-    if (path / MANIFEST).exists():
-        return open_shards(path)
-    if (path / "train" / MANIFEST).exists():
-        raise UserError(f"{key} must name one part of {name}, such as {path / 'train'}")
-    problem = "holds no prepared tokens" if path.exists() else "does not exist"
-    raise UserError(f"{key} {name} {problem}: `kilnlm prepare` makes such a folder from text")
+    try:
+        if (path / "train" / MANIFEST).exists():
+            raise UserError(f"name one part of {name}, such as {path / 'train'}")
+        return open_shards(path) if (path / MANIFEST).exists() else open_foreign(path, cfg.token_dtype)
+    except (UserError, OSError) as error:
+        raise UserError(f"{key}: {error}") from None
+
+
+def _check(stream: TokenStream, cfg: Settings, vocab_size: int, separator_id: int | None, for_training: bool) -> None:
+    if stream.n_rows(cfg.seq_len) == 0 and (for_training or stream.n_targets() == 0):
+        needed = cfg.seq_len + 1 if for_training else 2
+        raise UserError(f"{stream.name} has {stream.n_tokens} token(s), and one row needs {needed}")
+    for shard in stream.shards:
+        if shard.max_id is not None and shard.max_id >= vocab_size:
+            raise UserError(f"{shard.path} has ids up to {shard.max_id}, but vocab_size is {vocab_size}: raise it")
+    if stream.vocabulary:
+        return
+    # Other tools' files don't record their ids. Every batch is checked, and a look around fails sooner.
+    sample = stream.probe(vocab_size)
+    if cfg.intra_doc_masking and not stream.marks_documents:
+        if separator_id is None:
+            raise UserError(f"intra_doc_masking needs the separator of {stream.name}: set tokenizer or separator_id")
+        if separator_id not in sample:
+            notice(f"warning: no id {separator_id} in {len(sample):,} tokens of {stream.name}: is separator_id right?")
 
 
 def _shared_vocabulary(streams: list[TokenStream], cfg: Settings) -> Vocabulary | None:
-    named = [(stream.name, stream.vocabulary) for stream in streams if stream.vocabulary]
+    """datatrove records only a name, which may be a path on another machine. It is looked up when needed."""
+    known = [(stream.name, stream.vocabulary) for stream in streams if stream.vocabulary]
+    names = {stream.tokenizer_name: stream.name for stream in streams if stream.tokenizer_name}
     if cfg.tokenizer:
-        named.append(("the tokenizer setting", load_vocabulary(cfg.tokenizer)))
-    for name, vocabulary in named[1:]:
-        if vocabulary != named[0][1]:
-            raise UserError(f"tokenizers differ: {named[0][0]} has {named[0][1].name}, {name} has {vocabulary.name}")
-    return named[0][1] if named else None
+        known.append(("the tokenizer setting", load_vocabulary(cfg.tokenizer)))
+    open_questions = not cfg.vocab_size or (cfg.intra_doc_masking and cfg.separator_id is None)
+    if len(names) > 1 or (not cfg.tokenizer and (known or open_questions)):
+        for name, where in names.items():
+            try:
+                known.append((where, load_vocabulary(name)))
+            except UserError as error:
+                raise UserError(
+                    f"{where} was made with {name}, so set tokenizer to where that is now: {error}"
+                ) from None
+    for where, vocabulary in known[1:]:
+        if vocabulary.identity != known[0][1].identity:
+            raise UserError(f"tokenizers differ: {known[0][0]} has {known[0][1].name}, {where} has {vocabulary.name}")
+    return known[0][1] if known else None

@@ -35,5 +35,5 @@ def open_demo(path: str) -> TokenStream:
     tokenizer = load_tokenizer("bytes")
     texts = [tokenizer.encode("\n\n".join(paragraphs)) for paragraphs in demo_documents()[path] if paragraphs]
     ids = np.concatenate([np.append(text, tokenizer.vocabulary.eot_id) for text in texts]).astype(DTYPES["uint16"])
-    shard = Shard(Path(path), ids.dtype, len(ids), content=ids.tobytes())
-    return TokenStream(path, [shard], tokenizer.vocabulary, int(ids.max()), n_bytes=sum(map(len, texts)))
+    shard = Shard(Path(path), ids.dtype, len(ids), max_id=int(ids.max()), content=ids.tobytes())
+    return TokenStream(path, [shard], tokenizer.vocabulary, n_bytes=sum(map(len, texts)))

@@ -73,9 +73,8 @@ def _files_in(folder: Path) -> list[Path]:
     for parent, children, names in os.walk(folder, onerror=_refuse, followlinks=True):
         here = Path(parent).resolve()
         children[:] = [n for n in children if not n.startswith(".") and not here.is_relative_to((here / n).resolve())]
-        if "shard_000000.bin" not in names and not (
-            here.name == UNFINISHED and "progress.json" in names
-        ):  # --out may lie inside an input.
+        ours = "shard_000000.bin" in names or (here.name == UNFINISHED and "progress.json" in names)
+        if not ours:  # --out may lie inside an input.
             paths += [Path(parent, name) for name in names if not name.startswith(".")]
     records = any(_kind(path) not in (None, "text") for path in paths)
     # Beside record files, a README or a licence describes the data set and is no part of it.

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from corpus.documents import MAX_RECORD_CHARS, BadRecord, Block, JsonLines, Piece, Values, content_share, missing_field
 from corpus.inputs import Input
-from experiment.messages import UserError, import_extra
+from experiment.messages import UserError, first_line, import_extra
 
 BLOCK_CHARS = 1 << 20
 BLOCK_ROWS = 256
@@ -30,7 +30,7 @@ def read_blocks(source: Input, field: str) -> Iterator[tuple[Block, int]]:
         with open(source.name, "rb") as file:
             yield from ((block, file.tell()) for block in READERS[source.kind](source, file, field))
     except (OSError, EOFError, ValueError, zlib.error) as error:
-        raise UserError(f"cannot read {source.name}: {str(error).strip().splitlines()[0]}") from None
+        raise UserError(f"cannot read {source.name}: {first_line(error)}") from None
 
 
 def _decoded(source: Input, file: IO[bytes]) -> IO[str]:
@@ -116,9 +116,7 @@ def _hub(source: Input, field: str) -> Iterator[Block]:
     try:
         records = iter(datasets.load_dataset(name, config or None, split="train", streaming=True))
     except Exception as error:
-        raise UserError(
-            f"{source.name} is not a file, and not a data set that loads: {str(error).strip().splitlines()[0]}"
-        ) from None
+        raise UserError(f"{source.name} is not a file, and not a data set that loads: {first_line(error)}") from None
     row = 1
     while batch := list(itertools.islice(records, BLOCK_ROWS)):
         _require(field, list(batch[0]), source)

@@ -103,9 +103,11 @@ def open_shards(folder: Path) -> TokenStream:
     manifest = read_manifest(folder)
     try:
         dtype = DTYPES[manifest["dtype"]]
-        shards = [Shard(folder / s["file"], dtype, int(s["n_tokens"]), sha256=s["sha256"]) for s in manifest["shards"]]
-        vocabulary = Vocabulary(**manifest["tokenizer"])
-        stream = TokenStream(str(folder), shards, vocabulary, int(manifest["max_id"]), manifest["n_bytes"])
+        shards = [
+            Shard(folder / entry["file"], dtype, int(entry["n_tokens"]), 0, entry["sha256"], int(entry["max_id"]))
+            for entry in manifest["shards"]
+        ]
+        stream = TokenStream(str(folder), shards, Vocabulary(**manifest["tokenizer"]), manifest["n_bytes"])
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder / MANIFEST} is damaged ({error!r}): prepare the data again") from None
     for shard in shards:

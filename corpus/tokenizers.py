@@ -1,20 +1,25 @@
 """Tokenizers by name. Each turns text into ids and adds nothing: the caller appends the separator."""
 
 import functools
+import hashlib
 import itertools
+import json
+import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import tiktoken
 import tiktoken.load
 from tiktoken_ext.openai_public import r50k_pat_str
 
-from experiment.messages import UserError, did_you_mean
+from experiment.messages import UserError, did_you_mean, first_line, import_extra
 
 GPT2_FILES = "https://huggingface.co/openai-community/gpt2/resolve/main"
+GPT2_DIGEST = "9f8411c44d54eb39"  # Hugging Face's gpt2 gives tiktoken's ids, so the two may be mixed.
 DOWNLOAD_SECONDS = 120
 
 
@@ -25,6 +30,11 @@ class Vocabulary:
     name: str
     size: int
     eot_id: int
+    digest: str = ""  # of a Hugging Face vocabulary, which can go by many names and paths
+
+    @property
+    def identity(self) -> str:
+        return self.digest or self.name
 
 
 @dataclass(frozen=True)
@@ -56,7 +66,34 @@ def load_tokenizer(name: str) -> Tokenizer:
         return Tokenizer(BUILT_IN["bytes"], lambda text: np.frombuffer(text.encode(), np.uint8), bytes)
     if name.lower() in tiktoken.list_encoding_names():
         return _tiktoken(name.lower())
-    raise UserError(f"unknown tokenizer {name}; {did_you_mean(name, ['bytes', *tiktoken.list_encoding_names()])}")
+    return _hugging_face(name)
+
+
+def _hugging_face(name: str) -> Tokenizer:
+    transformers = import_extra("transformers", f"the tokenizer {name}, which is none of tiktoken's,")
+    folder = Path(name).expanduser()
+    source = str(folder.resolve()) if folder.is_dir() else name
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    except Exception as error:
+        guess = did_you_mean(name, ["bytes", *tiktoken.list_encoding_names()]) if "/" not in name else ""
+        raise UserError(f"cannot load the tokenizer {name}: {first_line(error)} {guess}".strip()) from None
+    ids = tokenizer.get_vocab()
+    eot = next(filter(None, (tokenizer.eos_token, tokenizer.sep_token, tokenizer.bos_token)), None)
+    if eot is None or set(ids) <= set(tokenizer.all_special_tokens):
+        raise UserError(f"the tokenizer {name} has no {'vocabulary' if eot else 'end-of-text token'}")
+
+    def encode(text: str) -> np.ndarray:
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        encoded = np.array(tokenizer.encode(text, **options), np.uint32)
+        if eot in text and len(eot) > 1 and ids[eot] in encoded:  # It is also an ordinary piece, as T5's is.
+            parts = re.split(f"(?<={re.escape(eot[0])})(?={re.escape(eot[1:])})", text)
+            return np.concatenate([encode(part) for part in parts])
+        return encoded
+
+    digest = hashlib.sha256(json.dumps([sorted(ids.items()), eot]).encode()).hexdigest()[:16]
+    vocabulary = Vocabulary(source, max(ids.values()) + 1, ids[eot], "gpt2" if digest == GPT2_DIGEST else digest)
+    return Tokenizer(vocabulary, encode, lambda ids: tokenizer.decode(ids, clean_up_tokenization_spaces=False).encode())
 
 
 def _tiktoken(name: str) -> Tokenizer:
@@ -77,11 +114,14 @@ def _tiktoken(name: str) -> Tokenizer:
             f"cannot download the {name} vocabulary ({type(error).__name__}). Run this once on a machine with "
             "internet access, with TIKTOKEN_CACHE_DIR set to a folder that both machines see."
         ) from None
-    return Tokenizer(
-        Vocabulary(name, encoding.n_vocab, encoding.eot_token),
-        lambda text: encoding.encode_to_numpy(text, disallowed_special=()),
-        encoding.decode_bytes,
-    )
+
+    def encode(text: str) -> np.ndarray:
+        try:
+            return encoding.encode_to_numpy(text, disallowed_special=())
+        except ValueError:  # Its regex runs out of stack on a million spaces in a row.
+            return np.concatenate([encode(text[: len(text) // 2]), encode(text[len(text) // 2 :])])
+
+    return Tokenizer(Vocabulary(name, encoding.n_vocab, encoding.eot_token), encode, encoding.decode_bytes)
 
 
 def _gpt2() -> tiktoken.Encoding:

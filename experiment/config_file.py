@@ -9,10 +9,10 @@ from typing import Any
 
 import yaml
 
-from experiment.messages import UserError, did_you_mean, notice
+from experiment.messages import UserError, did_you_mean, first_line, notice
 from experiment.resolve import resolve
 from experiment.settings import ALTERNATIVES, PLAINLM_ONLY, Settings, check, spell
-from experiment.values import NULLS, convert, takes_null
+from experiment.values import NULLS, convert, number, takes_null
 
 PRESETS = Path(__file__).parent.parent / "config"
 MAX_FILE_BYTES = 1 << 20
@@ -85,7 +85,7 @@ def _compose(source: str | bytes, where: str) -> yaml.Node | None:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{where}{line}: not valid YAML ({error.problem})") from None
     except yaml.YAMLError as error:
-        raise UserError(f"{where} is not UTF-8 text ({str(error).splitlines()[0]})") from None
+        raise UserError(f"{where} is not UTF-8 text ({first_line(error)})") from None
     except RecursionError:
         raise UserError(f"{where} is nested too deeply: settings are one flat mapping") from None
 
@@ -133,6 +133,8 @@ def _read_entries(entries: list[Entry]) -> dict[str, list[Any]]:
 
 
 def _read_value(name: str, node: yaml.Node, where: str) -> Any:
+    if name == "trainset_path" and isinstance(node, yaml.MappingNode):
+        return _read_mixture(node, where)
     if not isinstance(node, yaml.ScalarNode):
         raise UserError(f"{where}: {name} takes one value, or a flat list of values to sweep")
     if node.style is None and node.value.strip().lower() in NULLS:
@@ -144,3 +146,19 @@ def _read_value(name: str, node: yaml.Node, where: str) -> Any:
         return convert(name, node.value)
     except ValueError as error:
         raise UserError(f"{where}: {name} takes {error}, not {node.value!r}") from None
+
+
+def _read_mixture(node: yaml.MappingNode, where: str) -> dict[str, float]:
+    weights: dict[str, float] = {}
+    for path, weight in node.value:
+        try:
+            if not isinstance(path, yaml.ScalarNode) or not isinstance(weight, yaml.ScalarNode):
+                raise ValueError("one number; to sweep mixtures, make trainset_path a list of them")
+            if path.value in weights:
+                raise UserError(f"{where}: trainset_path has {path.value} twice")
+            weights[path.value] = float(number(weight.value))
+        except ValueError as error:
+            raise UserError(f"{where}: each path in trainset_path takes as its weight {error}") from None
+    if not any(weights.values()) or min(weights.values()) < 0:
+        raise UserError(f"{where}: trainset_path needs a weight above 0, and none below")
+    return weights

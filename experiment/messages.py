@@ -32,6 +32,10 @@ def notice(text: str) -> None:
         tqdm.write(text, file=sys.stderr)
 
 
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
     return f"did you mean {nearest[0]}?"

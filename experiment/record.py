@@ -1,7 +1,9 @@
 """The plain values that describe a run, as its folder and its checkpoints store them."""
 
 import dataclasses
+import hashlib
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from experiment.resolve import Resolved
@@ -33,10 +35,17 @@ class UpdateStats:
 
 @dataclass(frozen=True)
 class DataFacts:
-    fingerprint: str
+    weights: dict[str, float]  # of the training sources, by fingerprint
     n_rows: int
     vocab_size: int
     tokenizer: dict[str, Any] | None
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal where the stream of rows is."""
+        total = sum(Fraction(str(weight)) for weight in self.weights.values())
+        shares = " ".join(f"{source} {Fraction(str(weight)) / total}" for source, weight in self.weights.items())
+        return hashlib.sha256(shares.encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True)
@@ -54,6 +63,8 @@ class Record:
     given_accumulation: int | None
     given_warmup: float | None
     parent: Parent | None = None
+    # The weights and row counts of data that ancestors read before a branch named other data.
+    earlier_data: list[tuple[dict[str, float], int]] = dataclasses.field(default_factory=list)
 
     @classmethod
     def new(cls, given: Settings, settings: Resolved, data: DataFacts, parent: Parent | None = None) -> "Record":
@@ -68,6 +79,7 @@ class Record:
             content["given_accumulation"],
             content["given_warmup"],
             Parent(**content["parent"]) if content["parent"] else None,
+            [(weights, rows) for weights, rows in content["earlier_data"]],
         )
 
     def to_json(self) -> dict[str, Any]:

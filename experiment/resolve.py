@@ -69,7 +69,9 @@ def resolve(cfg: Settings, vocab_size: int, train_rows: int, world_size: int) ->
         "log_every_steps": interval(cfg.log_every_steps),
         "save_every_steps": interval(cfg.save_every_steps),
     }
-    spent = dict.fromkeys(("tokens_budget", "epochs", "grad_accumulation_steps", "cooldown_ratio", "lr_end_pct"))
+    spent: dict[str, Any] = dict.fromkeys(
+        ("tokens_budget", "epochs", "grad_accumulation_steps", "cooldown_ratio", "lr_end_pct")
+    )
     return Resolved(**dataclasses.asdict(cfg) | known | spent)
 
 

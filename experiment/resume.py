@@ -33,7 +33,7 @@ class Start:
         if self.checkpoint is None:
             return Progress()
         if self.checkpoint.record.data.fingerprint != self.record.data.fingerprint:
-            return dataclasses.replace(self.checkpoint.progress, rows_seen=0)  # New data is read from its start.
+            return dataclasses.replace(self.checkpoint.progress, rows_seen=0)  # The rest is in earlier_data.
         return self.checkpoint.progress
 
 
@@ -129,7 +129,7 @@ def _branch(given: Settings, data: DataFacts, world_size: int) -> Start:
     cfg = dataclasses.replace(_resolve_after(old, given, data, world_size), resume_step=step)
 
     fixed = [*keys_of_kind(MODEL), "the data's tokenizer"]
-    if data.fingerprint == old.data.fingerprint:
+    if any(set(weights) & set(data.weights) for weights in (old.data.weights, *(w for w, _ in old.earlier_data))):
         fixed += ["sampler", "sampler_seed"]  # Another order of the same rows would replay some of them.
     if cfg.scheduler == "linear_cooldown":
         fixed.append("lr")  # It starts from the parent's rate, so another lr would be ignored.
@@ -146,7 +146,8 @@ def _branch(given: Settings, data: DataFacts, world_size: int) -> Start:
             f"the branch starts at step {step}, past stop_at_step={cfg.stop_at_step}: raise it, or set null"
         )
     record = Record.new(given, cfg, data, Parent(given.resume_exp_name, step))
-    return Start(record, checkpoint, changes)
+    ended = [(old.data.weights, checkpoint.progress.rows_seen)] if data.fingerprint != old.data.fingerprint else []
+    return Start(dataclasses.replace(record, earlier_data=old.earlier_data + ended), checkpoint, changes)
 
 
 def _resolve_after(old: Record, given: Settings, data: DataFacts, world_size: int) -> Resolved:
@@ -164,9 +165,9 @@ def _changes(old: Record, cfg: Resolved, data: DataFacts) -> dict[str, list[Any]
     pairs = {
         name: [getattr(old.settings, name), getattr(cfg, name)] for name in keys_of_kind(MODEL, TRAINING, EXECUTION)
     }
-    pairs["the fingerprint of trainset_path"] = [old.data.fingerprint[:12], data.fingerprint[:12]]
+    pairs["the fingerprint of trainset_path"] = [old.data.fingerprint, data.fingerprint]
     if old.data.tokenizer and data.tokenizer:
-        pairs["the data's tokenizer"] = [old.data.tokenizer["name"], data.tokenizer["name"]]
+        pairs["the data's tokenizer"] = [t["digest"] or t["name"] for t in (old.data.tokenizer, data.tokenizer)]
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 

@@ -73,12 +73,12 @@ class RunLog:
             self._display = ProgressDisplay(step, cfg.steps_budget)
         return self
 
-    def after_update(self, progress: Progress, stats: UpdateStats, seconds: float, valid_loss: float | None) -> None:
+    def after_update(self, progress: Progress, stats: UpdateStats, seconds: float, valid: dict[str, float]) -> None:
         self.progress, self._losses["train/loss"] = progress, stats.loss
         self._tokens, self._seconds = self._tokens + stats.tokens, self._seconds + seconds
-        if not self._active or (valid_loss is None and not self.cfg.is_due(progress.step, self.cfg.log_every_steps)):
+        if not self._active or not (valid or self.cfg.is_due(progress.step, self.cfg.log_every_steps)):
             return
-        row = self._row(stats, valid_loss)
+        row = self._row(stats, valid)
         self._tokens, self._seconds = 0, 0.0
         with files.naming(self.folder.path / METRICS) as path, path.open("a") as file:
             file.write(json.dumps(row, allow_nan=False) + "\n")
@@ -111,7 +111,7 @@ class RunLog:
         if self._wandb:
             self._wandb.finish(status)
 
-    def _row(self, stats: UpdateStats, valid_loss: float | None) -> dict[str, Any]:
+    def _row(self, stats: UpdateStats, valid: dict[str, float]) -> dict[str, Any]:
         row = {
             "step": self.progress.step,
             "tokens": self.progress.tokens_seen,
@@ -123,9 +123,9 @@ class RunLog:
         }
         if self.facts.peak_tokens_per_s:
             row["mfu"] = rate / self.facts.peak_tokens_per_s
-        if valid_loss is not None:
-            self._losses["valid/loss"] = valid_loss
-            row |= {"valid/loss": valid_loss, "valid/ppl": perplexity(valid_loss)}
+        if valid:
+            self._losses["valid/loss"] = valid["valid/loss"]
+            row |= valid | {"valid/ppl": perplexity(valid["valid/loss"])}
         return row
 
     def _write_summary(self, status: str, error: str | None = None, **more: Any) -> None:

@@ -25,16 +25,20 @@ def key(default: T, kind: str, help: str, low: float = 0, high: float = float("i
 # fmt: off
 @dataclass(frozen=True)
 class Settings:
-    trainset_path: str | None = key(None, EXECUTION, "the training tokens: a folder from `kilnlm prepare`")
+    trainset_path: str | dict[str, float] | None = key(
+        None, EXECUTION, "the training tokens (a folder, file or glob), or a mapping from such paths to weights")
     validset_path: str | None = key(None, EXECUTION, "the validation tokens")
     seq_len: int = key(1024, MODEL, "tokens in a row", low=1)
     vocab_size: int | None = key(None, MODEL, "rows of the embedding; null takes it from the data", low=1)
     tokenizer: str | None = key(None, EXECUTION, "the tokenizer of token files that don't name theirs")
+    token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = key(
+        None, EXECUTION, "the width of raw token files that don't say theirs")
     sampler: Literal["random", "sequential", "stateful_random", "stateful_sequential"] = key(
         "random", TRAINING, "the order of rows; all resume exactly, so `stateful_` changes nothing")
     sampler_seed: int | None = key(None, TRAINING, "seed of the shuffle; null uses seed")
     num_workers: int = key(2, EXECUTION, "threads that read updates ahead; 0 reads in the loop", high=256)
     intra_doc_masking: bool = key(False, TRAINING, "keep attention within a document, and restart positions")
+    separator_id: int | None = key(None, TRAINING, "the id that ends a document; null takes the tokenizer's")
 
     model: Literal["transformer"] = key("transformer", MODEL, "the architecture")
     d_model: int = key(768, MODEL, "width of the residual stream", low=1)
@@ -167,6 +171,10 @@ def _rules(cfg: Settings) -> list[tuple[object, str]]:
     return [
         (not cfg.trainset_path, "trainset_path is not set: name a folder that `kilnlm prepare` wrote"),
         (cfg.eval and not cfg.validset_path, "eval is on but validset_path is not set: set it, or eval=false"),
+        (
+            isinstance(cfg.trainset_path, dict) and len(cfg.trainset_path) > 1 and cfg.epochs is not None,
+            "a mixture's sources each have their own epochs: set steps_budget or tokens_budget",
+        ),
         (no_budget and not cooldown, "the run has no length: set steps_budget, tokens_budget or epochs"),
         (
             cfg.d_model % (2 * cfg.n_heads),
@@ -225,6 +233,7 @@ def _idle_keys(cfg: Settings) -> list[tuple[str, str]]:
         (cfg.sampler.endswith("sequential"), "sampler_seed", f"with sampler={cfg.sampler}"),
         (not cfg.save_intermediate_checkpoints, "save_every_steps", "with save_intermediate_checkpoints=false"),
         (cfg.eval is None and not cfg.validset_path, "eval_every_steps valid_tokens", "without validset_path"),
+        (not cfg.intra_doc_masking, "separator_id", "with intra_doc_masking=false"),
         (cfg.resume, "over_write", "on a resume"),
     ]
     return [(name, reason) for idle, names, reason in cases if idle for name in names.split()]

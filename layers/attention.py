@@ -3,12 +3,14 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from experiment.settings import Settings
 from layers.roles import ResidualOutput
 
 NORM_EPS = 1e-6
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, [B or 1, T, 1, K / 2]
+Mask = Tensor | BlockMask | None  # None is plain causal attention
 
 
 def rotation(positions: Tensor, head_dim: int, theta: float) -> Rotation:
@@ -24,6 +26,20 @@ def rotate(x: Tensor, rope: Rotation) -> Tensor:
     return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
 
 
+def document_mask(positions: Tensor, block_sparse: bool) -> Mask:
+    """Each token sees back to its document's start. Only values change between batches, so nothing recompiles."""
+    rows, length = positions.shape
+
+    def allowed(row: Tensor, head: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
+        # flex_attention rounds T up to whole blocks, and asks about those indices too.
+        return (key <= query) & (key >= query - positions[row, query.clamp(max=length - 1)])
+
+    if block_sparse:
+        return create_block_mask(allowed, rows, None, length, length, positions.device)
+    row, index = torch.arange(rows, device=positions.device), torch.arange(length, device=positions.device)
+    return allowed(row.view(-1, 1, 1, 1), None, index[:, None], index)  # [B, 1, T, T]
+
+
 class Attention(nn.Module):
     def __init__(self, cfg: Settings) -> None:
         super().__init__()
@@ -37,10 +53,13 @@ class Attention(nn.Module):
         self.q_norm = nn.RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
         self.k_norm = nn.RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rope: Rotation) -> Tensor:
+    def forward(self, x: Tensor, rope: Rotation, mask: Mask) -> Tensor:
         q, k, v = (proj(x).unflatten(-1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
         q = rotate(self.q_norm(q.float()), rope).type_as(v)
         k = rotate(self.k_norm(k.float()), rope).type_as(v)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))  # [B, T, H, K] -> [B, H, T, K]
-        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=self.grouped)
+        if isinstance(mask, BlockMask):
+            y = flex_attention(q, k, v, block_mask=mask, enable_gqa=self.grouped)
+        else:
+            y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=self.grouped)
         return self.o_proj(y.transpose(1, 2).flatten(2))

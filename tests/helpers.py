@@ -11,11 +11,15 @@ import safetensors.torch
 import torch
 
 import train
+from corpus.datasets import open_datasets
 from corpus.shards import Counts, ShardWriter
 from corpus.tokenizers import Vocabulary
+from data import get_dataloaders
 from experiment.cli import run_command
+from experiment.record import Record
 from experiment.resolve import resolve
 from experiment.settings import Settings
+from torch_utils import World
 
 ROOT = Path(__file__).parent.parent
 TINY = {
@@ -35,6 +39,13 @@ TINY = {
 def tiny(vocab_size=64, train_rows=1000, world_size=1, **changes):
     """Resolved settings for tests that need no files."""
     return resolve(Settings(**TINY | changes), vocab_size, train_rows, world_size)
+
+
+def open_loaders(cfg, rank=0, size=1):
+    datasets = open_datasets(cfg)
+    return get_dataloaders(
+        Record.new(cfg, cfg, datasets.facts), datasets, World(torch.device("cpu"), rank=rank, size=size)
+    )
 
 
 def write_tokens(folder, ids, vocab_size=None, shard_tokens=1 << 20, name="test", eot_id=0, n_bytes=0):

@@ -4,10 +4,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from engine_cases import batch, linear_engine, update
-from helpers import ROOT, call, random_ids, tiny, write_tokens
+from helpers import ROOT, call, open_loaders, random_ids, tiny, write_tokens
 
-from corpus.datasets import open_datasets
-from data import Batch, get_dataloaders
+from data import Batch
 from engine import TorchEngine, total_norm
 from models import construct_model
 from torch_utils import World, best_dtype
@@ -45,7 +44,7 @@ def loaders(tmp_path, valid_ids, **changes):
         "validset_path": write_tokens(tmp_path / "valid", valid_ids, 64),
     }
     cfg = tiny(**paths, **changes)
-    return cfg, *get_dataloaders(cfg, open_datasets(cfg), World(CPU))
+    return cfg, *open_loaders(cfg)
 
 
 @pytest.mark.parametrize("rows", [1, 4, 5])

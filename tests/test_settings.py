@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 import torch
-from helpers import ROOT, tiny
+from helpers import shared_file, tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -145,10 +145,7 @@ def count_parameters(cfg):
 
 
 def test_a_plainlm_file_loads_as_it_is():
-    path = ROOT.parent / "shared" / "configs" / "plainlm_style.yaml"
-    if not path.exists():
-        pytest.skip("needs plainlm_style.yaml")
-    sweep = read_sweep(str(path), [])
+    sweep = read_sweep(str(shared_file("../configs/plainlm_style.yaml")), [])
     assert sweep.n_jobs == 4
     assert (sweep.job(2).lr, sweep.job(2).weight_decay) == (3e-3, 0.0)
     assert count_parameters(sweep.job(0)) == 162_183_936

@@ -112,7 +112,7 @@ def test_a_terminal_gets_a_bar(lab):
         (["train", "--lr=1"], "write lr=VALUE"),
         (["train", "--job_idx=x"], "job_idx"),
         (["train", "lr=[1,2]"], "sweep of 2 jobs"),
-        (["train", "trainset_path=nothing"], "trainset_path nothing does not exist"),
+        (["train", "trainset_path=nothing"], "trainset_path: nothing does not exist"),
         (["prepare", "nothing.txt", "--out", "tokens"], "nothing.txt: no such file"),
     ],
 )

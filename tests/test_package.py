@@ -1,0 +1,60 @@
+"""The layout of the source, and the installed package."""
+
+import ast
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, call
+
+LAYERS = [
+    {"commands"},
+    {"train"},
+    {"engine", "checkpoint_utils"},
+    {"models", "data"},
+    {"layers", "optim", "corpus"},
+    {"torch_utils", "experiment"},
+]
+DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+
+
+@pytest.mark.parametrize("name", DEPTH)
+def test_imports_run_one_way(name):
+    paths = list((ROOT / name).glob("*.py")) or [ROOT / f"{name}.py"]
+    for node in (node for path in paths for node in ast.walk(ast.parse(path.read_bytes()))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for module in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
+                assert DEPTH.get(module.split(".")[0], len(LAYERS)) >= DEPTH[name], module
+
+
+@pytest.mark.parametrize("arguments", ["--help", "train --help", "prepare a.txt --out tokens --tokenizer bytes"])
+def test_light_commands_do_not_import_torch(tmp_path, arguments):
+    (tmp_path / "a.txt").write_text("Some words.")
+    result = call("-X", "importtime", ROOT, *arguments.split(), cwd=tmp_path)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 0 and "yaml" in imported and not imported & {"torch", "wandb"}
+
+
+@pytest.mark.slow
+def test_installs_from_a_wheel_and_a_git_url_beside_the_users_own_modules(tmp_path):
+    def run(*command):
+        env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        subprocess.run(command, cwd=tmp_path, env=env, check=True, timeout=900)
+
+    run("git", "clone", "--quiet", ROOT, "source")
+    run(sys.executable, "-m", "venv", "venv")
+    pip = ["venv/bin/python", "-m", "pip", "--quiet"]
+    run(*pip, "wheel", "--no-deps", "./source")
+    for name in ("data", "models"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
+    for target, command in (
+        (next(tmp_path.glob("*.whl")), ["venv/bin/kilnlm"]),
+        (f"git+file://{tmp_path}/source", ["venv/bin/python", "-m", "kilnlm"]),
+    ):
+        run(*pip, "install", "--constraint=source/requirements.txt", target)
+        assert not [path for name in DEPTH for path in tmp_path.glob(f"venv/lib/*/site-packages/{name}.py")]
+        run(*command, "train", "over_write=true")
+        assert json.loads((tmp_path / "runs" / "demo" / "summary.json").read_text())["valid/loss"] < 2
+        run(*pip, "uninstall", "--yes", "kilnlm")

@@ -78,6 +78,7 @@ class Transformer(nn.Module):
         """All blocks share one compiled graph, so compiling takes no longer for a deep model."""
         for block in self.layers:
             block.compile(dynamic=False)
+        self.norm.forward = torch.compile(self.norm.forward, dynamic=False)  # type: ignore[method-assign]
         self.compiled = True
         # flex_attention skips the masked blocks, but only when compiled, and has no backward on a CPU.
         if self.head_weight.is_cuda and self.head_dim >= 16:

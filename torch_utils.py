@@ -114,9 +114,10 @@ def best_dtype(device: torch.device) -> torch.dtype:
 def keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel, and each step then faults them in again page by page."""
     if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
-        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
+        m_mxfast, m_trim_threshold, m_mmap_max = 1, -1, -4
+        # Without fast bins, the scraps left by aligning a tensor merge again, and its place can be reused.
+        for option, value in ((m_mmap_max, 0), (m_trim_threshold, -1), (m_mxfast, 0)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def can_compile(device: torch.device) -> bool:

@@ -9,6 +9,7 @@ from experiment.settings import Settings
 from layers.roles import ResidualOutput
 
 NORM_EPS = 1e-6
+BAND, MAX_BANDED_LENGTH = 128, 512
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, [B or 1, T, 1, K / 2]
 Mask = Tensor | BlockMask | None  # None is plain causal attention
 
@@ -40,6 +41,24 @@ def document_mask(positions: Tensor, block_sparse: bool) -> Mask:
     return allowed(row.view(-1, 1, 1, 1), None, index[:, None], index)  # [B, 1, T, T]
 
 
+def banded_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+    """Plain attention, a band of queries at a time, each with only the keys up to its end.
+
+    On a CPU in bfloat16 this takes half the time of SDPA. It keeps its scores, so it is for short rows.
+    """
+    length, q = q.size(2), q * q.size(3) ** -0.5
+    if mask is None:
+        mask = torch.ones(length, length, dtype=torch.bool).tril()
+    if (group := q.size(1) // k.size(1)) > 1:
+        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    bands = []
+    for start in range(0, length, BAND):
+        end = start + BAND
+        scores = q[:, :, start:end] @ k[:, :, :end].mT
+        bands.append(scores.masked_fill_(~mask[..., start:end, :end], -torch.inf).softmax(-1) @ v[:, :, :end])
+    return torch.cat(bands, dim=2)
+
+
 class Attention(nn.Module):
     def __init__(self, cfg: Settings) -> None:
         super().__init__()
@@ -60,6 +79,8 @@ class Attention(nn.Module):
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))  # [B, T, H, K] -> [B, H, T, K]
         if isinstance(mask, BlockMask):
             y = flex_attention(q, k, v, block_mask=mask, enable_gqa=self.grouped)
+        elif q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) <= MAX_BANDED_LENGTH:
+            y = banded_attention(q, k, v, mask)
         else:
             y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=self.grouped)
         return self.o_proj(y.transpose(1, 2).flatten(2))

@@ -44,7 +44,7 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int, compiled: bool, with_grad: bool
     ) -> Tensor:
-        exponentiate_, add_ = _kernel(_exponentiate_, compiled), _kernel(_add_, compiled)
+        exponentiate_, row_sums, add_ = (_kernel(f, compiled) for f in (_exponentiate_, _row_sums, _add_))
         hidden, head = hidden.detach(), weight.detach().to(hidden.dtype)
         scored, targets = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
         buffer = hidden.new_empty(min(chunk, len(hidden)), len(head))
@@ -55,16 +55,19 @@ class _ChunkedLoss(torch.autograd.Function):
 
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
-            h, target = hidden[rows], targets[rows]
+            h = hidden[rows]
+            # Indexing, because scatter_ on a CPU goes through a float32 copy of the whole chunk.
+            target = torch.arange(len(h), device=h.device)[:, None], targets[rows]
             logits = torch.mm(h, head.T, out=buffer[: len(h)])
-            target_logit = logits.gather(1, target).float()
-            top, total = exponentiate_(logits)
+            target_logit = logits[target].float()
+            top = exponentiate_(logits)
+            total = row_sums(logits)  # In one kernel with the exponential, it would need a float32 copy.
             losses[rows] = (top - target_logit) + total.log()
             if not with_grad:
                 continue
             # The gradient is (softmax - one-hot). This is `total` times that: dividing the
             # [C, D] operands instead saves a pass over the [C, V] one.
-            grad = logits.scatter_(1, target, ((target_logit - top).exp() - total).to(logits.dtype))
+            grad = logits.index_put_(target, ((target_logit - top).exp() - total).to(logits.dtype))
             share = scored[rows] / total
             grad_hidden[rows] = (grad @ head) * share
             if grad.dtype == grad_weight.dtype:
@@ -81,13 +84,16 @@ class _ChunkedLoss(torch.autograd.Function):
         return grad_hidden * grad_loss, grad_weight.mul_(grad_loss), None, None, None, None
 
 
-def _exponentiate_(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Replace logits by exp(logit - the row's largest). Returns each row's largest logit and new sum."""
+def _exponentiate_(logits: Tensor) -> Tensor:
+    """Replace logits by exp(logit - the row's largest), and return the largest."""
     values = logits.float()
     top = values.amax(dim=1, keepdim=True)
-    total = values.sub_(top).exp_().sum(dim=1, keepdim=True)
-    logits.copy_(values)
-    return top, total
+    logits.copy_(values.sub_(top).exp_())
+    return top
+
+
+def _row_sums(values: Tensor) -> Tensor:
+    return values.sum(dim=1, keepdim=True, dtype=torch.float32)
 
 
 def _add_(total: Tensor, part: Tensor) -> None:

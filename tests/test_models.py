@@ -2,6 +2,7 @@ import pytest
 import torch
 from helpers import random_ids, tiny
 
+from layers.attention import banded_attention, document_mask
 from layers.mlp import mlp_width
 from layers.roles import Role, parameter_roles
 from models import construct_model
@@ -98,3 +99,16 @@ def test_flops_match_torchs_counter():
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         model.logits(IDS).sum().backward()
     assert model.flops_per_token() * IDS.numel() == counter.get_total_flops()
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2])
+@pytest.mark.parametrize("masked", [False, True])
+def test_banded_attention_and_its_gradients_match_sdpa(kv_heads, masked):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, heads, 300, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads))
+    mask = document_mask(torch.arange(300) % torch.tensor([[70], [200]]), block_sparse=False) if masked else None
+    ours = banded_attention(q, k, v, mask)
+    expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked, enable_gqa=True)
+    torch.testing.assert_close(ours, expected)
+    gradients = [torch.autograd.grad(y.square().sum(), (q, k, v)) for y in (ours, expected)]
+    torch.testing.assert_close(*gradients, rtol=0, atol=1e-4)

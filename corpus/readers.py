@@ -1,4 +1,4 @@
-"""Cut each kind of input into blocks of about a megabyte. Parsing them is left to the workers."""
+"""Cut each kind of input into blocks. Parsing them is left to the workers."""
 
 import gzip
 import io
@@ -12,8 +12,8 @@ from corpus.documents import MAX_RECORD_CHARS, BadRecord, Block, JsonLines, Piec
 from corpus.inputs import Input
 from experiment.messages import UserError, first_line, import_extra
 
-BLOCK_CHARS = 1 << 20
-BLOCK_ROWS = 256
+# An unfinished prepare counts its progress in blocks, so these two belong to the format version.
+BLOCK_CHARS, BLOCK_ROWS = 1 << 18, 256
 CUT_WINDOW, CONTEXT_CHARS = 1 << 16, 256
 
 # The last place where a word ends for every tokenizer that splits its text before merging it.

@@ -9,6 +9,8 @@ import sys
 import pytest
 from helpers import ROOT, call
 
+from experiment.settings import reference
+
 LAYERS = [
     {"commands"},
     {"train"},
@@ -58,3 +60,7 @@ def test_installs_from_a_wheel_and_a_git_url_beside_the_users_own_modules(tmp_pa
         run(*command, "train", "over_write=true")
         assert json.loads((tmp_path / "runs" / "demo" / "summary.json").read_text())["valid/loss"] < 2
         run(*pip, "uninstall", "--yes", "kilnlm")
+
+
+def test_the_settings_page_is_current():
+    assert f"```text\n{reference()}\n```" in (ROOT / "docs" / "settings.md").read_text()

@@ -31,10 +31,9 @@ def maybe_load_checkpoint(start: Start, engine: TorchEngine) -> Progress:
     if start.checkpoint:
         state: dict[str, Tensor] = {}
         for name in start.checkpoint.files:
-            # The optimizer keeps these tensors, and they must not stay mapped to a file that may be pruned.
-            state |= {k: v.clone() for k, v in safetensors.torch.load_file(start.checkpoint.path / name).items()}
+            state |= safetensors.torch.load_file(start.checkpoint.path / name)  # Mapped: a rank reads only its part.
         saved = {key: tensor.shape for key, tensor in state.items() if key.startswith("model.")}
-        built = {key: tensor.shape for key, tensor in engine.state_dict(with_optimizer=False).items()}
+        built = {f"model.{name}": tensor.shape for name, tensor in engine.model.state_dict().items()}
         if differing := sorted(key for key in saved | built if saved.get(key) != built.get(key)):
             raise UserError(f"{start.checkpoint.path} was saved from another model: {differing[0]} doesn't match")
         engine.load_state_dict(state)
@@ -71,7 +70,7 @@ def prune_checkpoints(cfg: Settings) -> None:
 class Checkpointer:
     """Saves behind the loop's back: training waits only for a copy of the state into host memory.
 
-    Every rank calls it. All hold the same state, so rank 0 alone writes.
+    Every rank calls it, and rank 0 alone writes.
     """
 
     def __init__(self, engine: TorchEngine, record: Record) -> None:
@@ -96,14 +95,14 @@ class Checkpointer:
         due = periodic or (cfg.save_last_checkpoint if last else stopping)
         if due or last:
             self.engine.check_weights()
-        if due and self.engine.world.rank == 0:
+        if due and (self.engine.world.rank == 0 or self.engine.sharded):
             self._wait()
             # A stopped run is meant to go on, whatever save_optim says.
             with_optimizer = cfg.save_optim or (stopping and not last)
-            state = {key: t.to("cpu", copy=True) for key, t in self.engine.state_dict(with_optimizer).items()}
+            state = self.engine.state_dict(with_optimizer)
             path = checkpoint_path(run_path(cfg), progress.step)
             checkpoint = Checkpoint(path, self.record, progress, learning_rate(cfg, progress.step), with_optimizer)
-            self._saving = self._thread.submit(self._write, state, checkpoint)
+            self._saving = self._thread.submit(self._write, state, checkpoint) if state else None
 
     def _write(self, state: dict[str, Tensor], checkpoint: Checkpoint) -> None:
         save_checkpoint(state, checkpoint)

@@ -106,9 +106,10 @@ class ValidLoader(Loader):
         assert stream
         n_targets = self.datasets.n_valid_targets(self.cfg)
         n_rows = math.ceil(n_targets / seq_len)
-        for first in range(self.world.rank * size, n_rows, self.world.size * size):
+        for start in range(0, n_rows, self.world.size * size):  # As many on every rank, if empty, for FSDP2.
+            first = start + self.world.rank * size
             rows = [(stream, row) for row in range(first, min(first + size, n_rows))]
-            yield self.collate(rows, n_targets=n_targets - first * seq_len)
+            yield self.collate(rows, n_targets=max(n_targets - first * seq_len, 0))
 
 
 def get_dataloaders(record: Record, datasets: Datasets, world: World) -> tuple[TrainLoader, ValidLoader | None]:

@@ -1,8 +1,9 @@
-"""TorchEngine: the model, its optimizer and schedule, precision, DDP and compilation."""
+"""TorchEngine: the model, its optimizers and schedule, precision, DDP or FSDP2, and compilation."""
 
 import contextlib
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,54 +16,62 @@ from experiment.record import UpdateStats
 from experiment.resolve import Resolved
 from layers.loss import IGNORE
 from layers.roles import Role, parameter_roles
-from models import Transformer
-from optim.optimizers import construct_optimizer
+from models import Transformer, init_weights
+from optim.optimizers import construct_optimizers, evaluation_weights
 from optim.schedules import learning_rate
+from optim.sharding import local, shard
+from optim.state import read_state, under, write_state
 from torch_utils import World, all_sum, can_compile
 
 
 class TorchEngine:
     def __init__(self, model: Transformer, cfg: Resolved, world: World) -> None:
-        self.cfg, self.world = cfg, world
-        self.model = model.to(world.device)
-        self.params = dict(model.named_parameters())
-        self.optimizer = construct_optimizer(model, cfg)
-        self.scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+        """A model on the meta device gets its memory and its weights here, after any sharding."""
+        self.cfg, self.world, self.model = cfg, world, model
         self.compiled = cfg.torch_compile and can_compile(world.device)
         if self.compiled:
             torch._dynamo.config.optimize_ddp = False  # Reduction already overlaps between compiled blocks.
             model.compile_parts()
-        self.replica: nn.Module = model
+        self.sharded = cfg.parallel == "fsdp" and world.size > 1
+        self._ranks_a_copy = shard(model, model.layers, world, cfg.shard_within_node) if self.sharded else 1
+        if next(model.parameters()).is_meta:
+            init_weights(model.to_empty(device=world.device), cfg)
+        self.params = dict(model.to(world.device).named_parameters())
+        self.optimizers = construct_optimizers(model, cfg)
+        self.scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
         self._losses: list[Tensor] = []
         self._tokens = 0
-        if world.size > 1:
+        self.replica: Any = model
+        if world.size > 1 and not self.sharded:
             self.replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
-        if world.size > 2:
-            self._settle_buckets()
+            if world.size > 2:
+                self._settle_buckets()
 
     def step(self, batch: Batch, last: bool = True) -> None:
-        """Add one micro-batch's gradients. They cross ranks only with the update's last."""
+        """Add one micro-batch's gradients. They cross between copies of the model only with the update's last."""
         if self.cfg.dropout:
             torch.manual_seed(batch.seed)
         self.replica.train()
-        local = isinstance(self.replica, DistributedDataParallel) and not last
-        with self.replica.no_sync() if local else contextlib.nullcontext():  # type: ignore[operator]
+        if self.sharded:  # Within a copy they are scattered each time, or every rank would hold them whole.
+            self.replica.set_requires_all_reduce(last)
+        with contextlib.nullcontext() if last or self.replica is self.model else self.replica.no_sync():
             loss = self._forward(self.replica, batch)
-            # DDP averages over ranks. update() corrects for tokens that turn out not to be scored.
+            # Gradients are averaged over ranks. update() corrects for tokens that turn out not to be scored.
             self.scaler.scale(loss * (self.world.size / self._full_update)).backward()
         self._losses.append(loss.detach())
         self._tokens += int((batch.targets != IGNORE).sum())
 
     def update(self, step: int, stop: bool = False) -> UpdateStats:
         """Apply update number `step`, from 0. If any rank passes `stop`, all get it back."""
-        self.scaler.unscale_(self.optimizer)
-        grads = [param.grad for param in self.params.values() if param.grad is not None]
-        # All ranks take rank 0's norm, so they clip alike. A NaN elsewhere survives being multiplied by 0.
-        own_norm = total_norm(grads) * (self.world.rank == 0)
-        loss, tokens, norm, stops = all_sum([torch.stack(self._losses).sum(), self._tokens, own_norm, stop], self.world)
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
+        grads = [local(param.grad) for param in self.params.values() if param.grad is not None]
+        # All ranks take the first copy's norm, so they clip alike. A NaN elsewhere survives being multiplied by 0.
+        own = total_norm(grads).square() * (self.world.rank < self._ranks_a_copy)
+        loss, tokens, squares, stops = all_sum([torch.stack(self._losses).sum(), self._tokens, own, stop], self.world)
         self._losses, self._tokens = [], 0
         correction = self._full_update / max(tokens, 1)
-        loss, norm = loss / max(tokens, 1), norm * correction
+        loss, norm = loss / max(tokens, 1), math.sqrt(squares) * correction
 
         # Overflow is how the float16 scaler finds its scale. At a scale of 1 it is no longer to blame.
         overflow = not math.isfinite(norm)
@@ -79,22 +88,25 @@ class TorchEngine:
                 correction *= self.cfg.grad_clip / norm
             if correction != 1:
                 torch._foreach_mul_(grads, correction)
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr * group["lr_scale"]
-            self.optimizer.step()
+            for optimizer in self.optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = lr * group["lr_scale"]
+                optimizer.step()
         self.scaler.update()
-        self.optimizer.zero_grad()
+        self.model.zero_grad()
         return UpdateStats(loss, round(tokens), lr, None if overflow else norm, stops > 0)
 
     @torch.no_grad()
     def evaluate(self, batches: Iterable[Batch]) -> float:
-        """The mean loss of a token over all ranks' batches."""
+        """The mean loss of a token over all ranks' batches. Under FSDP2 each rank must have as many, or it hangs."""
         self.model.eval()
         losses, tokens = [], 0
-        # The bare model makes no collective call, so ranks may have different numbers of batches.
-        for batch in batches:
-            losses.append(self._forward(self.model, batch))
-            tokens += int((batch.targets != IGNORE).sum())
+        with evaluation_weights(self.optimizers[0]):
+            for batch in batches:
+                losses.append(self._forward(self.model, batch))
+                tokens += int((batch.targets != IGNORE).sum())
+            if self.sharded:
+                self.replica.reshard()  # The embedding and the head stay gathered for a backward that won't come.
         loss, count = all_sum([math.fsum(torch.stack(losses).tolist()) if losses else 0, tokens], self.world)
         if not math.isfinite(loss):
             raise Diverged(f"diverged: the validation loss is {loss}")
@@ -105,6 +117,7 @@ class TorchEngine:
         hardware = {
             "device": world.device_name,
             "processes": world.size,
+            "parallel": self.cfg.parallel if world.size > 1 else None,
             "dtype": str(world.dtype).removeprefix("torch."),
             "compiled": self.compiled,
         }
@@ -124,27 +137,17 @@ class TorchEngine:
             raise Diverged(f"diverged: the last update left {name} non-finite")
 
     def state_dict(self, with_optimizer: bool = True) -> dict[str, Tensor]:
-        """`model.<parameter>`, `optim.<parameter>.<slot>` and `scaler.<slot>`, whatever wraps the model."""
-        state = {f"model.{name}": tensor for name, tensor in self.model.state_dict().items()}
-        if with_optimizer:
-            for name, param in self.params.items():
-                slots = self.optimizer.state.get(param, {})
-                state |= {f"optim.{name}.{slot}": value for slot, value in slots.items() if value is not None}
-            if scaler := self.scaler.state_dict():
-                state |= {f"scaler.{slot}": torch.tensor(scaler[slot]) for slot in ("scale", "_growth_tracker")}
+        """A copy in host memory, on rank 0; empty on the others. Under FSDP2 every rank must call it."""
+        tensors = read_state(self.model, self.optimizers, with_optimizer)
+        state = {key: tensor.to("cpu", copy=True) for key, tensor in tensors if self.world.rank == 0}
+        if state and with_optimizer and (scaler := self.scaler.state_dict()):
+            state |= {f"scaler.{slot}": torch.tensor(scaler[slot]) for slot in ("scale", "_growth_tracker")}
         return state
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
-        def under(prefix: str) -> dict[str, Tensor]:
-            return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-
-        self.model.load_state_dict(under("model."))
-        names = {param: name for name, param in self.params.items()}
-        ordered = [param for group in self.optimizer.param_groups for param in group["params"]]
-        moments = {i: slots for i, param in enumerate(ordered) if (slots := under(f"optim.{names[param]}."))}
-        # Only the moments come from the checkpoint. Rates, betas and decay stay as configured.
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
-        self.scaler.load_state_dict(self.scaler.state_dict() | {k: v.item() for k, v in under("scaler.").items()})
+        write_state(self.model, self.optimizers, state)
+        scaler = {slot: value.item() for slot, value in under(state, "scaler.").items()}
+        self.scaler.load_state_dict(self.scaler.state_dict() | scaler)
 
     @property
     def _full_update(self) -> int:
@@ -157,7 +160,7 @@ class TorchEngine:
             return model(*(tensor.to(device, non_blocking=True) for tensor in tensors if tensor is not None))
 
     def _first_non_finite(self, tensors: dict[str, Tensor | None]) -> str | None:
-        flags = all_sum([0 if t is None else ~t.isfinite().all() for t in tensors.values()], self.world)
+        flags = all_sum([0 if t is None else ~local(t).isfinite().all() for t in tensors.values()], self.world)
         return next((name for name, flag in zip(tensors, flags, strict=True) if flag), None)
 
     def _settle_buckets(self) -> None:
@@ -166,7 +169,7 @@ class TorchEngine:
         blank = torch.zeros(1, self.cfg.seq_len, dtype=torch.long)
         with torch.compiler.set_stance("force_eager"):
             self._forward(self.replica, Batch(blank, blank)).backward()
-        self.optimizer.zero_grad()
+        self.model.zero_grad()
 
 
 def total_norm(grads: list[Tensor]) -> Tensor:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from experiment.resolve import Resolved
 from experiment.settings import Settings
@@ -17,6 +18,7 @@ from layers.attention import NORM_EPS, Attention, Mask, Rotation, document_mask,
 from layers.loss import head_loss
 from layers.mlp import MLPS, mlp_width
 from layers.roles import Head, ResidualOutput, Role, parameter_roles
+from optim.sharding import cut_like
 from torch_utils import derive_seed
 
 INIT_STD = 0.02
@@ -66,8 +68,9 @@ class Transformer(nn.Module):
             positions = torch.arange(inputs.size(1), device=inputs.device)[None]
         rope = rotation(positions, self.head_dim, self.cfg.rope_theta)
         x = self.dropout(self.embed_tokens(inputs))
+        recompute = self.cfg.activation_checkpointing and self.training
         for block in self.layers:
-            x = block(x, rope, mask)
+            x = checkpoint(block, x, rope, mask, use_reentrant=False) if recompute else block(x, rope, mask)
         return self.norm(x)
 
     @property
@@ -76,9 +79,8 @@ class Transformer(nn.Module):
 
     def compile_parts(self) -> None:
         """All blocks share one compiled graph, so compiling takes no longer for a deep model."""
-        for block in self.layers:
-            block.compile(dynamic=False)
-        self.norm.forward = torch.compile(self.norm.forward, dynamic=False)  # type: ignore[method-assign]
+        for part in (*self.layers, self.norm):
+            part.forward = torch.compile(part.forward, dynamic=False)  # FSDP2's hooks stay outside the graph.
         self.compiled = True
         # flex_attention skips the masked blocks, but only when compiled, and has no backward on a CPU.
         if self.head_weight.is_cuda and self.head_dim >= 16:
@@ -91,25 +93,32 @@ class Transformer(nn.Module):
         return 6 * (matrices + self.head_weight.numel()) + attention
 
 
-def construct_model(cfg: Resolved) -> Transformer:
+def construct_model(cfg: Resolved, meta: bool = False) -> Transformer:
+    """With `meta` it has no memory yet, so that the engine can shard it first."""
     with torch.device("meta"):
         model = Transformer(cfg)
-    init_weights(model.to_empty(device="cpu"), cfg)
+    if not meta:
+        init_weights(model.to_empty(device="cpu"), cfg)
     return model
 
 
 @torch.no_grad()
 def init_weights(model: nn.Module, cfg: Settings) -> None:
-    """Each tensor is drawn on the CPU from its own seed, so it is the same on every device and rank."""
+    """Each tensor is drawn whole on the CPU from its own seed, so it is the same on every device and layout."""
     roles = parameter_roles(model)
     for name, param in model.named_parameters():
         owner, _, leaf = name.rpartition(".")
         if roles[name] is Role.VECTOR:
             param.fill_(0.0 if leaf == "bias" else 1.0)
             continue
-        residual = isinstance(model.get_submodule(owner), ResidualOutput)
-        std = INIT_STD / math.sqrt(2 * cfg.n_layers) if residual else INIT_STD
-        param.normal_(std=std, generator=torch.Generator().manual_seed(derive_seed(cfg.seed, name)))
+        std = cfg.embedding_std if roles[name] is Role.EMBEDDING else INIT_STD
+        module = model.get_submodule(owner)
+        if isinstance(module, ResidualOutput):
+            std /= math.sqrt(2 * cfg.n_layers)
+        if cfg.zero_init and isinstance(module, ResidualOutput | Head):
+            std = 0.0
+        generator = torch.Generator().manual_seed(derive_seed(cfg.seed, name))
+        param.copy_(cut_like(torch.empty(param.shape).normal_(std=std, generator=generator), param))
 
 
 @torch.no_grad()

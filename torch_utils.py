@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 import hashlib
 import os
 import platform
@@ -17,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from experiment.cli import usable_cores
 from experiment.messages import RunError, UserError, first_line, is_rank_zero, notice
 from experiment.settings import Settings
 
@@ -65,6 +67,8 @@ def pytorch_setup(cfg: Settings) -> World:
             torch.cuda.set_per_process_memory_fraction(cfg.set_memory_fraction, device)
     if device.type == "cpu":
         keep_freed_memory()
+        if (neighbours := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1 and torch.get_num_threads() == 1:
+            torch.set_num_threads(max(usable_cores() // neighbours, 1))  # torchrun leaves each rank one thread.
     if cfg.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -82,6 +86,10 @@ def pytorch_setup(cfg: Settings) -> World:
 
 def destroy_ddp() -> None:
     if dist.is_initialized():
+        if dist.get_backend() == "gloo":
+            # Its threads need the GIL to let go of the last tensor, and abort the process if Python is exiting by then.
+            dist.barrier()
+        gc.collect()
         dist.destroy_process_group()
 
 
@@ -129,6 +137,21 @@ def can_compile(device: torch.device) -> bool:
         notice(f"warning: running eagerly, which is slower. torch.compile needs a working C++ compiler ({reason})")
         return False
     return True
+
+
+@contextlib.contextmanager
+def profiler(n_steps: int, path: Path, world: World) -> Iterator[Callable[[], None]]:
+    """Trace rank 0 for n_steps, once compiling is over. Yields what to call after each step."""
+    if not n_steps or world.rank:
+        yield lambda: None
+        return
+    with torch.profiler.profile(
+        schedule=torch.profiler.schedule(wait=2, warmup=1, active=n_steps, repeat=1),
+        on_trace_ready=lambda done: done.export_chrome_trace(str(path)),
+        record_shapes=True,
+    ) as profile:
+        yield profile.step
+    notice(f"the profiler's trace is {path}" if path.exists() else "warning: no trace: it starts at the fourth step")
 
 
 def derive_seed(*parts: object) -> int:

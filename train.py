@@ -13,11 +13,11 @@ from experiment.cli import parse_train_command, run_command
 from experiment.messages import UserError, notice
 from experiment.overview import print_overview
 from experiment.resume import name_branch, plan_start
-from experiment.run_folder import PLOT, STOP, RunFolder, run_path
+from experiment.run_folder import PLOT, STOP, TRACE, RunFolder, run_path
 from experiment.run_log import RunLog
 from experiment.settings import Settings
 from models import construct_model, sample
-from torch_utils import StopFlag, World, destroy_ddp, explain_failures, from_rank_zero, pytorch_setup
+from torch_utils import StopFlag, World, destroy_ddp, explain_failures, from_rank_zero, profiler, pytorch_setup
 
 
 def train(given: Settings, job_cluster: str | None = None) -> None:
@@ -36,12 +36,16 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job_cl
         notice(f"{folder.path} is already finished, at step {cfg.steps_budget}; over_write=true would start afresh")
         return
     train_data, valid_data = get_dataloaders(start.record, datasets, world)
-    engine = TorchEngine(construct_model(cfg), cfg, world)
+    engine = TorchEngine(construct_model(cfg, meta=True), cfg, world)
     progress = maybe_load_checkpoint(start, engine)
     print_overview(start, engine.facts(), datasets.describe(start.record, progress))
 
     reason = None
-    with RunLog(folder, start, engine.facts(), job_cluster) as log, Checkpointer(engine, start.record) as checkpoints:
+    with (
+        RunLog(folder, start, engine.facts(), job_cluster) as log,
+        Checkpointer(engine, start.record) as checkpoints,
+        profiler(cfg.profile_steps, folder.path / TRACE, world) as mark_step,
+    ):
         while progress.step < cfg.last_step:
             began = time.perf_counter()
             batches = train_data.micro_batches(progress.rows_seen)
@@ -50,6 +54,7 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job_cl
             stats = engine.update(progress.step, stop=bool(stop.reason()))
             progress = progress.advance(cfg.batch_size, stats.tokens)
             seconds = time.perf_counter() - began
+            mark_step()
 
             due = cfg.is_due(progress.step, cfg.eval_every_steps)
             valid = datasets.valid_metrics(engine.evaluate(valid_data)) if valid_data and due else {}
@@ -69,7 +74,7 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job_cl
 
 def print_sample(engine: TorchEngine, datasets: Datasets) -> None:
     vocabulary, cfg = datasets.vocabulary, engine.cfg
-    if not cfg.sample_tokens or not vocabulary:
+    if not cfg.sample_tokens or not vocabulary or engine.sharded:
         return
     try:
         tokenizer = load_tokenizer(vocabulary.name)

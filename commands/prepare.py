@@ -4,7 +4,6 @@ Turn text into token shards in DIR/train and DIR/valid. An INPUT is a file, fold
 JSONL, Parquet or Arrow, a `datasets` folder, or a data set on the hub (owner/name[:config]).
 If it is interrupted, the same command continues it."""
 
-import os
 from pathlib import Path
 
 from absl import flags
@@ -12,13 +11,13 @@ from absl import flags
 from corpus.inputs import find_inputs
 from corpus.preparation import Recipe, prepare
 from corpus.shards import MANIFEST, read_manifest
-from experiment.cli import parse_flags
+from experiment.cli import parse_flags, usable_cores
 from experiment.messages import UserError
 from experiment.values import number
 
 
 def main(argv: list[str]) -> None:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cores = usable_cores()
     values = flags.FlagValues()
     flags.DEFINE_string("out", None, "the folder to write", flag_values=values)
     flags.DEFINE_string(

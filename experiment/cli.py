@@ -1,5 +1,6 @@
 """What all commands share: flag parsing, and errors as one line and an exit code."""
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -43,6 +44,10 @@ def parse_train_command(argv: list[str]) -> tuple[Settings, str | None]:
     if overrides and "=" not in overrides[0] and Path(overrides[0]).suffix in (".yaml", ".yml"):
         raise UserError(f"a settings file needs its flag: --config {overrides[0]}")
     return read_sweep(values.config, overrides).job(values.job_idx), values.job_cluster
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run_command(command: Callable[[list[str]], None], argv: list[str]) -> int:

@@ -41,11 +41,11 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
     return f"did you mean {nearest[0]}?"
 
 
-def import_extra(module: str, purpose: str) -> ModuleType:
+def import_extra(module: str, purpose: str, extra: str = "hf") -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise UserError(
             f"{purpose} needs the {module.split('.')[0]} package ({error}). "
-            "Run `pip install '.[hf]'` in the kilnlm checkout."
+            f"Run `pip install '.[{extra}]'` in the kilnlm checkout."
         ) from None

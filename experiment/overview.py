@@ -22,7 +22,7 @@ def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, st
     tokens = cfg.batch_size * cfg.seq_len
     lines = [
         ("run", str(run_path(cfg))),
-        ("device", f"{hardware['processes']} x {hardware['device']}"),
+        ("device", f"{hardware['processes']} x {hardware['device']}" + ", sharded" * (hardware["parallel"] == "fsdp")),
         ("precision", f"{hardware['dtype']}, {'compiled' if hardware['compiled'] else 'eager'}"),
         ("parameters", f"{facts.n_params:,} ({facts.n_body_params:,} without embeddings)"),
         ("budget", f"{cfg.steps_budget:,} steps, {tokens:,} tokens an update ({cfg.batch_size} rows of {cfg.seq_len})"),

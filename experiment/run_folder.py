@@ -17,7 +17,7 @@ from experiment.settings import Settings
 
 FORMAT_VERSION = 1
 SUMMARY, CONFIG, METRICS, PLOT, STOP = "summary.json", "config.yaml", "metrics.jsonl", "loss.png", "STOP"
-SUPERSEDED, PREVIOUS = "superseded", ".previous"
+TRACE, SUPERSEDED, PREVIOUS = "trace.json", "superseded", ".previous"
 LEFTOVERS = {files.LOCK, STOP, f".{SUMMARY}.partial"}  # of a start that was killed at once
 
 

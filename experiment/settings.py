@@ -51,6 +51,8 @@ class Settings:
     qk_norm: bool = key(False, MODEL, "RMS-normalise each head's queries and keys")
     rope_theta: float = key(500_000.0, MODEL, "base of the rotary positions", low=1)
     tie_embeddings: bool = key(False, MODEL, "use the embedding matrix as the head")
+    zero_init: bool = key(False, MODEL, "start the head and the matrices that write into the residual stream at 0")
+    embedding_std: float = key(0.02, MODEL, "std of the initial embedding")
     dropout: float = key(0.0, TRAINING, "dropout on the embedding and on each residual branch", high=0.999)
 
     steps_budget: int | None = key(None, TRAINING, "the run's length in updates", low=1)
@@ -60,13 +62,18 @@ class Settings:
     grad_accumulation_steps: int | None = key(None, TRAINING, "micro-batches an update on each process", low=1)
     batch_size: int | None = key(None, TRAINING, "or rows an update over all processes", low=1)
 
-    optim: Literal["adamw", "sgd"] = key("adamw", MODEL, "the optimizer")
+    optim: Literal["adamw", "nadamw", "muon", "sgd", "signSGD", "adafactor", "sfo_adamw"] = key(
+        "adamw", MODEL, "the optimizer; muon takes the hidden matrices, and leaves the rest to adamw")
     lr: float = key(1e-3, TRAINING, "the peak learning rate")
+    embedding_lr: float | None = key(None, TRAINING, "the embedding's own peak rate; null uses lr")
+    head_lr: float | None = key(None, TRAINING, "the untied head's own peak rate; null uses lr")
+    vector_lr: float | None = key(None, TRAINING, "the norms' own peak rate; null uses lr")
     weight_decay: float = key(0.1, TRAINING, "on all parameters but norms")
-    beta1: float = key(0.9, TRAINING, "decay of the first moment; momentum for sgd", high=1 - 1e-9)
+    beta1: float = key(0.9, TRAINING, "decay of the first moment; momentum for sgd and signSGD", high=1 - 1e-9)
     beta2: float = key(0.95, TRAINING, "decay of the second moment", high=1 - 1e-9)
     eps: float = key(1e-8, TRAINING, "added to Adam's denominator")
-    dampening: float = key(0.0, TRAINING, "dampening of sgd's momentum", high=1)
+    dampening: float = key(0.0, TRAINING, "dampening of the momentum of sgd and signSGD", high=1)
+    muon_momentum: float = key(0.95, TRAINING, "Muon's Nesterov momentum", high=1 - 1e-9)
     grad_clip: float | None = key(1.0, TRAINING, "largest norm of an update's gradient; null or 0 doesn't clip")
     fused_optim: bool = key(True, EXECUTION, "use the optimizer's fused kernel")
 
@@ -87,6 +94,9 @@ class Settings:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = key(
         "auto", EXECUTION, "precision of matrix products; auto is bfloat16 where the hardware has it, else float32")
     torch_compile: bool = key(True, EXECUTION, "compile the blocks and the loss")
+    activation_checkpointing: bool = key(False, EXECUTION, "save memory by running each block again in backward")
+    parallel: Literal["ddp", "fsdp"] = key("ddp", EXECUTION, "under torchrun, copy the model to each rank or shard it")
+    shard_within_node: bool = key(False, EXECUTION, "with fsdp, give each node a copy, sharded over its own ranks")
     cuda_matmul_allow_tf32: bool = key(False, EXECUTION, "let float32 matrix products use TF32 on CUDA")
     cudnn_allow_tf32: bool = key(True, EXECUTION, "let cuDNN use TF32")
     set_memory_fraction: float | None = key(None, EXECUTION, "share of the GPU's memory that may be used", high=1)
@@ -98,6 +108,7 @@ class Settings:
     log_every_steps: Steps | None = key(Steps(1), EXECUTION, "interval of metrics; the last step is always logged")
     print_progress: bool = key(True, EXECUTION, "show a progress bar, or plain lines when not on a terminal")
     sample_tokens: int = key(0, EXECUTION, "print a sample of so many tokens when the run finishes")
+    profile_steps: int = key(0, EXECUTION, "write a profiler trace of so many steps, after the first three")
     use_wandb: bool = key(False, EXECUTION, "send the metrics to Weights & Biases too")
     wandb_project: str | None = key("kilnlm", EXECUTION, "the wandb project")
     wandb_dir: str | None = key(None, EXECUTION, "where wandb keeps its files; null uses the run folder")
@@ -205,6 +216,15 @@ def _rules(cfg: Settings) -> list[tuple[object, str]]:
             not cfg.resume and (cfg.resume_step or cfg.resume_exp_name),
             "resume_step and resume_exp_name need resume=true; set them to null to start a new run",
         ),
+        (
+            cfg.lr == 0 and {cfg.embedding_lr, cfg.head_lr, cfg.vector_lr} != {None},
+            "embedding_lr, head_lr and vector_lr follow the schedule of lr, so lr must be above 0",
+        ),
+        (cfg.optim == "sfo_adamw" and cfg.beta1 == 0, "optim=sfo_adamw needs a beta1 above 0"),
+        (
+            cfg.optim == "adafactor" and cfg.parallel == "fsdp",
+            "optim=adafactor averages over whole matrices, so it can't be sharded: use parallel=ddp",
+        ),
         (cfg.set_memory_fraction == 0, "set_memory_fraction must be above 0"),
         (not _is_below(cfg.exp_name), f"exp_name ({cfg.exp_name}) must name a folder below out_dir"),
         (
@@ -222,14 +242,19 @@ def _is_below(name: str) -> bool:
 
 def _idle_keys(cfg: Settings) -> list[tuple[str, str]]:
     """Keys that another key switches off. A sweep over that other key has to be allowed to carry them."""
-    scheduler = f"with scheduler={spell(cfg.scheduler)}"
+    scheduler, optim = f"with scheduler={spell(cfg.scheduler)}", f"with optim={cfg.optim}"
     cases = [
         (cfg.scheduler not in ("wsd", "linear_cooldown"), "cooldown_steps cooldown_ratio cooldown_shape", scheduler),
         (cfg.scheduler in (None, "warmup_constant"), "lr_end lr_end_pct", scheduler),
         (cfg.scheduler is None, "warmup_steps lr_start", scheduler),
         (cfg.lr_end is not None, "lr_end_pct", "beside lr_end"),
-        (cfg.optim == "adamw", "dampening", "with optim=adamw"),
-        (cfg.optim == "sgd", "beta2 eps", "with optim=sgd"),
+        (cfg.optim not in ("sgd", "signSGD"), "dampening", optim),
+        (cfg.optim in ("sgd", "signSGD", "adafactor"), "beta2 eps", optim),
+        (cfg.optim == "adafactor", "beta1", optim),
+        (cfg.optim != "muon", "muon_momentum", optim),
+        (cfg.tie_embeddings, "head_lr", "with tie_embeddings=true"),
+        (cfg.parallel == "ddp", "shard_within_node", "with parallel=ddp"),
+        (cfg.parallel == "fsdp", "sample_tokens", "on a sharded model"),
         (cfg.sampler.endswith("sequential"), "sampler_seed", f"with sampler={cfg.sampler}"),
         (not cfg.save_intermediate_checkpoints, "save_every_steps", "with save_intermediate_checkpoints=false"),
         (cfg.eval is None and not cfg.validset_path, "eval_every_steps valid_tokens", "without validset_path"),

@@ -18,6 +18,8 @@ IGNORE = -100  # a target that is not scored
 
 # Logits in one chunk. Each chunk reads the whole head three times, so small ones are slow.
 CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 25}
+# Tensor cores slow down severalfold on a vocabulary such as 50,257. The padding gets no probability.
+VOCABULARY_MULTIPLE = {"cuda": 64}
 
 
 def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False) -> Tensor:
@@ -46,12 +48,15 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         exponentiate_, row_sums, add_ = (_kernel(f, compiled) for f in (_exponentiate_, _row_sums, _add_))
         hidden, head = hidden.detach(), weight.detach().to(hidden.dtype)
+        n_ids = len(head)
+        if padding := -n_ids % VOCABULARY_MULTIPLE.get(head.device.type, 1):
+            head = F.pad(head, (0, 0, 0, padding))
         scored, targets = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
         buffer = hidden.new_empty(min(chunk, len(hidden)), len(head))
         losses = torch.empty_like(targets, dtype=torch.float32)
         if with_grad:
-            grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight)
-            ctx.gradients = grad_hidden, grad_weight
+            grad_hidden, grad_weight = torch.empty_like(hidden), weight.new_zeros(head.shape)
+            ctx.gradients = grad_hidden, grad_weight[:n_ids] if padding else grad_weight
 
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
@@ -59,6 +64,7 @@ class _ChunkedLoss(torch.autograd.Function):
             # Indexing, because scatter_ on a CPU goes through a float32 copy of the whole chunk.
             target = torch.arange(len(h), device=h.device)[:, None], targets[rows]
             logits = torch.mm(h, head.T, out=buffer[: len(h)])
+            logits[:, n_ids:] = -torch.inf
             target_logit = logits[target].float()
             top = exponentiate_(logits)
             total = row_sums(logits)  # In one kernel with the exponential, it would need a float32 copy.

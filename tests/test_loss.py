@@ -64,3 +64,12 @@ def test_no_tensor_holds_all_the_logits(monkeypatch, dtype):
     with Watch(), torch.autocast("cpu", dtype, enabled=dtype is not None):
         head_loss(hidden, weight, targets).backward()
     assert max(sizes) == 16 * 500
+
+
+def test_a_padded_vocabulary_changes_nothing(monkeypatch):
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(rows, 8, requires_grad=True) for rows in (20, 67))
+    targets = torch.randint(67, (20,))
+    monkeypatch.setitem(fused.VOCABULARY_MULTIPLE, "cpu", 64)
+    pair = head_loss(hidden, weight, targets), F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
+    torch.testing.assert_close(*((value, *torch.autograd.grad(value, (hidden, weight))) for value in pair))

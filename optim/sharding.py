@@ -1,0 +1,43 @@
+"""FSDP2, and moving between a sharded tensor and the whole one. Plain tensors pass through."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from torch_utils import World
+
+
+def shard(model: nn.Module, blocks: Iterable[nn.Module], world: World, within_node: bool) -> int:
+    """Returns how many ranks share one copy. They are consecutive."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    size = int(os.environ.get("LOCAL_WORLD_SIZE", world.size)) if within_node else world.size
+    mesh = init_device_mesh(world.device.type, (world.size // size, size), mesh_dim_names=("replicate", "shard"))
+    for module in (*blocks, model):
+        fully_shard(module, mesh=mesh if size < world.size else mesh["shard"])
+    return size
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # Importing DTensor would slow every start.
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """Every rank must call this, in the same order."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def cut_like(tensor: Tensor, param: Any) -> Tensor:
+    """This rank's part of a tensor that every rank has whole."""
+    if not is_sharded(param) or tensor.shape != param.shape:
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)

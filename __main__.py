@@ -8,6 +8,8 @@ from pathlib import Path
 COMMANDS = {
     "train": ("train", "train a model, or go on with a run"),
     "prepare": ("commands.prepare", "turn text into token shards"),
+    "sweep": ("commands.sweep", "list a sweep's jobs, or run the unfinished ones here or on SLURM"),
+    "report": ("commands.report", "compare the runs in a folder, and fit a scaling law"),
 }
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from data import Batch
-from experiment.messages import Diverged
+from experiment.messages import Diverged, table
 from experiment.overview import RunFacts
 from experiment.record import UpdateStats
 from experiment.resolve import Resolved
@@ -19,7 +19,7 @@ from layers.roles import Role, parameter_roles
 from models import Transformer, init_weights
 from optim.optimizers import construct_optimizers, evaluation_weights
 from optim.schedules import learning_rate
-from optim.sharding import local, shard
+from optim.sharding import local, shard, whole
 from optim.state import read_state, under, write_state
 from torch_utils import World, all_sum, can_compile
 
@@ -130,6 +130,16 @@ class TorchEngine:
             ),
             peak_tokens_per_s=world.peak_flops and world.peak_flops / self.model.flops_per_token(),
         )
+
+    def parameter_table(self) -> str:
+        """Every rank must call it."""
+        scales = {p: group["lr_scale"] for o in self.optimizers for group in o.param_groups for p in group["params"]}
+        rows = [["parameter", "shape", "role", "mean", "std", "peak rate"]]
+        for name, role in parameter_roles(self.model).items():
+            weight = whole(self.params[name].detach())
+            figures = (weight.mean(), weight.std(), self.cfg.lr * scales[self.params[name]])
+            rows.append([name, " x ".join(map(str, weight.shape)), role.value, *(f"{x:.3g}" for x in figures)])
+        return table(rows)
 
     def check_weights(self) -> None:
         """Finite gradients can still make an update overflow, and the next step would be too late to tell."""

@@ -28,6 +28,10 @@ def norm(cfg: Settings) -> nn.Module:
     return nn.RMSNorm(cfg.d_model, NORM_EPS) if cfg.rms_norm else nn.LayerNorm(cfg.d_model, NORM_EPS, bias=False)
 
 
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
 class Block(nn.Module):
     def __init__(self, cfg: Settings) -> None:
         super().__init__()
@@ -67,11 +71,11 @@ class Transformer(nn.Module):
         if positions is None:
             positions = torch.arange(inputs.size(1), device=inputs.device)[None]
         rope = rotation(positions, self.head_dim, self.cfg.rope_theta)
-        x = self.dropout(self.embed_tokens(inputs))
+        x = self.dropout(scaled(self.embed_tokens(inputs), self.cfg.mup_input_mult))
         recompute = self.cfg.activation_checkpointing and self.training
         for block in self.layers:
             x = checkpoint(block, x, rope, mask, use_reentrant=False) if recompute else block(x, rope, mask)
-        return self.norm(x)
+        return scaled(self.norm(x), self.cfg.mup_output_mult / self.cfg.width_ratio)
 
     @property
     def head_weight(self) -> Tensor:
@@ -112,6 +116,8 @@ def init_weights(model: nn.Module, cfg: Settings) -> None:
             param.fill_(0.0 if leaf == "bias" else 1.0)
             continue
         std = cfg.embedding_std if roles[name] is Role.EMBEDDING else INIT_STD
+        if roles[name] is Role.HIDDEN:
+            std /= math.sqrt(cfg.width_ratio)
         module = model.get_submodule(owner)
         if isinstance(module, ResidualOutput):
             std /= math.sqrt(2 * cfg.n_layers)

@@ -12,6 +12,7 @@ from engine import TorchEngine
 from experiment.cli import parse_train_command, run_command
 from experiment.messages import UserError, notice
 from experiment.overview import print_overview
+from experiment.record import Job
 from experiment.resume import name_branch, plan_start
 from experiment.run_folder import PLOT, STOP, TRACE, RunFolder, run_path
 from experiment.run_log import RunLog
@@ -20,17 +21,17 @@ from models import construct_model, sample
 from torch_utils import StopFlag, World, destroy_ddp, explain_failures, from_rank_zero, profiler, pytorch_setup
 
 
-def train(given: Settings, job_cluster: str | None = None) -> None:
+def train(given: Settings, job: Job | None = None) -> None:
     given = name_branch(given)
     folder = RunFolder(run_path(given))
     with StopFlag(folder.path / STOP, given.max_minutes) as stop, explain_failures(), contextlib.closing(folder):
-        run(given, pytorch_setup(given), folder, stop, job_cluster)
+        run(given, pytorch_setup(given), folder, stop, job or Job())
         destroy_ddp()  # Not after an error: it would wait for ranks that may be gone.
 
 
-def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job_cluster: str | None) -> None:
+def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: Job) -> None:
     datasets = open_datasets(given)
-    start = from_rank_zero(lambda: plan_start(given, datasets.facts, world.size, folder, job_cluster), world)
+    start = from_rank_zero(lambda: plan_start(given, datasets.facts, world.size, folder, job), world)
     cfg = start.record.settings
     if start.finished:
         notice(f"{folder.path} is already finished, at step {cfg.steps_budget}; over_write=true would start afresh")
@@ -39,10 +40,11 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job_cl
     engine = TorchEngine(construct_model(cfg, meta=True), cfg, world)
     progress = maybe_load_checkpoint(start, engine)
     print_overview(start, engine.facts(), datasets.describe(start.record, progress))
+    if cfg.print_parameters:
+        notice(engine.parameter_table())
 
-    reason = None
     with (
-        RunLog(folder, start, engine.facts(), job_cluster) as log,
+        RunLog(folder, start, engine.facts(), job) as log,
         Checkpointer(engine, start.record) as checkpoints,
         profiler(cfg.profile_steps, folder.path / TRACE, world) as mark_step,
     ):
@@ -61,12 +63,12 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job_cl
             log.after_update(progress, stats, seconds, valid)
             checkpoints.after_update(progress, stopping=stats.stop or progress.step == cfg.last_step)
             if stats.stop:
-                reason = stop.reason() or "asked by another rank"
+                log.stop_reason = stop.reason() or "asked by another rank"
                 break
 
     if progress.step < cfg.steps_budget:
-        again = "Run the same command" if reason else "Raise stop_at_step or leave it out"
-        notice(f"stopped at step {progress.step} ({reason or 'stop_at_step'}). {again} to go on.")
+        again = "Run the same command" if log.stop_reason else "Raise stop_at_step or leave it out"
+        notice(f"stopped at step {progress.step} ({log.stop_reason or 'stop_at_step'}). {again} to go on.")
     elif world.rank == 0:
         print_sample(engine, datasets)
         print(f"finished at step {progress.step}. The loss curves are in {folder.path / PLOT}")

@@ -9,7 +9,9 @@ from pathlib import Path
 from absl import flags
 
 from experiment.config_file import read_sweep
+from experiment.jobs import job_planner
 from experiment.messages import RunError, UserError, did_you_mean, is_rank_zero
+from experiment.record import Job
 from experiment.settings import Settings, reference
 
 HELP_FLAGS = {"-h", "--help"}
@@ -34,8 +36,8 @@ def parse_flags(values: flags.FlagValues, argv: list[str], usage: str, epilogue:
         raise UserError(f"{error} (see --help)") from None
 
 
-def parse_train_command(argv: list[str]) -> tuple[Settings, str | None]:
-    """The job's checked settings, and its --job_cluster."""
+def parse_train_command(argv: list[str]) -> tuple[Settings, Job]:
+    """The job's checked settings."""
     values = flags.FlagValues()
     flags.DEFINE_string("config", "demo", "a YAML file or a preset's name (default: demo)", flag_values=values)
     flags.DEFINE_integer("job_idx", None, "which job of a sweep file to run, from 0", flag_values=values)
@@ -43,7 +45,8 @@ def parse_train_command(argv: list[str]) -> tuple[Settings, str | None]:
     overrides = parse_flags(values, argv, TRAIN_USAGE, f"\nSettings, with their defaults:\n{reference()}")
     if overrides and "=" not in overrides[0] and Path(overrides[0]).suffix in (".yaml", ".yml"):
         raise UserError(f"a settings file needs its flag: --config {overrides[0]}")
-    return read_sweep(values.config, overrides).job(values.job_idx), values.job_cluster
+    sweep = read_sweep(values.config, overrides)
+    return job_planner(sweep)(values.job_idx), Job(values.job_cluster, sweep.swept(values.job_idx))
 
 
 def usable_cores() -> int:

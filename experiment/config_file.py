@@ -1,9 +1,11 @@
 """A YAML file and its key=value overrides, read as a sweep of one or more jobs."""
 
 import dataclasses
+import json
 import math
 import os
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +17,21 @@ from experiment.settings import ALTERNATIVES, PLAINLM_ONLY, Settings, check, spe
 from experiment.values import NULLS, convert, number, takes_null
 
 PRESETS = Path(__file__).parent.parent / "config"
-MAX_FILE_BYTES = 1 << 20
+MAX_FILE_BYTES, MAX_JOBS = 1 << 20, 10_000
+VARIANTS = "variants"
 
 
 @dataclass(frozen=True)
 class Sweep:
     name: str
-    values: dict[str, list[Any]]  # in file order; a key with several values is an axis
+    values: dict[str, list[Any]]  # in file order; a key with several values is an axis, and variants holds mappings
 
     @property
     def n_jobs(self) -> int:
         return math.prod(map(len, self.values.values()))
 
-    def job(self, job_idx: int | None = None) -> Settings:
+    def chosen(self, job_idx: int | None) -> dict[str, Any]:
+        """The keys that are given for one job."""
         if job_idx is None and self.n_jobs > 1:
             axes = " x ".join(f"{len(values)} {name}" for name, values in self.values.items() if len(values) > 1)
             raise UserError(
@@ -41,7 +45,18 @@ class Sweep:
         for name, values in reversed(self.values.items()):
             rest, index = divmod(rest, len(values))
             chosen[name] = values[index]
-        cfg = Settings(**chosen)
+        variant = chosen.pop(VARIANTS, {})
+        return _without(chosen, _replaced_by(variant)) | variant
+
+    def swept(self, job_idx: int | None) -> dict[str, Any]:
+        """One job's values of the keys that differ between jobs."""
+        axes = {name: values for name, values in self.values.items() if len(values) > 1}
+        names = [key for name in axes for key in (chain(*axes[name]) if name == VARIANTS else [name])]
+        chosen = self.chosen(job_idx)
+        return {name: chosen.get(name, getattr(Settings, name)) for name in names}
+
+    def job(self, job_idx: int | None = None) -> Settings:
+        cfg = Settings(**self.chosen(job_idx))
         check(cfg)
         if cfg.steps_budget:  # Then no data is needed to see whether the phases fit.
             resolve(cfg, vocab_size=0, train_rows=0, world_size=1)
@@ -51,16 +66,36 @@ class Sweep:
         own = name if job_idx is None else f"{name}/job_idx_{job_idx}"
         return dataclasses.replace(cfg, exp_name=own, resume_exp_name=None if parent in (name, own) else parent)
 
+    def to_yaml(self) -> str:
+        """A file of the same jobs. JSON is YAML in which all text is quoted."""
+        values = {
+            name: items[0] if len(items) == 1 and name != VARIANTS else items for name, items in self.values.items()
+        }
+        return "".join(f"{name}: {json.dumps(value, ensure_ascii=False)}\n" for name, value in values.items())
+
 
 def read_sweep(config: str, overrides: list[str]) -> Sweep:
     path = _find(config)
     values = _read_entries(_file_entries(path))
     changes = _read_entries([_override_entry(text) for text in overrides])
-    for group in ALTERNATIVES:
-        # `epochs=2` on the command line replaces the file's steps_budget.
-        if any(changes.get(name, [None]) != [None] for name in group):
-            values = {name: value for name, value in values.items() if name not in group or name in changes}
-    return Sweep(config, {"exp_name": [path.stem]} | values | changes if "exp_name" not in values else values | changes)
+    replaced = _replaced_by({name: items[-1] for name, items in changes.items()})
+    values = _without(values, replaced - set(changes)) | changes
+    if VARIANTS in values and VARIANTS not in changes:
+        values[VARIANTS] = [_without(variant, replaced) for variant in values[VARIANTS]]
+    for variant in values.get(VARIANTS, []):
+        if twice := [name for name in _replaced_by(variant) if len(values.get(name, [])) > 1]:
+            raise UserError(f"{twice[0]} is swept, but a variant sets it too: put its list inside the variants")
+    values.setdefault("exp_name", [path.stem])
+    return Sweep(config, values)
+
+
+def _replaced_by(changes: dict[str, Any]) -> set[str]:
+    """`epochs=2` replaces a file's epochs, and its steps_budget too."""
+    return set(changes).union(*(group for group in ALTERNATIVES if any(changes.get(key) is not None for key in group)))
+
+
+def _without(values: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}
 
 
 def to_yaml(cfg: Settings) -> str:
@@ -98,10 +133,13 @@ def _file_entries(path: Path) -> list[Entry]:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     if len(source) > MAX_FILE_BYTES:
         raise UserError(f"{path} is over 1 MB, which is too large for a settings file")
-    root = _compose(source, str(path))
-    if not isinstance(root, yaml.MappingNode) or not all(isinstance(key, yaml.ScalarNode) for key, _ in root.value):
-        raise UserError(f"{path} must hold `key: value` lines")
-    return [(key.value, value, f"{path}, line {key.start_mark.line + 1}") for key, value in root.value]
+    return _entries(_compose(source, str(path)), str(path))
+
+
+def _entries(node: yaml.Node | None, where: str) -> list[Entry]:
+    if not isinstance(node, yaml.MappingNode) or not all(isinstance(key, yaml.ScalarNode) for key, _ in node.value):
+        raise UserError(f"{where} must hold `key: value` lines")
+    return [(key.value, value, f"{where}, line {key.start_mark.line + 1}") for key, value in node.value]
 
 
 def _override_entry(text: str) -> Entry:
@@ -114,7 +152,7 @@ def _override_entry(text: str) -> Entry:
 
 
 def _read_entries(entries: list[Entry]) -> dict[str, list[Any]]:
-    known = [field.name for field in dataclasses.fields(Settings)]
+    known = [VARIANTS, *(field.name for field in dataclasses.fields(Settings))]
     values: dict[str, list[Any]] = {}
     for written, node, where in entries:
         name = written.strip().lower()
@@ -128,8 +166,24 @@ def _read_entries(entries: list[Entry]) -> dict[str, list[Any]]:
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not items:
             raise UserError(f"{where}: {name} is an empty list, which would make a sweep of no jobs")
-        values[name] = [_read_value(name, item, where) for item in items]
+        values[name] = (
+            _read_variants(items, where) if name == VARIANTS else [_read_value(name, i, where) for i in items]
+        )
     return values
+
+
+def _read_variants(nodes: list[yaml.Node], where: str) -> list[dict[str, Any]]:
+    """A list inside a variant is an axis of that variant alone."""
+    variants: list[dict[str, Any]] = []
+    for node in nodes:
+        entries = _entries(node, f"{where}: each of variants")
+        if any(name.strip().lower() == VARIANTS for name, _, _ in entries):
+            raise UserError(f"{where}: variants can't hold variants")
+        inner = Sweep(where, _read_entries([(name, value, f"{where}, in variants") for name, value, _ in entries]))
+        if len(variants) + inner.n_jobs > MAX_JOBS:
+            raise UserError(f"{where}: variants come to more than {MAX_JOBS:,} jobs")
+        variants += [dict(reversed(inner.chosen(index).items())) for index in range(inner.n_jobs)]
+    return variants
 
 
 def _read_value(name: str, node: yaml.Node, where: str) -> Any:

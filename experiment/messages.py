@@ -32,6 +32,12 @@ def notice(text: str) -> None:
         tqdm.write(text, file=sys.stderr)
 
 
+def table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    return "\n".join("".join(filter(str.isprintable, line)).rstrip() for line in lines)
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 

@@ -55,6 +55,14 @@ class Parent:
 
 
 @dataclass(frozen=True)
+class Job:
+    """A run's place in a sweep and in a scheduler."""
+
+    cluster: str | None = None
+    swept: dict[str, Any] = dataclasses.field(default_factory=dict)  # this job's values of the keys that vary
+
+
+@dataclass(frozen=True)
 class Record:
     settings: Resolved
     data: DataFacts

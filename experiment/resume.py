@@ -12,7 +12,7 @@ from typing import Any
 
 from experiment.checkpoint_folder import Checkpoint, Damaged, checkpoint_path, checkpoint_steps, open_checkpoint
 from experiment.messages import UserError, notice
-from experiment.record import DataFacts, Parent, Progress, Record
+from experiment.record import DataFacts, Job, Parent, Progress, Record
 from experiment.resolve import Resolved, resolve
 from experiment.run_folder import RunFolder, read_summary, run_path
 from experiment.settings import EXECUTION, MODEL, TRAINING, Settings, keys_of_kind, spell
@@ -46,9 +46,11 @@ def name_branch(given: Settings) -> Settings:
     return dataclasses.replace(given, exp_name=name, resume_exp_name=given.exp_name)
 
 
-def plan_start(given: Settings, data: DataFacts, world_size: int, folder: RunFolder, job_cluster: str | None) -> Start:
+def plan_start(given: Settings, data: DataFacts, world_size: int, folder: RunFolder, job: Job) -> Start:
     folder.inspect()
-    afresh = folder.holds_run and given.over_write and not given.resume and not _requeued(folder, job_cluster)
+    if folder.summary and folder.holds_run:
+        check_same_job(folder.summary, job, folder.path)
+    afresh = folder.holds_run and given.over_write and not given.resume and not _requeued(folder, job.cluster)
     if afresh:
         folder.check_replaceable()
     elif folder.holds_run:
@@ -60,6 +62,16 @@ def plan_start(given: Settings, data: DataFacts, world_size: int, folder: RunFol
     return Start(Record.new(given, resolve(given, data.vocab_size, data.n_rows, world_size), data), afresh=afresh)
 
 
+def check_same_job(summary: dict[str, Any], job: Job, path: Path) -> None:
+    """An edited list renumbers a sweep's jobs. Neither over_write nor a longer budget may hide that."""
+    pairs = {name: [old, job.swept.get(name, old)] for name, old in summary.get("swept", {}).items()}
+    if moved := [name for name, (old, new) in pairs.items() if old != new]:
+        raise UserError(
+            f"{path} holds another job: its index has come to mean {_describe(pairs, moved)}. "
+            "Put the lists back in their order (only the first axis can grow), or choose another exp_name."
+        )
+
+
 def _requeued(folder: RunFolder, job_cluster: str | None) -> bool:
     restarts = (os.environ.get(name, "0") for name in ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT"))
     same_job = job_cluster is not None and job_cluster == (folder.summary or {}).get("job_cluster")
@@ -69,11 +81,7 @@ def _requeued(folder: RunFolder, job_cluster: str | None) -> bool:
 def _continue(given: Settings, data: DataFacts, world_size: int, folder: RunFolder) -> Start:
     # Checkpoints that were copied here without their summary.json speak for themselves.
     old = Record.from_json(folder.summary) if folder.summary else _newest(folder.path, None).record
-    cfg = _resolve_after(old, given, data, world_size)
-    if cfg.scheduler == "linear_cooldown":
-        cfg = dataclasses.replace(cfg, lr_start=old.settings.lr_start)
-    changes = _changes(old, cfg, data)
-    last_shared = _check_same_run(old, cfg, changes, folder.path)
+    cfg, changes, last_shared = compare(old, given, data, world_size, folder.path)
     record = dataclasses.replace(old, settings=cfg, data=data)
 
     steps = checkpoint_steps(folder.path)
@@ -96,9 +104,15 @@ def _continue(given: Settings, data: DataFacts, world_size: int, folder: RunFold
     return Start(record, checkpoint, changes)
 
 
-def _check_same_run(old: Record, cfg: Resolved, changes: dict[str, list[Any]], path: Path) -> int | None:
-    """Refuse other settings. For a longer budget, return the last step that both schedules reach alike."""
-    before = old.settings
+def compare(
+    old: Record, given: Settings, data: DataFacts, world_size: int, path: Path
+) -> tuple[Resolved, dict[str, list[Any]], int | None]:
+    """The settings to go on with, what has changed, and for a longer budget the last step that both
+    schedules reach alike. Settings of another run are refused."""
+    before, cfg = old.settings, _resolve_after(old, given, data, world_size)
+    if cfg.scheduler == "linear_cooldown":
+        cfg = dataclasses.replace(cfg, lr_start=before.lr_start)
+    changes = _changes(old, cfg, data)
     refused = [name for name in changes if name not in keys_of_kind(EXECUTION)]
     longer = cfg.steps_budget > before.steps_budget and cfg.scheduler in EXTENDABLE
     if longer:
@@ -114,7 +128,7 @@ def _check_same_run(old: Record, cfg: Resolved, changes: dict[str, list[Any]], p
             f"{path} holds a run with other settings: {_describe(changes, refused)}.\n"
             f"Choose another exp_name (with resume=true and resume_exp_name, to branch), or over_write=true.{hint}"
         )
-    return int(min(c.steps_budget - c.cooldown_steps for c in (before, cfg))) if longer else None
+    return cfg, changes, int(min(c.steps_budget - c.cooldown_steps for c in (before, cfg))) if longer else None
 
 
 def _branch(given: Settings, data: DataFacts, world_size: int) -> Start:

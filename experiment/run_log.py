@@ -19,7 +19,7 @@ from experiment.messages import Diverged, is_rank_zero, notice
 from experiment.overview import RunFacts
 from experiment.plot import plot_losses
 from experiment.progress import ProgressDisplay
-from experiment.record import Progress, UpdateStats
+from experiment.record import Job, Progress, UpdateStats
 from experiment.resume import Start
 from experiment.run_folder import CONFIG, METRICS, PLOT, STOP, RunFolder, read_metrics
 from experiment.wandb_log import WandbLog, refuse_existing_run
@@ -31,8 +31,9 @@ SUMMARY_SECONDS = 30
 class RunLog:
     """Entering takes the folder over, so all checks come before. On ranks above 0 it does nothing."""
 
-    def __init__(self, folder: RunFolder, start: Start, facts: RunFacts, job_cluster: str | None) -> None:
-        self.folder, self.start, self.facts, self.job_cluster = folder, start, facts, job_cluster
+    def __init__(self, folder: RunFolder, start: Start, facts: RunFacts, job: Job) -> None:
+        self.folder, self.start, self.facts, self.job = folder, start, facts, job
+        self.stop_reason: str | None = None
         self.cfg, self.progress = start.record.settings, start.progress
         self._active = is_rank_zero()
         self._losses: dict[str, float | None] = dict.fromkeys(LOSSES)
@@ -60,7 +61,8 @@ class RunLog:
             n_params=self.facts.n_params,
             **setting,
             versions={"python": platform.python_version(), "torch": metadata.version("torch")},
-            job_cluster=self.job_cluster,
+            job_cluster=self.job.cluster,
+            swept=before.get("swept", {}) | self.job.swept,
             wandb_id=wandb_id,
             starts=[*before.get("starts", []), {"time": now, "step": step, **setting, "changes": self.start.changes}],
             **self.start.record.to_json(),
@@ -68,7 +70,7 @@ class RunLog:
         files.write_text(folder.path / CONFIG, to_yaml(cfg))
         files.write_text(folder.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows))
         if cfg.use_wandb:
-            self._wandb = WandbLog(self.start.record, wandb_id, folder.path, self.job_cluster)
+            self._wandb = WandbLog(self.start.record, wandb_id, folder.path, self.job.cluster)
         if cfg.print_progress:
             self._display = ProgressDisplay(step, cfg.steps_budget)
         return self
@@ -130,7 +132,9 @@ class RunLog:
 
     def _write_summary(self, status: str, error: str | None = None, **more: Any) -> None:
         counters = {"step": self.progress.step, "tokens": self.progress.tokens_seen}
-        self.folder.write_summary(status=status, error=error, **counters, **self._losses, **more)
+        self.folder.write_summary(
+            status=status, stop_reason=self.stop_reason, error=error, **counters, **self._losses, **more
+        )
         self._summary_time = time.monotonic()
 
 

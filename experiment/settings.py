@@ -53,6 +53,9 @@ class Settings:
     tie_embeddings: bool = key(False, MODEL, "use the embedding matrix as the head")
     zero_init: bool = key(False, MODEL, "start the head and the matrices that write into the residual stream at 0")
     embedding_std: float = key(0.02, MODEL, "std of the initial embedding")
+    mup_base_width: int | None = key(None, MODEL, "use muP, with the d_model at which nothing is scaled", low=1)
+    mup_input_mult: float = key(1.0, MODEL, "multiplies the embedding's output")
+    mup_output_mult: float = key(1.0, MODEL, "multiplies the logits")
     dropout: float = key(0.0, TRAINING, "dropout on the embedding and on each residual branch", high=0.999)
 
     steps_budget: int | None = key(None, TRAINING, "the run's length in updates", low=1)
@@ -107,6 +110,7 @@ class Settings:
 
     log_every_steps: Steps | None = key(Steps(1), EXECUTION, "interval of metrics; the last step is always logged")
     print_progress: bool = key(True, EXECUTION, "show a progress bar, or plain lines when not on a terminal")
+    print_parameters: bool = key(False, EXECUTION, "print each parameter's shape, role, mean, std and rate")
     sample_tokens: int = key(0, EXECUTION, "print a sample of so many tokens when the run finishes")
     profile_steps: int = key(0, EXECUTION, "write a profiler trace of so many steps, after the first three")
     use_wandb: bool = key(False, EXECUTION, "send the metrics to Weights & Biases too")
@@ -129,6 +133,11 @@ class Settings:
     stop_at_step: int | None = key(None, EXECUTION, "save and stop at this step", low=1)
     max_minutes: float | None = key(None, EXECUTION, "save and stop this long after this start")
 # fmt: on
+
+    @property
+    def width_ratio(self) -> float:
+        """muP's m."""
+        return self.d_model / (self.mup_base_width or self.d_model)
 
 
 # Of each group, one key says it all.
@@ -219,6 +228,10 @@ def _rules(cfg: Settings) -> list[tuple[object, str]]:
         (
             cfg.lr == 0 and {cfg.embedding_lr, cfg.head_lr, cfg.vector_lr} != {None},
             "embedding_lr, head_lr and vector_lr follow the schedule of lr, so lr must be above 0",
+        ),
+        (
+            cfg.mup_base_width and cfg.optim in ("sgd", "adafactor"),
+            f"kilnlm has no muP rule for optim={cfg.optim}: choose another optimizer, or mup_base_width=null",
         ),
         (cfg.optim == "sfo_adamw" and cfg.beta1 == 0, "optim=sfo_adamw needs a beta1 above 0"),
         (

@@ -41,6 +41,8 @@ class WandbLog:
             self._run = wandb.init(
                 project=cfg.wandb_project,
                 name=cfg.wandb_run_name or cfg.exp_name,
+                group=cfg.exp_name.partition("/job_idx_")[0] if "/job_idx_" in cfg.exp_name else None,
+                notes=f"from {record.parent.exp_name} at step {record.parent.step}" if record.parent else None,
                 dir=Path(cfg.wandb_dir or folder).expanduser(),
                 id=run_id,
                 resume="allow",

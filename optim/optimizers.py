@@ -72,6 +72,9 @@ def construct_optimizers(model: nn.Module, cfg: Settings) -> list[Optimizer]:
             name = "adamw" if cfg.optim == "muon" and role is not Role.HIDDEN else cfg.optim
             scale = 1.0 if (rate := own_rates.get(role)) is None else rate / cfg.lr
             decay = 0.0 if role is Role.VECTOR else cfg.weight_decay
+            # muP. Muon needs no factor: its step has the same spectral norm at every width.
+            if role is Role.HIDDEN and name != "muon":
+                scale, decay = scale / cfg.width_ratio, decay * cfg.width_ratio
             groups.setdefault(name, []).append({"params": params, "lr_scale": scale, "weight_decay": decay})
     return [OPTIMIZERS[name](groups[name], cfg) for name in groups]
 

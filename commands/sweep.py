@@ -1,0 +1,161 @@
+"""usage: kilnlm sweep --config FILE (--list | --local | --slurm) [key=value ...] [-- SBATCH OPTIONS]
+
+Check every job of a sweep file. Then list them, or run those that are not finished, diverged or running."""
+
+import contextlib
+import hashlib
+import io
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from absl import flags
+
+from corpus.datasets import open_datasets
+from experiment import files
+from experiment.cli import parse_flags, usable_cores
+from experiment.config_file import MAX_JOBS, Sweep, read_sweep
+from experiment.jobs import UNFINISHED, describe, job_planner, job_status
+from experiment.messages import RunError, UserError, notice, table
+from experiment.record import Job
+from experiment.run_folder import read_summary, run_path
+from experiment.settings import Settings
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def main(argv: list[str]) -> None:
+    values = flags.FlagValues()
+    flags.DEFINE_string("config", None, "a YAML file or a preset's name", flag_values=values)
+    flags.DEFINE_bool("list", False, "show each job's index, values and status", flag_values=values)
+    flags.DEFINE_bool("local", False, "run them here, one on each GPU or else each core", flag_values=values)
+    flags.DEFINE_bool("slurm", False, "submit them as one job array", flag_values=values)
+    split = argv.index("--") if "--" in argv else len(argv)
+    overrides, sbatch_options = parse_flags(values, argv[:split], __doc__), argv[split + 1 :]
+    if not values.config or values.list + values.local + values.slurm != 1:
+        raise UserError("sweep needs --config FILE and one of --list, --local and --slurm")
+    if sbatch_options and not values.slurm:
+        raise UserError("what follows -- goes to sbatch, so it needs --slurm")
+
+    sweep = read_sweep(values.config, overrides)
+    jobs, statuses = check_jobs(sweep)
+    if values.list:
+        rows = [[str(i), status, str(step), describe(sweep.swept(i))] for i, (status, step) in enumerate(statuses)]
+        print(table([["job", "status", "step", "values"], *rows]))
+        return
+    todo = [index for index, (status, _) in enumerate(statuses) if status in UNFINISHED]
+    if not todo:
+        notice(f"nothing to start: all {len(jobs)} job(s) are finished, diverged or running")
+        return
+    if values.slurm and not shutil.which("sbatch"):
+        raise UserError("there is no sbatch here: use --local, or run this on the cluster")
+    if any(jobs[index].over_write for index in todo):
+        notice("note: a sweep continues its jobs, so over_write has no effect")
+    folder = freeze(sweep, Settings(**sweep.chosen(0)))
+    arguments = ["--config", str(folder / "sweep.yaml"), "over_write=false"]
+    if values.slurm:
+        submit(todo, arguments, folder, sbatch_options)
+    else:
+        run_locally({index: jobs[index] for index in todo}, arguments, folder)
+
+
+def check_jobs(sweep: Sweep) -> tuple[list[Settings], list[tuple[str, int]]]:
+    if sweep.n_jobs > MAX_JOBS:
+        raise UserError(f"{sweep.name} has {sweep.n_jobs:,} jobs, and the limit is {MAX_JOBS:,}")
+    jobs, statuses, plan = [], [], job_planner(sweep)
+    with contextlib.redirect_stderr(io.StringIO()) as notes:
+        for index in range(sweep.n_jobs):
+            try:
+                jobs.append(plan(index))
+                statuses.append(job_status(jobs[-1], Job(swept=sweep.swept(index)), lambda c: open_datasets(c).facts))
+            except UserError as error:
+                raise UserError(f"job {index}: {error}") from None
+    for line in dict.fromkeys(notes.getvalue().splitlines()):
+        notice(line)
+    if len({run_path(cfg) for cfg in jobs}) < len(jobs):
+        raise UserError("some of these cooldowns would share a folder: set exp_name, and the parent as resume_exp_name")
+    return jobs, statuses
+
+
+def freeze(sweep: Sweep, first: Settings) -> Path:
+    """Jobs read a copy of the settings that is named after its contents, so no later edit reaches them."""
+    text = sweep.to_yaml()
+    folder = (
+        Path(first.out_dir).expanduser() / "sweeps" / first.exp_name / hashlib.sha256(text.encode()).hexdigest()[:8]
+    )
+    folder.mkdir(parents=True, exist_ok=True)
+    files.write_text(folder / "sweep.yaml", text)
+    notice(f"the frozen settings and the logs are in {folder}")
+    return folder.resolve()
+
+
+def submit(indices: list[int], arguments: list[str], folder: Path, options: list[str]) -> None:
+    runs = ([index for _, index in run] for _, run in itertools.groupby(enumerate(indices), lambda p: p[1] - p[0]))
+    array = ",".join(f"{run[0]}-{run[-1]}" for run in runs)
+    # `-- %8` is the usual limit on tasks at once, for which sbatch has no option of its own.
+    limits = [option for option in options if option[:1] == "%" and option[1:].isdigit()]
+    if any(option.startswith(("-a", "--arr")) for option in options):
+        raise UserError("the sweep sets --array itself; to run at most 8 tasks at once, pass %8 after --")
+    log = f"{str(folder).replace('%', '%%')}/job_%a.log"
+    command = [
+        "sbatch",
+        f"--array={array}{''.join(limits[-1:])}",
+        f"--job-name={folder.parent.name}",
+        f"--output={log}",
+    ]
+    command += [
+        *(option for option in options if option not in limits),
+        str(ROOT / "slurm" / "array.sbatch"),
+        *arguments,
+    ]
+    if subprocess.run(command, env=os.environ | {"KILNLM_DIR": str(ROOT), "KILNLM_PYTHON": sys.executable}).returncode:
+        raise UserError("sbatch refused the array. Its options go after --, such as `-- --partition=gpu --gres=gpu:1`")
+
+
+def local_slots(jobs: list[Settings]) -> list[dict[str, str]]:
+    """The environment of each job that may run at once."""
+    import torch
+
+    gpus = torch.cuda.device_count() if any(cfg.device in ("auto", "cuda") for cfg in jobs) else 0
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")[:gpus]
+    count = min(gpus or usable_cores(), len(jobs))
+    threads = {"OMP_NUM_THREADS": str(max(usable_cores() // count, 1))}
+    return [threads | ({"CUDA_VISIBLE_DEVICES": visible[slot]} if gpus else {}) for slot in range(count)]
+
+
+def run_locally(jobs: dict[int, Settings], arguments: list[str], folder: Path) -> None:
+    free, waiting, failed = local_slots(list(jobs.values())), list(jobs), []
+    running: dict[subprocess.Popen[bytes], tuple[int, dict[str, str]]] = {}
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        while waiting or running:
+            while waiting and free:
+                index, slot = waiting.pop(0), free.pop()
+                command = [sys.executable, str(ROOT / "train.py"), f"--job_idx={index}", *arguments]
+                with (folder / f"job_{index}.log").open("ab") as log:
+                    process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | slot)
+                running[process] = index, slot
+            time.sleep(0.05)
+            for process in [process for process in running if process.poll() is not None]:
+                index, slot = running.pop(process)
+                free.append(slot)
+                if process.returncode:
+                    failed.append(index)
+                    lines = (folder / f"job_{index}.log").read_text(errors="replace").strip().splitlines()
+                    errors = [line for line in lines[-2:] if line.startswith("error: ")] or lines[-1:]
+                    notice(f"job {index} failed with exit code {process.returncode}: {''.join(errors)}")
+                else:
+                    notice(f"job {index} {(read_summary(run_path(jobs[index])) or {}).get('status')}")
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+        for process in running:
+            process.terminate()  # Each saves and stops.
+        for process in running:
+            process.wait()
+    if failed:
+        raise RunError(f"{len(failed)} of {len(jobs)} job(s) failed: {', '.join(map(str, sorted(failed)))}")

@@ -1,0 +1,96 @@
+"""A sweep's jobs against what is on disk: the parent of each branch, and how far each has got."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from experiment import files
+from experiment.checkpoint_folder import checkpoint_steps
+from experiment.config_file import Sweep
+from experiment.messages import UserError
+from experiment.record import DataFacts, Job, Record
+from experiment.resume import check_same_job, compare, name_branch
+from experiment.run_folder import read_summary, run_path
+from experiment.settings import MODEL, Settings, keys_of_kind, spell
+
+Runs = dict[str, dict[str, Any]]  # summaries, by folder name
+OWN_KEYS = ("scheduler", "cooldown_steps", "cooldown_ratio", "cooldown_shape", "resume_step", "exp_name")
+UNFINISHED = ("pending", "stopped", "interrupted")
+
+
+def job_planner(sweep: Sweep) -> Callable[[int | None], Settings]:
+    """From an index to checked settings, in which exp_name and resume_exp_name each name one run."""
+    jobs_in = functools.cache(_jobs_in)
+    return lambda index: name_branch(_with_parent(sweep, index, jobs_in))
+
+
+def _jobs_in(folder: Path) -> Runs:
+    return {path.name: summary for path in sorted(folder.glob("job_idx_*")) if (summary := read_summary(path))}
+
+
+def _with_parent(sweep: Sweep, index: int | None, jobs_in: Callable[[Path], Runs]) -> Settings:
+    cfg = sweep.job(index)
+    if not cfg.resume_exp_name and cfg.scheduler != "linear_cooldown":
+        return cfg
+    family = cfg.resume_exp_name or (cfg.exp_name if index is None else str(Path(cfg.exp_name).parent))
+    if candidates := jobs_in(run_path(cfg, family)):
+        family += "/" + _match(sweep, index, cfg, family, candidates)
+    return (
+        dataclasses.replace(cfg, resume_exp_name=family)
+        if cfg.resume_exp_name
+        else dataclasses.replace(cfg, exp_name=family)
+    )
+
+
+def _match(sweep: Sweep, index: int | None, cfg: Settings, family: str, candidates: Runs) -> str:
+    """The one job whose swept values, and whatever else a branch can't change, agree with what is given."""
+    given = {name: value for name, value in sweep.chosen(index).items() if name not in OWN_KEYS}
+    inherited = {name: given[name] for name in (*keys_of_kind(MODEL), "lr") if given.get(name) is not None}
+    if cfg.scheduler != "linear_cooldown":
+        inherited.pop("lr", None)
+    matches = [
+        name
+        for name, summary in candidates.items()
+        if all(given.get(key, value) == value for key, value in summary.get("swept", {}).items())
+        and all(summary["settings"].get(key, value) == value for key, value in inherited.items())
+    ]
+    if len(matches) != 1:
+        found = (
+            f"{len(matches)} jobs of {family} ({', '.join(matches[:4])}) have" if matches else f"no job of {family} has"
+        )
+        raise UserError(
+            f"{found} the values of {describe(sweep.swept(index)) or 'these settings'}. A branch needs one parent: "
+            "give it the parent's settings, and each key that the parents sweep"
+        )
+    return matches[0]
+
+
+def describe(values: dict[str, Any]) -> str:
+    return " ".join(f"{name}={spell(value)}" for name, value in values.items())
+
+
+def job_status(cfg: Settings, job: Job, open_data: Callable[[Settings], DataFacts]) -> tuple[str, int]:
+    """The status and the step. Raises what starting the job would raise about its folder or its parent."""
+    path = run_path(cfg)
+    summary = read_summary(path)
+    if cfg.resume_exp_name and not checkpoint_steps(path):
+        steps = checkpoint_steps(parent := run_path(cfg, cfg.resume_exp_name))
+        if not (cfg.resume_step in steps if cfg.resume_step else steps) and not summary:
+            raise UserError(f"{parent} has no checkpoint at step {cfg.resume_step} to branch from")
+    if not summary or not (summary["step"] or checkpoint_steps(path) or summary["status"] == "diverged"):
+        return "running" if files.is_locked(path) else "pending", 0
+    check_same_job(summary, job, path)
+    old = Record.from_json(summary)
+    data = old.data if cfg.trainset_path == old.settings.trainset_path else open_data(cfg)
+    extended = compare(old, cfg, data, summary["hardware"]["processes"], path)[2] is not None
+    status = current_status(path, summary)
+    return "stopped" if extended and status == "finished" else status, summary["step"]
+
+
+def current_status(path: Path, summary: dict[str, Any]) -> str:
+    """A run that was killed could not say so."""
+    if files.is_locked(path):
+        return "running"
+    return "interrupted" if summary["status"] == "running" else summary["status"]

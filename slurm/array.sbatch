@@ -1,0 +1,12 @@
+#!/bin/bash
+# sbatch --array=0-11 slurm/array.sbatch --config SWEEP_FILE [key=value ...]
+#SBATCH --nodes=1
+#SBATCH --cpus-per-task=8
+#SBATCH --gres=gpu:1
+#SBATCH --time=24:00:00
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+source "${KILNLM_DIR:-$SLURM_SUBMIT_DIR}/slurm/launch.sh" \
+  --job_idx="${SLURM_ARRAY_TASK_ID:?submit this with --array}" --job_cluster="$SLURM_ARRAY_JOB_ID" "$@"

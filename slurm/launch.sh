@@ -1,0 +1,53 @@
+# Sourced by the sbatch scripts, with train.py's arguments. Runs torchrun on each node, and requeues
+# the job if the time limit or preemption stopped it after a save.
+# shellcheck shell=bash
+root=${KILNLM_DIR:-$SLURM_SUBMIT_DIR}
+python=${KILNLM_PYTHON:-python}
+max_restarts=50
+# Requeueing $SLURM_JOB_ID could requeue a whole array.
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-$SLURM_JOB_ID}
+
+warned='' cancelled='' folder=''
+# torchrun dies of USR1, so the warning reaches the workers as a stop file.
+stop() { [[ -z $folder ]] || { mkdir -p -- "$folder" && touch -- "$folder/STOP"; }; }
+trap 'warned=1; stop' USR1
+trap 'cancelled=1' TERM # The workers get it too. Stay, while they save.
+
+folder=$("$python" "$root/slurm/run_folder.py" "$@") || exit
+[[ ${SLURM_RESTART_COUNT:-0} == 0 ]] || rm -f -- "$folder/STOP"
+[[ -z $warned ]] || stop
+before=$(cat -- "$folder/summary.json" 2>/dev/null)
+
+if ((SLURM_JOB_NUM_NODES > 1)); then
+  host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+  meet=(--nnodes="$SLURM_JOB_NUM_NODES" --rdzv_backend=c10d --rdzv_id="$job"
+    --rdzv_endpoint="$host:$((15000 + SLURM_JOB_ID % 15000))")
+else
+  meet=(--standalone --local_addr=127.0.0.1) # It takes a free port, so jobs can share a node.
+fi
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-300}
+srun --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 \
+  "$python" -m torch.distributed.run "${meet[@]}" --nproc_per_node="${SLURM_GPUS_ON_NODE:-1}" "$root/train.py" "$@" &
+step=$!
+while kill -0 $step 2>/dev/null; do wait $step; done # A trapped signal ends a wait early.
+wait $step
+code=$?
+
+# torchrun loses its workers' exit codes, so ask the run itself.
+summary=$(cat -- "$folder/summary.json" 2>/dev/null)
+if [[ $summary != "$before" ]] && grep -q '^  "status": "stopped"' <<<"$summary"; then
+  code=0
+  # Under preemption with a grace time, the workers get TERM and this shell doesn't.
+  if [[ -z $cancelled ]] && { [[ $warned ]] || grep -q '^  "stop_reason": "SIGTERM"' <<<"$summary"; }; then
+    if ((${SLURM_RESTART_COUNT:-0} >= max_restarts)); then
+      echo "not requeued: $max_restarts restarts is the limit in slurm/launch.sh" >&2
+      code=1
+    elif [[ $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; then
+      scontrol requeue "$job"
+    fi
+  fi
+elif [[ $warned ]]; then
+  rm -f -- "$folder/STOP"
+fi
+exit $code

@@ -115,14 +115,9 @@ def init_weights(model: nn.Module, cfg: Settings) -> None:
         if roles[name] is Role.VECTOR:
             param.fill_(0.0 if leaf == "bias" else 1.0)
             continue
-        std = cfg.embedding_std if roles[name] is Role.EMBEDDING else INIT_STD
-        if roles[name] is Role.HIDDEN:
-            std /= math.sqrt(cfg.width_ratio)
-        module = model.get_submodule(owner)
-        if isinstance(module, ResidualOutput):
+        std = INIT_STD / math.sqrt(cfg.width_ratio) if roles[name] is Role.HIDDEN else INIT_STD
+        if isinstance(model.get_submodule(owner), ResidualOutput):
             std /= math.sqrt(2 * cfg.n_layers)
-        if cfg.zero_init and isinstance(module, ResidualOutput | Head):
-            std = 0.0
         generator = torch.Generator().manual_seed(derive_seed(cfg.seed, name))
         param.copy_(cut_like(torch.empty(param.shape).normal_(std=std, generator=generator), param))
 

@@ -7,21 +7,25 @@ seq_len: 64
 d_model: 128
 n_layers: 2
 n_heads: 4
+n_kv_heads: 1
 expand: 2
-mlp_class: mlp_relu_sq
 qk_norm: true
-zero_init: true
+rope_theta: 20
 
-steps_budget: 200
+steps_budget: 160
 micro_batch_size: 16
 
 optim: muon
-lr: 0.03
-embedding_lr: 0.05
+lr: 0.04
+muon_momentum: 0.75
+embedding_lr: 0.03
 head_lr: 0.004
 vector_lr: 0.01
+beta1: 0.8
 weight_decay: 0
+grad_clip: 0.3
 scheduler: wsd
-cooldown_steps: 0.6
+warmup_steps: 5
+cooldown_steps: 0.65
 
 torch_compile: false  # Compiling would take longer than the run.

@@ -1,5 +1,7 @@
 """What all commands share: flag parsing, and errors as one line and an exit code."""
 
+import atexit
+import gc
 import os
 import sys
 import time
@@ -54,6 +56,9 @@ def usable_cores() -> int:
 
 
 def run_command(command: Callable[[list[str]], None], argv: list[str]) -> int:
+    # torch's modules are a million lasting objects. Searching them for garbage adds seconds to a start and an exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         command(argv)
     except KeyboardInterrupt:

@@ -51,8 +51,6 @@ class Settings:
     qk_norm: bool = key(False, MODEL, "RMS-normalise each head's queries and keys")
     rope_theta: float = key(500_000.0, MODEL, "base of the rotary positions", low=1)
     tie_embeddings: bool = key(False, MODEL, "use the embedding matrix as the head")
-    zero_init: bool = key(False, MODEL, "start the head and the matrices that write into the residual stream at 0")
-    embedding_std: float = key(0.02, MODEL, "std of the initial embedding")
     mup_base_width: int | None = key(None, MODEL, "use muP, with the d_model at which nothing is scaled", low=1)
     mup_input_mult: float = key(1.0, MODEL, "multiplies the embedding's output")
     mup_output_mult: float = key(1.0, MODEL, "multiplies the logits")

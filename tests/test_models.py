@@ -112,10 +112,3 @@ def test_banded_attention_and_its_gradients_match_sdpa(kv_heads, masked):
     torch.testing.assert_close(ours, expected)
     gradients = [torch.autograd.grad(y.square().sum(), (q, k, v)) for y in (ours, expected)]
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-4)
-
-
-def test_zero_init_and_embedding_std():
-    model = construct_model(tiny(d_model=128, zero_init=True, embedding_std=0.5))
-    zeros = [name.split(".")[-2] for name, param in model.named_parameters() if not param.any()]
-    assert zeros == ["o_proj", "down_proj", "lm_head"]
-    assert model.embed_tokens.weight.std().item() == pytest.approx(0.5, rel=0.05)

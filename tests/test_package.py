@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -31,8 +32,12 @@ def test_imports_run_one_way(name):
                 assert DEPTH.get(module.split(".")[0], len(LAYERS)) >= DEPTH[name], module
 
 
-@pytest.mark.parametrize("arguments", ["--help", "train --help", "prepare a.txt --out tokens --tokenizer bytes"])
+@pytest.mark.parametrize(
+    "arguments",
+    ["--help", "train --help", "prepare a.txt --out=t --tokenizer=bytes", "sweep --config=demo --list", "report ."],
+)
 def test_light_commands_do_not_import_torch(tmp_path, arguments):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "v1" / "runs", tmp_path / "runs")
     (tmp_path / "a.txt").write_text("Some words.")
     result = call("-X", "importtime", ROOT, *arguments.split(), cwd=tmp_path)
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}

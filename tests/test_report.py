@@ -1,0 +1,116 @@
+import csv
+import html.parser
+import re
+import statistics
+
+import numpy as np
+import pytest
+from helpers import shared_file, wait_for
+
+from commands import report
+from experiment.cli import run_command
+from experiment.results import collect
+from experiment.scaling import Points, fit, read_csv, series
+
+
+@pytest.fixture
+def show(capsys):
+    def show(*arguments, code=0):
+        capsys.readouterr()
+        assert run_command(report.main, list(map(str, arguments))) == code
+        return "".join(capsys.readouterr())
+
+    return show
+
+
+def table(folder):
+    with (folder / "report.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_seeds_are_averaged_and_only_whole_groups_are_ranked(lab, show):
+    lab.write_config(lr=[1e-4, 1e-3, 1e-2, 1e30], seed=[0, 1], steps_budget=10, lr_end_pct=0.1)
+    shared = {"validset_path": lab.root / "train"}
+    for index in range(7):
+        lab.run("s", f"--job_idx={index}", code=int(index == 6), stop_at_step=8 if index == 5 else None, **shared)
+    text, rows = show(lab.out), table(lab.out)
+    assert [(row["rank"], row["lr"]) for row in rows] == [("1", "0.001"), ("2", "0.0001"), ("", "0.01"), ("", "1e+30")]
+    assert [row["status"] for row in rows[2:]] == ["1 finished, 1 stopped", "1 diverged"]
+    losses = [lab.summary(f"s/job_idx_{index}")["valid/loss"] for index in (2, 3, 4)]
+    assert losses[2] < min(losses[:2])
+    assert float(rows[0]["valid/loss"]) == pytest.approx(statistics.mean(losses[:2]))
+    assert float(rows[0]["std"]) == pytest.approx(statistics.stdev(losses[:2]))
+    assert "best: lr=0.001" in text and "edge" not in text and "lr_end" not in rows[0]
+    lab.run("s", "--job_idx=5", **shared)
+    (lab.out / "s" / "job_idx_6").rename(lab.out / "s" / "job_idx_6.previous")
+    assert "the best lr is the highest tried" in show(lab.out)
+
+
+def test_names_stay_text(lab, show):
+    name = "=1+1<img src=x onerror=alert(1)>$\\bad$"
+    lab.run(name, steps_budget=3)
+    show(lab.out)
+    assert table(lab.out)[0]["runs"] == f"'{name}"
+    parser, sources, texts = html.parser.HTMLParser(), [], []
+    parser.handle_starttag = lambda tag, attributes: sources.extend(v for k, v in attributes if k in ("src", "href"))
+    parser.handle_data = texts.append
+    parser.feed((lab.out / "report.html").read_text())
+    assert name in texts and sources and all(source.startswith("data:image/") for source in sources)
+
+
+def test_it_works_while_a_job_runs(lab, show, start):
+    wait_for(lambda: len(lab.metrics()) > 3, start(steps_budget=10**6))
+    assert "best" not in show(lab.out)
+    assert table(lab.out)[0]["status"] == "1 running"
+
+
+def test_cooldowns_give_a_law_over_tokens(lab, show):
+    shared = {"validset_path": lab.root / "train", "scheduler": "warmup_constant", "steps_budget": 64}
+    lab.run(save_every_steps=16, **shared)
+    for step in (16, 32, 64):
+        lab.run(**shared | {"scheduler": "linear_cooldown"}, resume=True, resume_step=step, cooldown_ratio=0.2)
+    (points,) = series(collect(lab.out))
+    assert points.sizes == [64 * 20, 64 * 40, 64 * 80]
+    assert points.losses[0] == lab.summary("a/cooldown_from_16_ratio_0.2")["valid/loss"]
+    assert "tokens, at 15,408 parameters" in show(lab.out)
+
+
+def test_the_published_fit(tmp_path, show):
+    lines = shared_file("mu_scaling_losses.csv").read_text().splitlines()
+    (tmp_path / "seven.csv").write_text("\n".join(lines[:8]))
+    _, sizes, losses = zip(*(line.split(",") for line in lines[8:]), strict=True)
+    text = show(tmp_path / "seven.csv", "--predict", ",".join(sizes))
+    assert "a = 2.469, b = -0.423, c = 2.923" in text
+    assert list(map(float, re.findall(r": (\d\.\d+) \(", text))) == pytest.approx(list(map(float, losses)), abs=0.01)
+
+
+def test_the_interval_covers_new_runs_about_as_often_as_it_says():
+    rng, sizes, hits = np.random.default_rng(0), 1e7 * 2.0 ** np.arange(9), 0
+    for _ in range(300):
+        losses = 400 * sizes**-0.34 + 1.7 + rng.normal(0, 0.01, 9)
+        predicted, half = fit(Points("n", list(sizes[:7]), list(losses[:7]))).predict(sizes[8:])
+        hits += abs(predicted[0] - losses[8]) < half[0]
+    assert 0.9 < hits / 300 < 0.99
+
+
+def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
+    (path := tmp_path / "a.csv").write_bytes(
+        b"\xef\xbb\xbfMy runs\r\nLoss; Params ;note\r\n\r\n3.5;1e6;x\r\n;;\r\n3;2e6\r\n"
+    )
+    assert read_csv(path) == Points("params", [1e6, 2e6], [3.5, 3])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("params,tokens,loss\n1,2,3", "one like params"),
+        ("size;loss\n1;3,5", "line 2: loss is '3,5'"),
+        ("size,loss\n1,000,3.5", "line 2: more cells"),
+        ("size,loss\n1,3\n2,2.5", "at least 3"),
+        ("size,loss\n1,1\n2,2\n4,4\n8,8", "no fit"),
+        ("", "needs one column"),
+    ],
+)
+def test_a_table_that_gives_no_fit(tmp_path, show, text, message):
+    (tmp_path / "a.csv").write_text(text)
+    assert message in show(tmp_path / "a.csv", code=2)

@@ -1,0 +1,150 @@
+"""A real SLURM of its own on loopback. It needs root, Debian's packages and KILNLM_TEST_SLURM=1."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, Lab, call
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        "KILNLM_TEST_SLURM" not in os.environ, reason="set KILNLM_TEST_SLURM=1 to start SLURM's daemons"
+    ),
+]
+SMALL = ["--gres=none", "--cpus-per-task=1"]
+STEPS = 1500
+CONF = """ClusterName=test
+SlurmctldHost=localhost(127.0.0.1)
+SlurmctldPort={ports[0]}
+SlurmdPort={ports[1]}
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+AuthInfo=socket={root}/munge.socket,cred_expire=10
+SlurmUser=root
+StateSaveLocation={root}
+SlurmdSpoolDir={root}/spool
+SlurmctldPidFile={root}/ctld.pid
+SlurmdPidFile={root}/d.pid
+MailProg=/bin/true
+MpiDefault=none
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=4
+PartitionName=all Nodes=localhost Default=YES State=UP
+"""
+
+
+def output(*command, **options):
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60, **options).stdout.strip()
+
+
+def until(condition, seconds=400):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, output("squeue")
+        time.sleep(0.2)
+
+
+def queue_is_empty():
+    return not output("squeue", "--noheader")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster():
+    with tempfile.TemporaryDirectory() as root, pytest.MonkeyPatch.context() as patch:
+        with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
+            ports = [server.getsockname()[1] for server in (one, two)]
+        Path(root, "slurm.conf").write_text(CONF.format(root=root, ports=ports))
+        Path(root, "key").touch(0o600)
+        Path(root, "key").write_bytes(os.urandom(128))
+        patch.setenv("SLURM_CONF", f"{root}/slurm.conf")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        paths = {"socket": "munge.socket", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
+        daemons = [subprocess.Popen(["munged", "-F", "--force", *(f"--{k}={root}/{v}" for k, v in paths.items())])]
+        try:
+            until(Path(root, "munge.socket").exists, 30)
+            daemons += [subprocess.Popen(["slurmctld", "-D"]), subprocess.Popen(["slurmd", "-D", "-N", "localhost"])]
+            until(lambda: subprocess.run(["sinfo", "-ho%t"], capture_output=True).stdout.strip() == b"idle", 60)
+            yield
+            output("scancel", "--partition=all")
+            until(queue_is_empty, 60)
+        finally:
+            for daemon in reversed(daemons):
+                daemon.terminate()
+                daemon.wait(60)
+
+
+@pytest.fixture
+def lab(tmp_path):
+    (root := tmp_path / "a b; $(touch oops) 'c' 100%j").mkdir()
+    yield Lab(root)
+    for log in root.rglob("*.log"):
+        print(log.name, log.read_text()[-3000:])
+    assert not list(tmp_path.rglob("oops"))
+
+
+def submit(lab, *options):
+    result = call(ROOT, "sweep", "--config", lab.config, "--slurm", "--", "--parsable", *SMALL, *options, cwd=lab.root)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
+
+
+def test_an_array_with_one_task_requeued_and_one_cancelled(lab):
+    settings = {"exp_name": "s", "steps_budget": STEPS, "dropout": 0.2, "log_every_steps": 10, "over_write": True}
+    lab.write_config(lr=[0.01, 0.02], seed=[0, 1], **settings)
+    array, original = submit(lab), lab.config.read_text()
+    lab.config.write_text("not: the settings")
+    waiting = {1: ["--batch", "--signal=USR1"], 2: []}
+    while waiting:
+        until(lambda: any(lab.metrics(f"s/job_idx_{task}") for task in waiting))
+        task = next(task for task in waiting if lab.metrics(f"s/job_idx_{task}"))
+        output("scancel", *waiting.pop(task), f"{array}_{task}")
+    until(queue_is_empty)
+
+    summaries = [lab.summary(f"s/job_idx_{task}") for task in range(4)]
+    assert [summary["status"] for summary in summaries] == ["finished", "finished", "stopped", "finished"]
+    assert [len(summary["starts"]) for summary in summaries] == [1, 2, 1, 1]
+    assert 0 < summaries[1]["starts"][1]["step"] < STEPS and summaries[0]["job_cluster"] == array
+    assert "JobState=CANCELLED" in output("scontrol", "show", "job", f"{array}_2")
+    assert len(list(lab.out.glob("sweeps/s/*/job_?.log"))) == 4
+
+    lab.config.write_text(original)
+    again = submit(lab, "%1")
+    assert output("squeue", "--noheader", "--array", "--format=%i") == f"{again}_2"
+    lab.launch("straight", lr=0.01, seed=1)
+    lab.assert_identical("s/job_idx_1", "straight")
+    until(queue_is_empty)
+    assert lab.summary("s/job_idx_2")["status"] == "finished"
+
+
+def by_hand(lab, script, name, *options, **changes):
+    env = os.environ | {"KILNLM_DIR": str(ROOT), "KILNLM_PYTHON": sys.executable}
+    command = [
+        "sbatch",
+        "--parsable",
+        f"--output={lab.root.parent / name}.log",
+        *SMALL,
+        *options,
+        ROOT / "slurm" / script,
+    ]
+    return output(*command, *lab.arguments(name, **changes), env=env, cwd=lab.root)
+
+
+def test_preemption_requeues_and_divergence_does_not(lab):
+    preempted = by_hand(lab, "one_node.sbatch", "preempted", steps_budget=STEPS)
+    diverged = by_hand(lab, "multi_node.sbatch", "diverged", "--nodes=1", lr=1e30)
+    until(lambda: lab.metrics("preempted"))
+    output("scancel", "--signal=TERM", f"{preempted}.0")  # What a grace time does: the step alone is warned.
+    until(queue_is_empty)
+    assert (lab.summary("preempted")["status"], len(lab.summary("preempted")["starts"])) == ("finished", 2)
+    assert (lab.summary("diverged")["status"], len(lab.summary("diverged")["starts"])) == ("diverged", 1)
+    assert "JobState=FAILED" in output("scontrol", "show", "job", diverged)

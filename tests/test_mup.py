@@ -10,18 +10,24 @@ from torch_utils import World
 ROWS = torch.tensor(random_ids(3 * 8 * 17)).view(3, 8, 17)
 
 
+def activations(model):
+    outputs = []
+    for block in model.layers:
+        block.register_forward_hook(lambda _, __, output: outputs.append(output))
+    logits = model.logits(ROWS[0, :, :-1])
+    return [*outputs, logits]
+
+
 def coordinates(width, **changes):
-    """The mean size of each block's output and of the logits, after three updates."""
+    """How far three updates move each block's output and the logits. Under muP the initial logits shrink with width."""
     shape = {"d_model": width, "n_heads": width // 16, "n_layers": 2, "expand": "4", "micro_batch_size": 8}
-    cfg = tiny(**shape, scheduler=None, weight_decay=0, **changes)
-    engine, sizes = TorchEngine(construct_model(cfg), cfg, World(torch.device("cpu"))), []
+    cfg = tiny(**shape, scheduler=None, lr=0.002, weight_decay=0, **changes)
+    engine = TorchEngine(construct_model(cfg), cfg, World(torch.device("cpu")))
     for step, rows in enumerate(ROWS):
         engine.step(Batch(rows[:, :-1], rows[:, 1:]))
         engine.update(step)
-    for block in engine.model.layers:
-        block.register_forward_hook(lambda _, __, output: sizes.append(output.abs().mean().item()))
-    logits = engine.model.logits(ROWS[0, :, :-1])
-    return [*sizes, logits.abs().mean().item()]
+    pairs = zip(activations(engine.model), activations(construct_model(cfg)), strict=True)
+    return [(after - before).abs().mean().item() for after, before in pairs]
 
 
 @pytest.mark.parametrize("optim", ["adamw", "muon", "signSGD"])

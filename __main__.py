@@ -8,6 +8,9 @@ from pathlib import Path
 COMMANDS = {
     "train": ("train", "train a model, or go on with a run"),
     "prepare": ("commands.prepare", "turn text into token shards"),
+    "eval": ("commands.eval", "score a model on validation tokens"),
+    "generate": ("commands.generate", "continue a prompt, or answer a file of them"),
+    "export": ("commands.export", "write a model for Hugging Face transformers"),
     "sweep": ("commands.sweep", "list a sweep's jobs, or run the unfinished ones here or on SLURM"),
     "report": ("commands.report", "compare the runs in a folder, and fit a scaling law"),
 }

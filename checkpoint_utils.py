@@ -11,7 +11,7 @@ from pathlib import Path
 
 import safetensors
 import safetensors.torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from engine import TorchEngine
 from experiment import files
@@ -22,6 +22,7 @@ from experiment.resume import Start
 from experiment.run_folder import METRICS, run_path, runs_below
 from experiment.settings import Settings
 from optim.schedules import learning_rate
+from optim.state import own_tensors, under
 
 TENSORS = "state.safetensors"
 
@@ -29,15 +30,23 @@ TENSORS = "state.safetensors"
 def maybe_load_checkpoint(start: Start, engine: TorchEngine) -> Progress:
     """Load what plan_start chose and verified, if anything."""
     if start.checkpoint:
-        state: dict[str, Tensor] = {}
-        for name in start.checkpoint.files:
-            state |= safetensors.torch.load_file(start.checkpoint.path / name)  # Mapped: a rank reads only its part.
-        saved = {key: tensor.shape for key, tensor in state.items() if key.startswith("model.")}
-        built = {f"model.{name}": tensor.shape for name, tensor in engine.model.state_dict().items()}
-        if differing := sorted(key for key in saved | built if saved.get(key) != built.get(key)):
-            raise UserError(f"{start.checkpoint.path} was saved from another model: {differing[0]} doesn't match")
+        state = read_tensors(start.checkpoint)
+        check_shapes(state, engine.model, str(start.checkpoint.path))
         engine.load_state_dict(state)
     return start.progress
+
+
+def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """They are mapped, so a rank reads only its part."""
+    parts = (safetensors.torch.load_file(checkpoint.path / name) for name in checkpoint.files)
+    return {key: tensor for part in parts for key, tensor in part.items()}
+
+
+def check_shapes(state: dict[str, Tensor], model: nn.Module, origin: str) -> None:
+    saved = {name: tensor.shape for name, tensor in under(state, "model.").items()}
+    built = {name: tensor.shape for name, tensor in own_tensors(model).items()}
+    if differing := sorted(name for name in saved | built if saved.get(name) != built.get(name)):
+        raise UserError(f"{origin} was saved from another model: {differing[0]} doesn't match")
 
 
 def save_checkpoint(state: dict[str, Tensor], checkpoint: Checkpoint) -> None:

@@ -16,7 +16,7 @@ from experiment.record import UpdateStats
 from experiment.resolve import Resolved
 from layers.loss import IGNORE
 from layers.roles import Role, parameter_roles
-from models import Transformer, init_weights
+from models import LanguageModel, Transformer, init_weights
 from optim.optimizers import construct_optimizers, evaluation_weights
 from optim.schedules import learning_rate
 from optim.sharding import local, shard, whole
@@ -25,7 +25,7 @@ from torch_utils import World, all_sum, can_compile
 
 
 class TorchEngine:
-    def __init__(self, model: Transformer, cfg: Resolved, world: World) -> None:
+    def __init__(self, model: LanguageModel, cfg: Resolved, world: World) -> None:
         """A model on the meta device gets its memory and its weights here, after any sharding."""
         self.cfg, self.world, self.model = cfg, world, model
         self.compiled = cfg.torch_compile and can_compile(world.device)
@@ -49,7 +49,7 @@ class TorchEngine:
 
     def step(self, batch: Batch, last: bool = True) -> None:
         """Add one micro-batch's gradients. They cross between copies of the model only with the update's last."""
-        if self.cfg.dropout:
+        if self.cfg.dropout or not isinstance(self.model, Transformer):
             torch.manual_seed(batch.seed)
         self.replica.train()
         if self.sharded:  # Within a copy they are scattered each time, or every rank would hold them whole.
@@ -121,14 +121,15 @@ class TorchEngine:
             "dtype": str(world.dtype).removeprefix("torch."),
             "compiled": self.compiled,
         }
-        roles = parameter_roles(self.model)
+        roles, flops = parameter_roles(self.model), self.model.flops_per_token()
         return RunFacts(
             hardware,
             n_params=sum(param.numel() for param in self.params.values()),
+            n_trainable_params=sum(param.numel() for param in self.params.values() if param.requires_grad),
             n_body_params=sum(
                 p.numel() for name, p in self.params.items() if roles[name] in (Role.HIDDEN, Role.VECTOR)
             ),
-            peak_tokens_per_s=world.peak_flops and world.peak_flops / self.model.flops_per_token(),
+            peak_tokens_per_s=world.peak_flops / flops if world.peak_flops and flops else None,
         )
 
     def parameter_table(self) -> str:

@@ -6,6 +6,8 @@ Shapes: B rows, T tokens in a row, D d_model, H heads, K head size, V vocabulary
 import functools
 import math
 from collections.abc import Callable
+from itertools import zip_longest
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,10 +16,12 @@ from torch.utils.checkpoint import checkpoint
 
 from experiment.resolve import Resolved
 from experiment.settings import Settings
-from layers.attention import NORM_EPS, Attention, Mask, Rotation, document_mask, rotation
+from layers.attention import NORM_EPS, Attention, KVCache, Mask, Rotation, document_mask, rotation
+from layers.hf_config import read_config
+from layers.huggingface import CausalLM
 from layers.loss import head_loss
 from layers.mlp import MLPS, mlp_width
-from layers.roles import Head, ResidualOutput, Role, parameter_roles
+from layers.roles import ResidualOutput, Role, parameter_roles
 from optim.sharding import cut_like
 from torch_utils import derive_seed
 
@@ -41,8 +45,8 @@ class Block(nn.Module):
         self.mlp = MLPS[cfg.mlp_class](cfg.d_model, mlp_width(cfg))
         self.dropout = nn.Dropout(cfg.dropout)
 
-    def forward(self, x: Tensor, rope: Rotation, mask: Mask) -> Tensor:
-        x = x + self.dropout(self.attn(self.attn_norm(x), rope, mask))
+    def forward(self, x: Tensor, rope: Rotation, mask: Mask, cache: KVCache | None = None) -> Tensor:
+        x = x + self.dropout(self.attn(self.attn_norm(x), rope, mask, cache))
         return x + self.dropout(self.mlp(self.mlp_norm(x)))
 
 
@@ -55,7 +59,7 @@ class Transformer(nn.Module):
         self.layers = nn.ModuleList(Block(cfg) for _ in range(cfg.n_layers))
         self.norm = norm(cfg)
         # A tied model has no second parameter, so nothing that moves or loads it can untie it.
-        self.lm_head = None if cfg.tie_embeddings else Head(cfg.d_model, cfg.vocab_size, bias=False)
+        self.lm_head = None if cfg.tie_embeddings else nn.Linear(cfg.d_model, cfg.vocab_size, bias=False)
         self.compiled = False
         self.document_mask: Callable[[Tensor], Mask] = functools.partial(document_mask, block_sparse=False)
 
@@ -66,15 +70,22 @@ class Transformer(nn.Module):
     def logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
         return F.linear(self.hidden_states(inputs, positions), self.head_weight)
 
-    def hidden_states(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
+    def next_logits(self, ids: Tensor, cache: list[KVCache] | None = None) -> tuple[Tensor, list[KVCache]]:
+        """With a cache, of all ids but the last, only that one is run."""
+        cache = cache or [KVCache(self.cfg.seq_len) for _ in self.layers]
+        return F.linear(self.hidden_states(ids[:, cache[0].length :], cache=cache)[:, -1], self.head_weight), cache
+
+    def hidden_states(
+        self, inputs: Tensor, positions: Tensor | None = None, cache: list[KVCache] | None = None
+    ) -> Tensor:
         mask = None if positions is None else self.document_mask(positions)
         if positions is None:
-            positions = torch.arange(inputs.size(1), device=inputs.device)[None]
+            positions = torch.arange(inputs.size(1), device=inputs.device)[None] + (cache[0].length if cache else 0)
         rope = rotation(positions, self.head_dim, self.cfg.rope_theta)
         x = self.dropout(scaled(self.embed_tokens(inputs), self.cfg.mup_input_mult))
         recompute = self.cfg.activation_checkpointing and self.training
-        for block in self.layers:
-            x = checkpoint(block, x, rope, mask, use_reentrant=False) if recompute else block(x, rope, mask)
+        for block, past in zip_longest(self.layers, cache or ()):
+            x = checkpoint(block, x, rope, mask, use_reentrant=False) if recompute else block(x, rope, mask, past)
         return scaled(self.norm(x), self.cfg.mup_output_mult / self.cfg.width_ratio)
 
     @property
@@ -97,8 +108,13 @@ class Transformer(nn.Module):
         return 6 * (matrices + self.head_weight.numel()) + attention
 
 
-def construct_model(cfg: Resolved, meta: bool = False) -> Transformer:
-    """With `meta` it has no memory yet, so that the engine can shard it first."""
+LanguageModel = Transformer | CausalLM
+
+
+def construct_model(cfg: Resolved, meta: bool = False, hf_config: dict[str, Any] | None = None) -> LanguageModel:
+    """With `meta`, kilnlm's own model has no memory yet, so that the engine can shard it first."""
+    if hf_config or cfg.model != "transformer":
+        return CausalLM(hf_config or read_config(cfg.model, cfg) | {"vocab_size": cfg.vocab_size}, cfg)
     with torch.device("meta"):
         model = Transformer(cfg)
     if not meta:
@@ -120,17 +136,3 @@ def init_weights(model: nn.Module, cfg: Settings) -> None:
             std /= math.sqrt(2 * cfg.n_layers)
         generator = torch.Generator().manual_seed(derive_seed(cfg.seed, name))
         param.copy_(cut_like(torch.empty(param.shape).normal_(std=std, generator=generator), param))
-
-
-@torch.no_grad()
-def sample(model: Transformer, prompt: list[int], n_tokens: int, n_ids: int, temperature: float = 0.7) -> list[int]:
-    """Continue the prompt with ids below n_ids. There is no cache: this is for a short look at a run."""
-    generator = torch.Generator().manual_seed(derive_seed(model.cfg.seed, "sample"))
-    ids = list(prompt)
-    model.eval()
-    for _ in range(n_tokens):
-        context = torch.tensor([ids[-model.cfg.seq_len :]], device=model.head_weight.device)
-        with torch.compiler.set_stance("force_eager"):  # Each length would be compiled anew.
-            logits = F.linear(model.hidden_states(context)[0, -1], model.head_weight[:n_ids]).cpu()
-        ids.append(int(torch.multinomial((logits / temperature).softmax(-1), 1, generator=generator)))
-    return ids[len(prompt) :]

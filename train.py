@@ -4,6 +4,8 @@ import contextlib
 import sys
 import time
 
+import torch
+
 from checkpoint_utils import Checkpointer, maybe_load_checkpoint
 from corpus.datasets import Datasets, open_datasets
 from corpus.tokenizers import load_tokenizer
@@ -17,8 +19,10 @@ from experiment.resume import name_branch, plan_start
 from experiment.run_folder import PLOT, STOP, TRACE, RunFolder, run_path
 from experiment.run_log import RunLog
 from experiment.settings import Settings
-from models import construct_model, sample
+from models import construct_model
 from torch_utils import StopFlag, World, destroy_ddp, explain_failures, from_rank_zero, profiler, pytorch_setup
+from transfer.decoding import Sampling, generate
+from transfer.init_from import load_initial_weights, with_architecture
 
 
 def train(given: Settings, job: Job | None = None) -> None:
@@ -31,13 +35,17 @@ def train(given: Settings, job: Job | None = None) -> None:
 
 def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: Job) -> None:
     datasets = open_datasets(given)
-    start = from_rank_zero(lambda: plan_start(given, datasets.facts, world.size, folder, job), world)
+    start = from_rank_zero(
+        lambda: plan_start(given, with_architecture(given, datasets), world.size, folder, job), world
+    )
     cfg = start.record.settings
     if start.finished:
         notice(f"{folder.path} is already finished, at step {cfg.steps_budget}; over_write=true would start afresh")
         return
     train_data, valid_data = get_dataloaders(start.record, datasets, world)
-    engine = TorchEngine(construct_model(cfg, meta=True), cfg, world)
+    engine = TorchEngine(construct_model(cfg, meta=True, hf_config=start.record.data.hf_config), cfg, world)
+    if not start.checkpoint:
+        load_initial_weights(engine)
     progress = maybe_load_checkpoint(start, engine)
     print_overview(start, engine.facts(), datasets.describe(start.record, progress))
     if cfg.print_parameters:
@@ -84,7 +92,9 @@ def print_sample(engine: TorchEngine, datasets: Datasets) -> None:
         notice(f"warning: no sample: {error}")
         return
     prompt = datasets.train[0].read(0, 1).tolist()
-    ids = sample(engine.model, prompt, cfg.sample_tokens, vocabulary.size)
+    how = Sampling(cfg.sample_tokens, vocabulary.size, temperature=0.7, seed=cfg.seed)
+    with torch.compiler.set_stance("force_eager"):  # Each length would be compiled anew.
+        ids = [id for _, id in generate(engine.model, {0: prompt}, how)]
     print(f"\nA sample from the model:\n\n{tokenizer.to_text(prompt + ids)}\n")
 
 

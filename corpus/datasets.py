@@ -13,6 +13,7 @@ from corpus.stream import TokenStream
 from corpus.tokenizers import Vocabulary, load_vocabulary
 from experiment.messages import UserError, notice
 from experiment.record import DataFacts, Progress, Record
+from experiment.resolve import Resolved
 from experiment.settings import Settings
 
 
@@ -76,6 +77,18 @@ def open_datasets(cfg: Settings) -> Datasets:
     n_rows = sum(source.n_rows(cfg.seq_len) for source in train)
     facts = DataFacts(weights, n_rows, vocab_size, dataclasses.asdict(vocabulary) if vocabulary else None)
     return Datasets(train, valid, vocabulary, separator_id, facts)
+
+
+def open_validation(cfg: Resolved, assumed: Vocabulary | None) -> Datasets:
+    """Validation tokens alone. Files that don't name their tokenizer are taken to have the separator of `assumed`."""
+    assert cfg.validset_path
+    valid = _open("validset_path", cfg.validset_path, cfg)
+    vocabulary = _shared_vocabulary([valid], cfg)
+    known = vocabulary or assumed
+    separator_id = known.eot_id if known and cfg.separator_id is None else cfg.separator_id
+    if not (vocabulary and assumed) or vocabulary.identity == assumed.identity:  # Else the caller has more to say.
+        _check(valid, cfg, cfg.vocab_size, separator_id, for_training=False)
+    return Datasets([], valid, vocabulary, separator_id, DataFacts({}, 0, cfg.vocab_size, None))
 
 
 def _open(key: str, name: str, cfg: Settings) -> TokenStream:

@@ -87,7 +87,7 @@ def _parse(block: Block, field: str) -> Iterator[Piece | BadRecord]:
         unit, records = "row", enumerate(block.values, block.first_row)
     for number, record in records:
         try:
-            text = _checked(_json_field(record, field) if unit == "line" else record, field)
+            text = checked_text(_json_field(record, field) if unit == "line" else record, field)
         except ValueError as error:
             yield BadRecord(f"{block.source}, {unit} {number}: {error}")
         else:
@@ -96,9 +96,15 @@ def _parse(block: Block, field: str) -> Iterator[Piece | BadRecord]:
 
 
 def _json_field(line: str, field: str) -> Any:
-    line = _checked(line, field).removeprefix("\ufeff").strip()  # Files joined with cat keep their BOMs.
+    line = checked_text(line, field).removeprefix("\ufeff").strip()  # Files joined with cat keep their BOMs.
     if not line:
         return ""
+    if field not in (record := json_object(line)):
+        raise ValueError(missing_field(field, record))
+    return record[field]
+
+
+def json_object(line: str) -> dict[str, Any]:
     try:
         record = json.loads(line)
     except (json.JSONDecodeError, RecursionError) as error:
@@ -106,12 +112,10 @@ def _json_field(line: str, field: str) -> Any:
         raise ValueError(f"not valid JSON ({reason}); each line must be one whole object") from None
     if not isinstance(record, dict):
         raise ValueError("not a JSON object; each line must be one whole object")
-    if field not in record:
-        raise ValueError(missing_field(field, record))
-    return record[field]
+    return record
 
 
-def _checked(value: Any, field: str) -> str:
+def checked_text(value: Any, field: str) -> str:
     text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
     if not isinstance(text, str):
         raise ValueError(

@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 import threading
+import unicodedata
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -18,8 +19,10 @@ from tiktoken_ext.openai_public import r50k_pat_str
 
 from experiment.messages import UserError, did_you_mean, first_line, import_extra
 
-GPT2_FILES = "https://huggingface.co/openai-community/gpt2/resolve/main"
-GPT2_DIGEST = "9f8411c44d54eb39"  # Hugging Face's gpt2 gives tiktoken's ids, so the two may be mixed.
+GPT2_NAME = "openai-community/gpt2"
+GPT2_FILES = f"https://huggingface.co/{GPT2_NAME}/resolve/main"
+# Hugging Face's gpt2 and an exported `bytes` give the ids of the built-in ones, so they may be mixed.
+KNOWN_DIGESTS = {"9f8411c44d54eb39": "gpt2", "a1d7c30a2508f9f8": "bytes"}
 DOWNLOAD_SECONDS = 120
 
 
@@ -49,8 +52,11 @@ class Tokenizer:
     def to_text(self, ids: Sequence[int]) -> str:
         """For a terminal: documents become paragraphs, and control characters are dropped."""
         runs = itertools.groupby(ids, lambda id: id == self.vocabulary.eot_id)
-        text = "\n\n".join(self.to_bytes(list(run)).decode(errors="replace") for eot, run in runs if not eot)
-        return "".join(char for char in text if char.isprintable() or char in "\n\t")
+        return printable("\n\n".join(self.to_bytes(list(run)).decode(errors="replace") for eot, run in runs if not eot))
+
+
+def printable(text: str) -> str:
+    return "".join(char for char in text if char in "\n\t" or unicodedata.category(char) not in ("Cc", "Cs"))
 
 
 BUILT_IN = {"bytes": Vocabulary("bytes", 257, 256), "gpt2": Vocabulary("gpt2", 50257, 50256)}
@@ -92,7 +98,7 @@ def _hugging_face(name: str) -> Tokenizer:
         return encoded
 
     digest = hashlib.sha256(json.dumps([sorted(ids.items()), eot]).encode()).hexdigest()[:16]
-    vocabulary = Vocabulary(source, max(ids.values()) + 1, ids[eot], "gpt2" if digest == GPT2_DIGEST else digest)
+    vocabulary = Vocabulary(source, max(ids.values()) + 1, ids[eot], KNOWN_DIGESTS.get(digest, digest))
     return Tokenizer(vocabulary, encode, lambda ids: tokenizer.decode(ids, clean_up_tokenization_spaces=False).encode())
 
 

@@ -51,6 +51,13 @@ def parse_train_command(argv: list[str]) -> tuple[Settings, Job]:
     return job_planner(sweep)(values.job_idx), Job(values.job_cluster, sweep.swept(values.job_idx))
 
 
+def parse_model_command(values: flags.FlagValues, argv: list[str], usage: str) -> tuple[str, list[str]]:
+    """MODEL, and the key=value arguments after it."""
+    if not (arguments := parse_flags(values, argv, usage)):
+        raise UserError("name a MODEL: a run folder, a checkpoint, or a Hugging Face name or folder (see --help)")
+    return arguments[0], arguments[1:]
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -71,6 +71,8 @@ class Sweep:
         values = {
             name: items[0] if len(items) == 1 and name != VARIANTS else items for name, items in self.values.items()
         }
+        if len(patterns := self.values.get("reinit", [])) > 1:
+            values["reinit"] = [[value] if value else [] for value in patterns]
         return "".join(f"{name}: {json.dumps(value, ensure_ascii=False)}\n" for name, value in values.items())
 
 
@@ -87,6 +89,13 @@ def read_sweep(config: str, overrides: list[str]) -> Sweep:
             raise UserError(f"{twice[0]} is swept, but a variant sets it too: put its list inside the variants")
     values.setdefault("exp_name", [path.stem])
     return Sweep(config, values)
+
+
+def read_overrides(overrides: list[str], allowed: tuple[str, ...]) -> dict[str, Any]:
+    values = _read_entries([_override_entry(text) for text in overrides])
+    if refused := [name for name in values if name not in allowed or len(values[name]) > 1]:
+        raise UserError(f"{refused[0]} can't be set so here. This command takes one value each of {', '.join(allowed)}")
+    return {name: items[0] for name, items in values.items()}
 
 
 def _replaced_by(changes: dict[str, Any]) -> set[str]:
@@ -164,6 +173,8 @@ def _read_entries(entries: list[Entry]) -> dict[str, list[Any]]:
         if name not in known:
             raise UserError(f"{where}: unknown key {written}; {did_you_mean(name, known)}")
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+        if name == "reinit" and not (items and all(isinstance(item, yaml.SequenceNode) for item in items)):
+            items = [node]  # A flat list is one value; a list of lists is an axis.
         if not items:
             raise UserError(f"{where}: {name} is an empty list, which would make a sweep of no jobs")
         values[name] = (
@@ -189,6 +200,8 @@ def _read_variants(nodes: list[yaml.Node], where: str) -> list[dict[str, Any]]:
 def _read_value(name: str, node: yaml.Node, where: str) -> Any:
     if name == "trainset_path" and isinstance(node, yaml.MappingNode):
         return _read_mixture(node, where)
+    if name == "reinit" and isinstance(node, yaml.SequenceNode):
+        return ",".join(_read_value("exp_name", item, where) for item in node.value) or None
     if not isinstance(node, yaml.ScalarNode):
         raise UserError(f"{where}: {name} takes one value, or a flat list of values to sweep")
     if node.style is None and node.value.strip().lower() in NULLS:

@@ -83,7 +83,9 @@ def job_status(cfg: Settings, job: Job, open_data: Callable[[Settings], DataFact
         return "running" if files.is_locked(path) else "pending", 0
     check_same_job(summary, job, path)
     old = Record.from_json(summary)
-    data = old.data if cfg.trainset_path == old.settings.trainset_path else open_data(cfg)
+    data = old.data
+    if cfg.trainset_path != old.settings.trainset_path:
+        data = dataclasses.replace(data, weights=open_data(cfg).weights)
     extended = compare(old, cfg, data, summary["hardware"]["processes"], path)[2] is not None
     status = current_status(path, summary)
     return "stopped" if extended and status == "finished" else status, summary["step"]

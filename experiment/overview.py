@@ -13,6 +13,7 @@ from experiment.settings import spell
 class RunFacts:
     hardware: dict[str, Any]
     n_params: int
+    n_trainable_params: int
     n_body_params: int
     peak_tokens_per_s: float | None  # at an MFU of 1
 
@@ -24,7 +25,10 @@ def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, st
         ("run", str(run_path(cfg))),
         ("device", f"{hardware['processes']} x {hardware['device']}" + ", sharded" * (hardware["parallel"] == "fsdp")),
         ("precision", f"{hardware['dtype']}, {'compiled' if hardware['compiled'] else 'eager'}"),
-        ("parameters", f"{facts.n_params:,} ({facts.n_body_params:,} without embeddings)"),
+        (
+            "parameters",
+            f"{facts.n_params:,} ({facts.n_body_params:,} without embeddings), {facts.n_trainable_params:,} trainable",
+        ),
         ("budget", f"{cfg.steps_budget:,} steps, {tokens:,} tokens an update ({cfg.batch_size} rows of {cfg.seq_len})"),
         *data_lines,
     ]

@@ -35,10 +35,13 @@ class UpdateStats:
 
 @dataclass(frozen=True)
 class DataFacts:
+    """What was found in the files that the settings name."""
+
     weights: dict[str, float]  # of the training sources, by fingerprint
     n_rows: int
     vocab_size: int
     tokenizer: dict[str, Any] | None
+    hf_config: dict[str, Any] | None = None  # None for kilnlm's own transformer
 
     @property
     def fingerprint(self) -> str:

@@ -18,6 +18,7 @@ from experiment.run_folder import RunFolder, read_summary, run_path
 from experiment.settings import EXECUTION, MODEL, TRAINING, Settings, keys_of_kind, spell
 
 EXTENDABLE = (None, "warmup_constant", "inverse_sqrt", "wsd")
+CONFIG = "the model's "
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ def _branch(given: Settings, data: DataFacts, world_size: int) -> Start:
         if cfg.lr_end > cfg.lr_start:
             raise UserError(f"lr_end ({cfg.lr_end}) is above the parent's rate at step {step} ({cfg.lr_start})")
     changes = _changes(old, cfg, data)
-    if refused := [name for name in changes if name in fixed]:
+    if refused := [name for name in changes if name in fixed or name.startswith(CONFIG)]:
         raise UserError(f"a branch of {path} can't change {_describe(changes, refused)}")
     if cfg.steps_budget <= step:
         raise UserError(f"the branch starts at step {step}, so its budget of {cfg.steps_budget} steps is already spent")
@@ -182,6 +183,8 @@ def _changes(old: Record, cfg: Resolved, data: DataFacts) -> dict[str, list[Any]
     pairs["the fingerprint of trainset_path"] = [old.data.fingerprint, data.fingerprint]
     if old.data.tokenizer and data.tokenizer:
         pairs["the data's tokenizer"] = [t["digest"] or t["name"] for t in (old.data.tokenizer, data.tokenizer)]
+    before, now = old.data.hf_config or {}, data.hf_config or {}
+    pairs |= {f"{CONFIG}{key}": [before[key], now[key]] for key in before if key in now and not key.startswith("_")}
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 

@@ -59,6 +59,7 @@ class RunLog:
         self._write_summary(
             "running",
             n_params=self.facts.n_params,
+            n_trainable_params=self.facts.n_trainable_params,
             **setting,
             versions={"python": platform.python_version(), "torch": metadata.version("torch")},
             job_cluster=self.job.cluster,

@@ -40,7 +40,11 @@ class Settings:
     intra_doc_masking: bool = key(False, TRAINING, "keep attention within a document, and restart positions")
     separator_id: int | None = key(None, TRAINING, "the id that ends a document; null takes the tokenizer's")
 
-    model: Literal["transformer"] = key("transformer", MODEL, "the architecture")
+    model: str = key("transformer", MODEL, "or pythia-160m and its kin, or a Hugging Face name, folder or config.json")
+    init_from: str | None = key(None, MODEL, "take the first weights from a run, a checkpoint or a pretrained model")
+    reinit: str | None = key(None, MODEL, "patterns of parameter names, such as *.gate_proj.weight, to draw again")
+    trust_remote_code: bool = key(False, EXECUTION, "let a Hugging Face model run the code that comes with it")
+    import_packages: str | None = key(None, EXECUTION, "modules that register more architectures, with commas between")
     d_model: int = key(768, MODEL, "width of the residual stream", low=1)
     n_layers: int = key(12, MODEL, "transformer blocks", low=1)
     n_heads: int = key(12, MODEL, "query heads", low=1)
@@ -146,6 +150,12 @@ ALTERNATIVES = (
     ("lr_end", "lr_end_pct"),
 )
 
+# What shapes kilnlm's own model.
+TRANSFORMER_KEYS = (
+    *("d_model", "n_layers", "n_heads", "n_kv_heads", "expand", "mlp_class", "rms_norm", "qk_norm", "rope_theta"),
+    *("tie_embeddings", "mup_base_width", "mup_input_mult", "mup_output_mult"),
+)
+
 PLAINLM_ONLY = {
     "resume_micro_step": "checkpoints lie between updates, and resume_step names them",
     "save_scheduler": "a schedule has no state",
@@ -178,8 +188,12 @@ def check(cfg: Settings) -> None:
         if broken:
             raise UserError(message)
     for name, reason in _idle_keys(cfg):
-        if getattr(cfg, name) not in (None, 0, getattr(Settings, name)):
-            notice(f"note: {name} has no effect {reason}")
+        note_idle(cfg, (name,), reason)
+
+
+def note_idle(cfg: Settings, names: tuple[str, ...], reason: str) -> None:
+    if given := [name for name in names if getattr(cfg, name) not in (None, 0, getattr(Settings, name))]:
+        notice(f"note: {', '.join(given)} {'have' if given[1:] else 'has'} no effect {reason}")
 
 
 def _rules(cfg: Settings) -> list[tuple[object, str]]:
@@ -231,6 +245,8 @@ def _rules(cfg: Settings) -> list[tuple[object, str]]:
             cfg.mup_base_width and cfg.optim in ("sgd", "adafactor"),
             f"kilnlm has no muP rule for optim={cfg.optim}: choose another optimizer, or mup_base_width=null",
         ),
+        (cfg.reinit and not cfg.init_from, "reinit draws weights of init_from again, so it needs init_from"),
+        (not cfg.mup_input_mult * cfg.mup_output_mult, "mup_input_mult and mup_output_mult must be above 0"),
         (cfg.optim == "sfo_adamw" and cfg.beta1 == 0, "optim=sfo_adamw needs a beta1 above 0"),
         (
             cfg.optim == "adafactor" and cfg.parallel == "fsdp",

@@ -59,6 +59,20 @@ def banded_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Te
     return torch.cat(bands, dim=2)
 
 
+class KVCache:
+    """One layer's keys and values so far, for generation."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.length = capacity, 0
+
+    def extend(self, k: Tensor, v: Tensor) -> Tensor:
+        if not self.length:
+            self.store = k.new_empty(2, *k.shape[:2], self.capacity, k.size(3))  # [2, B, H, T, K]
+        self.store[..., self.length : self.length + k.size(2), :] = torch.stack((k, v))
+        self.length += k.size(2)
+        return self.store[..., : self.length, :]
+
+
 class Attention(nn.Module):
     def __init__(self, cfg: Settings) -> None:
         super().__init__()
@@ -72,12 +86,15 @@ class Attention(nn.Module):
         self.q_norm = nn.RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
         self.k_norm = nn.RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rope: Rotation, mask: Mask) -> Tensor:
+    def forward(self, x: Tensor, rope: Rotation, mask: Mask, cache: KVCache | None = None) -> Tensor:
         q, k, v = (proj(x).unflatten(-1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
         q = rotate(self.q_norm(q.float()), rope).type_as(v)
         k = rotate(self.k_norm(k.float()), rope).type_as(v)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))  # [B, T, H, K] -> [B, H, T, K]
-        if isinstance(mask, BlockMask):
+        if cache:  # Either a whole prompt, or one token that sees all before it.
+            k, v = cache.extend(k, v)
+            y = F.scaled_dot_product_attention(q, k, v, is_causal=q.size(2) > 1, enable_gqa=self.grouped)
+        elif isinstance(mask, BlockMask):
             y = flex_attention(q, k, v, block_mask=mask, enable_gqa=self.grouped)
         elif q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) <= MAX_BANDED_LENGTH:
             y = banded_attention(q, k, v, mask)

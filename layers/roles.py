@@ -12,10 +12,6 @@ class Role(Enum):
     VECTOR = "vector"
 
 
-class Head(nn.Linear):
-    """The projection onto the vocabulary."""
-
-
 class ResidualOutput(nn.Linear):
     """A hidden matrix that writes into the residual stream, and so starts smaller."""
 
@@ -29,5 +25,5 @@ def parameter_roles(model: nn.Module) -> dict[str, Role]:
         elif isinstance(owner, nn.Embedding):
             roles[name] = Role.EMBEDDING
         else:
-            roles[name] = Role.HEAD if isinstance(owner, Head) else Role.HIDDEN
+            roles[name] = Role.HEAD if param is getattr(model, "head_weight", None) else Role.HIDDEN
     return roles

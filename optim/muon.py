@@ -31,7 +31,7 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 class Muon(torch.optim.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], momentum: float) -> None:
-        super().__init__(groups, {"momentum": momentum})
+        super().__init__(groups, {"momentum": momentum, "transposed": False})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -52,7 +52,7 @@ class Muon(torch.optim.Optimizer):
                 self.state[param]["momentum_buffer"] = torch.zeros_like(param)
             buffer = self.state[param]["momentum_buffer"].lerp_(param.grad, 1 - group["momentum"])
             directions.append(whole(param.grad.lerp(buffer, group["momentum"])))
-        rows, columns = params[0].shape
+        rows, columns = params[0].shape[:: -1 if group["transposed"] else 1]
         for param, update in zip(params, orthogonalize(torch.stack(directions)), strict=True):
             param.mul_(1 - group["lr"] * group["weight_decay"])
             param.sub_(cut_like(update, param), alpha=group["lr"] * max(1, rows / columns) ** 0.5)

@@ -64,19 +64,29 @@ OPTIMIZERS: dict[str, Callable[[Groups, Settings], Optimizer]] = {
 
 def construct_optimizers(model: nn.Module, cfg: Settings) -> list[Optimizer]:
     """One group for each role. A group trains at its `lr_scale` times the schedule's rate."""
-    roles = parameter_roles(model)
     own_rates = {Role.EMBEDDING: cfg.embedding_lr, Role.HEAD: cfg.head_lr, Role.VECTOR: cfg.vector_lr}
     groups: dict[str, Groups] = {}
-    for role in Role:
-        if params := [param for name, param in model.named_parameters() if roles[name] is role]:
-            name = "adamw" if cfg.optim == "muon" and role is not Role.HIDDEN else cfg.optim
-            scale = 1.0 if (rate := own_rates.get(role)) is None else rate / cfg.lr
-            decay = 0.0 if role is Role.VECTOR else cfg.weight_decay
-            # muP. Muon needs no factor: its step has the same spectral norm at every width.
-            if role is Role.HIDDEN and name != "muon":
-                scale, decay = scale / cfg.width_ratio, decay * cfg.width_ratio
-            groups.setdefault(name, []).append({"params": params, "lr_scale": scale, "weight_decay": decay})
+    for (role, name, transposed), params in _sort_parameters(model, cfg).items():
+        rate = own_rates.get(role, cfg.vector_lr if name != cfg.optim else None)
+        scale = 1.0 if rate is None else rate / cfg.lr
+        decay = 0.0 if role is Role.VECTOR else cfg.weight_decay
+        # muP. Muon needs no factor: its step has the same spectral norm at every width.
+        if role is Role.HIDDEN and name != "muon":
+            scale, decay = scale / cfg.width_ratio, decay * cfg.width_ratio
+        group = {"params": params, "lr_scale": scale, "weight_decay": decay, "transposed": transposed}
+        groups.setdefault(name, []).append(group)
     return [OPTIMIZERS[name](groups[name], cfg) for name in groups]
+
+
+def _sort_parameters(model: nn.Module, cfg: Settings) -> dict[tuple[Role, str, bool], list[nn.Parameter]]:
+    """By role, optimizer, and whether a matrix is stored [in, out], as in GPT-2."""
+    found: dict[tuple[Role, str, bool], list[nn.Parameter]] = {}
+    for name, role in parameter_roles(model).items():
+        param, owner = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
+        # Convolutions and stacked experts are no matrices, and go with the vectors.
+        optim = "adamw" if cfg.optim == "muon" and (role is not Role.HIDDEN or param.ndim > 2) else cfg.optim
+        found.setdefault((role, optim, optim == "muon" and type(owner).__name__ == "Conv1D"), []).append(param)
+    return found
 
 
 @contextlib.contextmanager

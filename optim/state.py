@@ -15,11 +15,19 @@ from optim.sharding import cut_like, whole
 TRAIN_WEIGHT = "train_weight"  # `model.` holds the weights to evaluate; this slot, where they differ, those in training
 
 
+def own_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The state dict, with a tied weight once, under its first name."""
+    names: dict[Tensor, str] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        names.setdefault(tensor, name)
+    return {name: tensor.detach() for tensor, name in names.items()}
+
+
 def read_state(model: nn.Module, optimizers: list[Optimizer], with_optimizer: bool) -> Iterator[tuple[str, Tensor]]:
     """One at a time, so that a sharded model is never whole on a device. Copy each before taking the next."""
     names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
     with evaluation_weights(optimizers[0]) as train_weights:
-        yield from ((f"model.{name}", whole(tensor)) for name, tensor in model.state_dict().items())
+        yield from ((f"model.{name}", whole(tensor)) for name, tensor in own_tensors(model).items())
     if not with_optimizer:
         return
     yield from ((f"optim.{names[param]}.{TRAIN_WEIGHT}", whole(weight)) for param, weight in train_weights.items())
@@ -38,7 +46,7 @@ def write_state(model: nn.Module, optimizers: list[Optimizer], state: dict[str, 
     """Only moments and counters come from `state`. Rates, betas and decay stay as configured."""
     names = {param: name for name, param in model.named_parameters()}
     with torch.no_grad():
-        for name, tensor in model.state_dict().items():
+        for name, tensor in own_tensors(model).items():
             tensor.copy_(cut_like(state.get(f"optim.{name}.{TRAIN_WEIGHT}", state[f"model.{name}"]), tensor))
     for optimizer in optimizers:
         moments = {}

@@ -53,7 +53,7 @@ def test_rates_decay_and_init(lab, capsys):
         assert list(map(float, rows[f"{name}.weight"][-2:])) == pytest.approx(figures, rel=0.05)
     cfg = tiny(d_model=64, mup_base_width=16)
     groups = TorchEngine(construct_model(cfg), cfg, World(torch.device("cpu"))).optimizers[0].param_groups
-    assert [group["lr_scale"] * group["weight_decay"] for group in groups] == pytest.approx([0.1, 0.1, 0.1, 0])
+    assert [group["lr_scale"] * group["weight_decay"] for group in groups] == pytest.approx([0.1, 0, 0.1, 0.1])
 
 
 def test_multipliers():

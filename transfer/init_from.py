@@ -1,0 +1,90 @@
+"""What `model`, `init_from` and `reinit` mean for a run: its architecture, and its first weights."""
+
+import dataclasses
+import fnmatch
+from typing import Any
+
+import torch
+
+from checkpoint_utils import check_shapes
+from corpus.datasets import Datasets
+from engine import TorchEngine
+from experiment.messages import UserError, did_you_mean, notice
+from experiment.record import DataFacts, Record
+from experiment.resolve import resolve
+from experiment.run_folder import read_summary, run_path
+from experiment.settings import TRANSFORMER_KEYS, Settings, note_idle, spell
+from layers.hf_config import read_config
+from optim.sharding import whole
+from optim.state import write_state
+from torch_utils import derive_seed
+from transfer.source import open_source
+
+
+def with_architecture(given: Settings, datasets: Datasets) -> DataFacts:
+    """The data's facts, with the Hugging Face config and the vocabulary size that the model brings."""
+    if given.model == "transformer" and not given.init_from:
+        return datasets.facts
+    summaries = (read_summary(run_path(given, name)) for name in (given.exp_name, given.resume_exp_name))
+    earlier = next((Record.from_json(summary) for summary in summaries if summary and summary["step"]), None)
+    try:
+        vocab_size, hf_config = _architecture(given, datasets)
+    except UserError as error:
+        # A run that has a checkpoint no longer needs what it started from.
+        origin = earlier and (earlier.settings.model, earlier.settings.init_from)
+        if not earlier or given.over_write or origin != (given.model, given.init_from):
+            raise
+        notice(f"note: going on with the architecture that the run recorded ({error})")
+        vocab_size, hf_config = earlier.data.vocab_size, earlier.data.hf_config
+    if hf_config:
+        if given.mup_base_width:
+            raise UserError("muP is only for model=transformer: set mup_base_width=null")
+        note_idle(given, (*TRANSFORMER_KEYS, "dropout"), "on a Hugging Face model, whose config decides")
+    return dataclasses.replace(datasets.facts, vocab_size=vocab_size, hf_config=hf_config)
+
+
+def _architecture(given: Settings, datasets: Datasets) -> tuple[int, dict[str, Any] | None]:
+    vocab_size = datasets.facts.vocab_size
+    hf_config = None if given.model == "transformer" else read_config(given.model, given)
+    if not given.init_from:
+        assert hf_config
+        eot = datasets.separator_id
+        hf_config.get("text_config", hf_config).update(
+            vocab_size=vocab_size, bos_token_id=eot, eos_token_id=eot, pad_token_id=None
+        )
+        return vocab_size, hf_config
+
+    source = open_source(given.init_from, given)
+    source.check_fits(datasets.vocabulary, "trainset_path")
+    theirs = source.settings
+    if vocab_size > theirs.vocab_size or given.vocab_size not in (None, theirs.vocab_size):
+        raise UserError(f"init_from has a vocab_size of {theirs.vocab_size}, but this run asks for {vocab_size}")
+    if not source.hf_config:
+        ours = resolve(given, theirs.vocab_size, datasets.facts.n_rows, 1)
+        if differing := [key for key in ("model", *TRANSFORMER_KEYS) if getattr(ours, key) != getattr(theirs, key)]:
+            needed = " ".join(f"{key}={spell(getattr(theirs, key))}" for key in differing)
+            raise UserError(f"init_from is another model than these settings build: set {needed}")
+    elif hf_config:
+        hf_config.get("text_config", hf_config)["vocab_size"] = theirs.vocab_size
+    return theirs.vocab_size, hf_config or source.hf_config
+
+
+def load_initial_weights(engine: TorchEngine) -> None:
+    cfg = engine.cfg
+    if not cfg.init_from:
+        return
+    weights = open_source(cfg.init_from, cfg).weights()
+    check_shapes(weights, engine.model, cfg.init_from)
+    names = {name.removeprefix("lm."): name for name in engine.params}
+    for pattern in filter(None, map(str.strip, (cfg.reinit or "").split(","))):
+        if not (matched := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):
+            hint = did_you_mean(pattern, names)
+            raise UserError(f"reinit: {pattern} matches no parameter's whole name (* is a wildcard); {hint}")
+        notice(f"reinit {pattern}: {', '.join(matched)}")
+        for name in (names[short] for short in matched):
+            fresh = whole(engine.params[name].detach())  # A vector has no fans, so it starts as in a new model.
+            if fresh.ndim > 1:
+                generator = torch.Generator().manual_seed(derive_seed(cfg.seed, "reinit", name))
+                fresh = torch.nn.init.xavier_normal_(torch.empty(fresh.shape), generator=generator)
+            weights[f"model.{name}"] = fresh
+    write_state(engine.model, [], weights)

@@ -1,0 +1,116 @@
+"""A trained model, wherever it is: a run folder, a checkpoint, or a Hugging Face name or folder."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from checkpoint_utils import check_shapes, read_tensors
+from corpus.tokenizers import Vocabulary, load_vocabulary
+from experiment.checkpoint_folder import META, Checkpoint, Damaged, checkpoint_path, checkpoint_steps, open_checkpoint
+from experiment.config_file import read_overrides
+from experiment.messages import UserError, first_line, notice
+from experiment.resolve import Resolved
+from experiment.run_folder import read_summary
+from experiment.settings import MODEL, Settings, keys_of_kind
+from layers.hf_config import build_config, load_transformers, read_config
+from models import LanguageModel, construct_model
+from optim.state import own_tensors, write_state
+
+LOADING_KEYS = ("device", "tokenizer", "trust_remote_code", "import_packages")
+# All that a checkpoint may decide. The rest, trust_remote_code above all, is for whoever opens it.
+INHERITED = (*keys_of_kind(MODEL), "validset_path", "valid_tokens", "token_dtype", "intra_doc_masking", "separator_id")
+DEFAULT_SEQ_LEN = 1024
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    settings: Resolved
+    hf_config: dict[str, Any] | None
+    vocabulary: Vocabulary | None
+    checkpoint: Checkpoint | None
+
+    def weights(self) -> dict[str, Tensor]:
+        """Under a checkpoint's keys."""
+        if self.checkpoint:
+            return {key: value for key, value in read_tensors(self.checkpoint).items() if key.startswith("model.")}
+        assert self.hf_config
+        try:
+            model, report = load_transformers(self.settings).AutoModelForCausalLM.from_pretrained(
+                self.hf_config["_name_or_path"] or self.name,
+                config=build_config(self.hf_config, self.settings),
+                dtype=torch.float32,
+                trust_remote_code=self.settings.trust_remote_code,
+                output_loading_info=True,
+            )
+        except Exception as error:
+            raise UserError(f"cannot load the weights of {self.name}: {first_line(error)}") from None
+        if report["missing_keys"]:
+            raise UserError(f"{self.name} has no weights for {min(report['missing_keys'])}")
+        return {f"model.lm.{name}": tensor for name, tensor in own_tensors(model).items()}
+
+    def load(self) -> LanguageModel:
+        model, weights = construct_model(self.settings, hf_config=self.hf_config), self.weights()
+        check_shapes(weights, model, self.name)
+        write_state(model, [], weights)
+        return model.eval()
+
+    def check_fits(self, data: Vocabulary | None, what: str) -> None:
+        if not data or not self.vocabulary:
+            notice(f"warning: cannot check that {what} has the tokenizer of {self.name}, as one doesn't name it")
+        elif data.identity != self.vocabulary.identity:
+            raise UserError(
+                f"{self.name} has the tokenizer {self.vocabulary.name}, but {what} was made with {data.name}: "
+                f"prepare it with --tokenizer {self.vocabulary.name}"
+            )
+
+
+def open_with_overrides(name: str, overrides: list[str], more_keys: tuple[str, ...] = ()) -> Source:
+    """For the commands that take MODEL [key=value ...]."""
+    changes = read_overrides(overrides, (*LOADING_KEYS, *more_keys))
+    source = open_source(name, Settings(**changes))
+    vocabulary = source.vocabulary
+    if changes.get("tokenizer"):
+        vocabulary = load_vocabulary(changes["tokenizer"])
+        if source.vocabulary:
+            source.check_fits(vocabulary, "the tokenizer setting")
+    return dataclasses.replace(source, settings=dataclasses.replace(source.settings, **changes), vocabulary=vocabulary)
+
+
+def open_source(name: str, cfg: Settings) -> Source:
+    allowed = Resolved(trust_remote_code=cfg.trust_remote_code, import_packages=cfg.import_packages)
+    if checkpoint := _find_checkpoint(Path(name).expanduser()):
+        record = checkpoint.record
+        settings = dataclasses.replace(allowed, **{key: getattr(record.settings, key) for key in INHERITED})
+        vocabulary = Vocabulary(**record.data.tokenizer) if record.data.tokenizer else None
+        return Source(name, settings, record.data.hf_config, vocabulary, checkpoint)
+
+    hf_config = read_config(name, cfg)
+    text = build_config(hf_config, cfg).get_text_config()
+    seq_len = getattr(text, "max_position_embeddings", None) or DEFAULT_SEQ_LEN
+    try:
+        vocabulary = load_vocabulary(hf_config["_name_or_path"] or name)
+    except UserError:
+        vocabulary = None
+    settings = dataclasses.replace(allowed, model=name, vocab_size=text.vocab_size, seq_len=seq_len)
+    return Source(name, settings, hf_config, vocabulary, None)
+
+
+def _find_checkpoint(path: Path) -> Checkpoint | None:
+    if steps := checkpoint_steps(path):
+        path = checkpoint_path(path, steps[-1])
+        notice(f"using {path}")
+    elif read_summary(path):
+        raise UserError(f"the run {path} has no checkpoint")
+    elif jobs := sorted(path.glob("job_idx_*")):
+        raise UserError(f"{path} is a sweep: name one job, such as {jobs[0]}")
+    elif not (path / META).exists() and not path.name.startswith("ckpt_step_"):
+        return None
+    try:
+        return open_checkpoint(path)
+    except Damaged as error:
+        raise UserError(f"{error}. Name another checkpoint.") from None

@@ -17,10 +17,10 @@ from experiment.run_folder import read_metrics
 from experiment.scaling import Fit
 from experiment.settings import spell
 
-MAX_LEGEND, MAX_POINTS = 16, 300
+MAX_LEGEND, MAX_POINTS = 20, 300
 STYLE = """body { font: 15px/1.5 system-ui, sans-serif; margin: 2em auto; max-width: 72em; padding: 0 1em }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums } img { max-width: 100% }
-th, td { padding: .15em .8em; text-align: left; border-bottom: 1px solid #ddd } div { overflow-x: auto }"""
+th, td { white-space: nowrap; padding: .15em .8em; text-align: left; border-bottom: 1px solid #ddd } div { overflow-x: auto }"""
 
 
 def page(
@@ -65,13 +65,13 @@ def _run_figures(results: Results) -> Iterator[Figure]:
 def _curves(results: Results, logs: dict[str, list[dict[str, Any]]], key: str) -> Figure:
     figure, axes = _figure("Loss curves; dashed lines are branches", "tokens", key)
     by_name = {run.summary["settings"]["exp_name"]: run.name for group in results.groups for run in group.runs}
-    late = []
+    late, window = [], max(map(len, logs.values())) // MAX_POINTS + 1
     for index, group in enumerate(results.groups):
         for run in group.runs:
             rows = [row for row in logs[run.name] if key in row]
             points = np.array([(row["tokens"], row[key]) for row in rows]).reshape(-1, 2)
-            if key == "train/loss" and len(points) > MAX_POINTS:
-                points = np.array([part.mean(axis=0) for part in np.array_split(points, MAX_POINTS)])
+            if key == "train/loss" and len(points) > window:
+                points = np.array([part.mean(axis=0) for part in np.array_split(points, len(points) // window)])
             if (parent := run.summary["parent"]) and parent["exp_name"] in by_name:
                 stem = [
                     row for row in logs[by_name[parent["exp_name"]]] if key in row and row["step"] <= parent["step"]
@@ -92,7 +92,7 @@ def _against(results: Results, axis: str) -> Figure:
     values = [group.values[axis] for group in results.ranked]
     numeric = all(type(value) in (int, float) for value in values)
     lines: dict[str, list[Group]] = defaultdict(list)
-    for group in sorted(results.ranked, key=lambda group: group.values[axis] if numeric else spell(group.values[axis])):
+    for group in sorted(results.ranked, key=lambda group: _order(group.values[axis])):
         lines[describe({name: value for name, value in group.values.items() if name != axis})].append(group)
     for label, groups in sorted(lines.items()):
         x = [group.values[axis] if numeric else spell(group.values[axis]) for group in groups]
@@ -101,6 +101,10 @@ def _against(results: Results, axis: str) -> Figure:
     if numeric and 0 < 4 * min(values) <= max(values):
         _log_axis(axes, values)
     return figure
+
+
+def _order(value: Any) -> tuple[float, str]:
+    return value if type(value) in (int, float) else np.inf, spell(value)
 
 
 def _fit_figure(fit: Fit, wanted: list[float]) -> Figure:

@@ -131,7 +131,7 @@ def _key(run: Run, axes: list[str]) -> str:
 def _axes(runs: list[Run], swept: list[str]) -> list[str]:
     axes = [name for name in runs[0].values if len({repr(run.values[name]) for run in runs}) > 1]
     n_groups = len({_key(run, axes) for run in runs})
-    for name in (name for name in (*DERIVED, "steps_budget", "data") if name not in swept):
+    for name in (name for name in (*DERIVED, "steps_budget", "data") if name not in swept or "heads" in name):
         fewer = [axis for axis in axes if axis != name]
         if len({_key(run, fewer) for run in runs}) == n_groups:
             axes = fewer

@@ -13,6 +13,7 @@ COMMANDS = {
     "export": ("commands.export", "write a model for Hugging Face transformers"),
     "sweep": ("commands.sweep", "list a sweep's jobs, or run the unfinished ones here or on SLURM"),
     "report": ("commands.report", "compare the runs in a folder, and fit a scaling law"),
+    "memory": ("commands.memory", "add documents to a bank, and answer questions from it"),
 }
 
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,13 +32,35 @@ class Batch:
     positions: Tensor | None = None  # of each token in its document, with intra_doc_masking
     seed: int = 0  # for dropout; it depends on the batch's place in the run, and not on the rank
 
+    def arguments(self, device: torch.device) -> list[Any]:
+        """For the model's forward."""
+        return [x.to(device, non_blocking=True) for x in (self.inputs, self.targets, self.positions) if x is not None]
 
-class Loader:
-    def __init__(self, datasets: Datasets, cfg: Resolved, world: World) -> None:
-        self.datasets, self.cfg, self.world = datasets, cfg, world
+
+class Layout:
+    """How an update's rows are cut up among ranks and micro-batches, and in what order they come."""
+
+    def __init__(self, cfg: Resolved, world: World) -> None:
+        self.cfg, self.world = cfg, world
         # Every rank runs the same number of micro-batches, even where the batch doesn't divide evenly.
         self.n_micro = math.ceil(cfg.batch_size / (world.size * cfg.micro_batch_size))
         self.micro_rows = math.ceil(cfg.batch_size / (world.size * self.n_micro))
+
+    def shares(self, rows_seen: int) -> Iterator[range]:
+        """The stream's positions in each of this rank's micro-batches."""
+        for micro in range(self.n_micro):
+            first = rows_seen + (micro * self.world.size + self.world.rank) * self.micro_rows
+            yield range(first, min(first + self.micro_rows, rows_seen + self.cfg.batch_size))
+
+    def row_at(self, n_taken: int, n_rows: int) -> int:
+        epoch, row = divmod(n_taken, n_rows)
+        return shuffled(row, n_rows, f"{self.cfg.sampler_seed} {epoch}") if self.cfg.sampler == "random" else row
+
+
+class Loader(Layout):
+    def __init__(self, datasets: Datasets, cfg: Resolved, world: World) -> None:
+        super().__init__(cfg, world)
+        self.datasets = datasets
 
     def collate(self, rows: list[Row], seed: int = 0, n_targets: int | None = None) -> Batch:
         """Missing rows and tokens are padded and not scored, so that compiled code sees one shape."""
@@ -82,21 +105,17 @@ class TrainLoader(Loader):
         return self._ahead.pop(rows_seen).result()
 
     def _read(self, rows_seen: int) -> list[Batch]:
-        batches, end = [], rows_seen + self.cfg.batch_size
-        for micro in range(self.n_micro):
-            first = rows_seen + (micro * self.world.size + self.world.rank) * self.micro_rows
-            rows = [self._locate(position) for position in range(first, min(first + self.micro_rows, end))]
-            batches.append(self.collate(rows, derive_seed(self.cfg.seed, self._inherited.total() + first)))
-        return batches
+        return [
+            self.collate(
+                list(map(self._locate, share)), derive_seed(self.cfg.seed, self._inherited.total() + share.start)
+            )
+            for share in self.shares(rows_seen)
+        ]
 
     def _locate(self, position: int) -> Row:
         index, taken = self._mixture.locate(position)
         source = self.datasets.train[index]
-        n_rows = source.n_rows(self.cfg.seq_len)
-        epoch, row = divmod(self._offsets[index] + taken, n_rows)
-        if self.cfg.sampler == "random":
-            row = shuffled(row, n_rows, f"{self.cfg.sampler_seed} {epoch}")
-        return source, row
+        return source, self.row_at(self._offsets[index] + taken, source.n_rows(self.cfg.seq_len))
 
 
 class ValidLoader(Loader):

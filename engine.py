@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -44,14 +44,15 @@ class TorchEngine:
         self.replica: Any = model
         if world.size > 1 and not self.sharded:
             self.replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
-            if world.size > 2:
-                self._settle_buckets()
+        self._settled = world.size < 3 or self.sharded
 
     def step(self, batch: Batch, last: bool = True) -> None:
         """Add one micro-batch's gradients. They cross between copies of the model only with the update's last."""
+        self.replica.train()
+        if not self._settled:
+            self._settle_buckets(batch)
         if self.cfg.dropout or not isinstance(self.model, Transformer):
             torch.manual_seed(batch.seed)
-        self.replica.train()
         if self.sharded:  # Within a copy they are scattered each time, or every rank would hold them whole.
             self.replica.set_requires_all_reduce(last)
         with contextlib.nullcontext() if last or self.replica is self.model else self.replica.no_sync():
@@ -96,17 +97,25 @@ class TorchEngine:
         self.model.zero_grad()
         return UpdateStats(loss, round(tokens), lr, None if overflow else norm, stops > 0)
 
-    @torch.no_grad()
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.model.eval()
+        with torch.no_grad(), evaluation_weights(self.optimizers[0]):
+            yield
+            if self.sharded:
+                self.replica.reshard()  # The embedding and the head stay gathered for a backward that won't come.
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        device, dtype = self.world.device, self.world.dtype
+        return torch.autocast(device.type, dtype) if dtype != torch.float32 else contextlib.nullcontext()
+
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """The mean loss of a token over all ranks' batches. Under FSDP2 each rank must have as many, or it hangs."""
-        self.model.eval()
         losses, tokens = [], 0
-        with evaluation_weights(self.optimizers[0]):
+        with self.evaluating():
             for batch in batches:
                 losses.append(self._forward(self.model, batch))
                 tokens += int((batch.targets != IGNORE).sum())
-            if self.sharded:
-                self.replica.reshard()  # The embedding and the head stay gathered for a backward that won't come.
         loss, count = all_sum([math.fsum(torch.stack(losses).tolist()) if losses else 0, tokens], self.world)
         if not math.isfinite(loss):
             raise Diverged(f"diverged: the validation loss is {loss}")
@@ -124,7 +133,7 @@ class TorchEngine:
         roles, flops = parameter_roles(self.model), self.model.flops_per_token()
         return RunFacts(
             hardware,
-            n_params=sum(param.numel() for param in self.params.values()),
+            n_params=sum(param.numel() for param in self.params.values()) + getattr(self.model, "n_frozen_params", 0),
             n_trainable_params=sum(param.numel() for param in self.params.values() if param.requires_grad),
             n_body_params=sum(
                 p.numel() for name, p in self.params.items() if roles[name] in (Role.HIDDEN, Role.VECTOR)
@@ -165,22 +174,19 @@ class TorchEngine:
         return self.cfg.batch_size * self.cfg.seq_len
 
     def _forward(self, model: nn.Module, batch: Batch) -> Tensor:
-        device, dtype = self.world.device, self.world.dtype
-        with torch.autocast(device.type, dtype) if dtype != torch.float32 else contextlib.nullcontext():
-            tensors = (batch.inputs, batch.targets, batch.positions)
-            return model(*(tensor.to(device, non_blocking=True) for tensor in tensors if tensor is not None))
+        with self.autocast():
+            return model(*batch.arguments(self.world.device))
 
     def _first_non_finite(self, tensors: dict[str, Tensor | None]) -> str | None:
         flags = all_sum([0 if t is None else ~local(t).isfinite().all() for t in tensors.values()], self.world)
         return next((name for name, flag in zip(tensors, flags, strict=True) if flag), None)
 
-    def _settle_buckets(self) -> None:
+    def _settle_buckets(self, batch: Batch) -> None:
         """DDP regroups its buckets after its first backward, and that changes the order in which three
         or more ranks' gradients are summed. Get it done now, or the step after a resume would differ."""
-        blank = torch.zeros(1, self.cfg.seq_len, dtype=torch.long)
-        with torch.compiler.set_stance("force_eager"):
-            self._forward(self.replica, Batch(blank, blank)).backward()
+        self._forward(self.replica, batch).backward()
         self.model.zero_grad()
+        self._settled = True
 
 
 def total_norm(grads: list[Tensor]) -> Tensor:

@@ -25,6 +25,7 @@ from experiment.messages import RunError, UserError, notice, table
 from experiment.record import Job
 from experiment.run_folder import read_summary, run_path
 from experiment.settings import Settings
+from memory.records import fingerprint, read_documents
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -72,7 +73,7 @@ def check_jobs(sweep: Sweep) -> tuple[list[Settings], list[tuple[str, int]]]:
         for index in range(sweep.n_jobs):
             try:
                 jobs.append(plan(index))
-                statuses.append(job_status(jobs[-1], Job(swept=sweep.swept(index)), lambda c: open_datasets(c).facts))
+                statuses.append(job_status(jobs[-1], Job(swept=sweep.swept(index)), data_weights))
             except UserError as error:
                 raise UserError(f"job {index}: {error}") from None
     for line in dict.fromkeys(notes.getvalue().splitlines()):
@@ -80,6 +81,12 @@ def check_jobs(sweep: Sweep) -> tuple[list[Settings], list[tuple[str, int]]]:
     if len({run_path(cfg) for cfg in jobs}) < len(jobs):
         raise UserError("some of these cooldowns would share a folder: set exp_name, and the parent as resume_exp_name")
     return jobs, statuses
+
+
+def data_weights(cfg: Settings) -> dict[str, float]:
+    if cfg.mode == "amortize":
+        return {fingerprint(read_documents(str(cfg.trainset_path))): 1.0}
+    return open_datasets(cfg).facts.weights
 
 
 def freeze(sweep: Sweep, first: Settings) -> Path:

@@ -36,7 +36,10 @@ class Datasets:
 
     def describe(self, record: Record, start: Progress) -> list[tuple[str, str]]:
         """Lines for the start-up summary."""
-        cfg, lines = record.settings, []
+        cfg = record.settings
+        lines = [
+            ("batch", f"{cfg.batch_size * cfg.seq_len:,} tokens an update ({cfg.batch_size} rows of {cfg.seq_len})")
+        ]
         read = rows_read(record, start.rows_seen + (cfg.steps_budget - start.step) * cfg.batch_size)
         for source, (fingerprint, weight) in zip(self.train, self.facts.weights.items(), strict=True):
             n_rows = source.n_rows(cfg.seq_len)

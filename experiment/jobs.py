@@ -10,7 +10,7 @@ from experiment import files
 from experiment.checkpoint_folder import checkpoint_steps
 from experiment.config_file import Sweep
 from experiment.messages import UserError
-from experiment.record import DataFacts, Job, Record
+from experiment.record import Job, Record
 from experiment.resume import check_same_job, compare, name_branch
 from experiment.run_folder import read_summary, run_path
 from experiment.settings import MODEL, Settings, keys_of_kind, spell
@@ -71,7 +71,7 @@ def describe(values: dict[str, Any]) -> str:
     return " ".join(f"{name}={spell(value)}" for name, value in values.items())
 
 
-def job_status(cfg: Settings, job: Job, open_data: Callable[[Settings], DataFacts]) -> tuple[str, int]:
+def job_status(cfg: Settings, job: Job, data_weights: Callable[[Settings], dict[str, float]]) -> tuple[str, int]:
     """The status and the step. Raises what starting the job would raise about its folder or its parent."""
     path = run_path(cfg)
     summary = read_summary(path)
@@ -85,7 +85,7 @@ def job_status(cfg: Settings, job: Job, open_data: Callable[[Settings], DataFact
     old = Record.from_json(summary)
     data = old.data
     if cfg.trainset_path != old.settings.trainset_path:
-        data = dataclasses.replace(data, weights=open_data(cfg).weights)
+        data = dataclasses.replace(data, weights=data_weights(cfg))
     extended = compare(old, cfg, data, summary["hardware"]["processes"], path)[2] is not None
     status = current_status(path, summary)
     return "stopped" if extended and status == "finished" else status, summary["step"]

@@ -20,7 +20,6 @@ class RunFacts:
 
 def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, str]]) -> None:
     cfg, hardware = start.record.settings, facts.hardware
-    tokens = cfg.batch_size * cfg.seq_len
     lines = [
         ("run", str(run_path(cfg))),
         ("device", f"{hardware['processes']} x {hardware['device']}" + ", sharded" * (hardware["parallel"] == "fsdp")),
@@ -29,7 +28,7 @@ def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, st
             "parameters",
             f"{facts.n_params:,} ({facts.n_body_params:,} without embeddings), {facts.n_trainable_params:,} trainable",
         ),
-        ("budget", f"{cfg.steps_budget:,} steps, {tokens:,} tokens an update ({cfg.batch_size} rows of {cfg.seq_len})"),
+        ("budget", f"{cfg.steps_budget:,} steps"),
         *data_lines,
     ]
     if start.checkpoint:

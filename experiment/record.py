@@ -41,7 +41,7 @@ class DataFacts:
     n_rows: int
     vocab_size: int
     tokenizer: dict[str, Any] | None
-    hf_config: dict[str, Any] | None = None  # None for kilnlm's own transformer
+    hf_config: dict[str, Any] | None = None  # None for kilnlm's own transformer; a memory has its base's digest here
 
     @property
     def fingerprint(self) -> str:

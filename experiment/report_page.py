@@ -20,7 +20,8 @@ from experiment.settings import spell
 MAX_LEGEND, MAX_POINTS = 20, 300
 STYLE = """body { font: 15px/1.5 system-ui, sans-serif; margin: 2em auto; max-width: 72em; padding: 0 1em }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums } img { max-width: 100% }
-th, td { white-space: nowrap; padding: .15em .8em; text-align: left; border-bottom: 1px solid #ddd } div { overflow-x: auto }"""
+th, td { white-space: nowrap;
+  padding: .15em .8em; text-align: left; border-bottom: 1px solid #ddd } div { overflow-x: auto }"""
 
 
 def page(

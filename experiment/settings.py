@@ -60,6 +60,15 @@ class Settings:
     mup_output_mult: float = key(1.0, MODEL, "multiplies the logits")
     dropout: float = key(0.0, TRAINING, "dropout on the embedding and on each residual branch", high=0.999)
 
+    mode: Literal["pretrain", "amortize"] = key("pretrain", MODEL, "amortize trains a memory for a frozen model")
+    base: str | None = key(None, EXECUTION, "amortize: the frozen model, as a run, checkpoint or Hugging Face name")
+    encoder: str = key("google-t5/t5-small", MODEL, "amortize: the T5 model that both encoders start from")
+    memory_slots: int = key(12, MODEL, "amortize: vectors that stand for a document", low=1)
+    prefix_length: int = key(2, MODEL, "amortize: positions put in front of each of the base's layers", low=1)
+    document_tokens: int = key(512, MODEL, "amortize: the encoder reads at most so many tokens of a text", low=2)
+    bank_size: int = key(16, MODEL, "amortize: documents in an episode", low=1)
+    backprop_dropout: float = key(0.0, TRAINING, "amortize: share of a bank encoded without gradient", high=1 - 1e-9)
+
     steps_budget: int | None = key(None, TRAINING, "the run's length in updates", low=1)
     tokens_budget: int | None = key(None, TRAINING, "or in tokens, rounded down to whole updates", low=1)
     epochs: float | None = key(None, TRAINING, "or in passes over the data, rounded down to whole updates")
@@ -156,6 +165,14 @@ TRANSFORMER_KEYS = (
     *("tie_embeddings", "mup_base_width", "mup_input_mult", "mup_output_mult"),
 )
 
+PRETRAINING_KEYS = (
+    *(name for name in TRANSFORMER_KEYS if name != "n_kv_heads"),  # A run's config.yaml always has that one set.
+    *("model", "init_from", "dropout", "tokenizer", "token_dtype", "intra_doc_masking", "tokens_budget"),
+    *("valid_tokens", "parallel", "activation_checkpointing", "sample_tokens", "head_lr"),
+)
+
+MEMORY_KEYS = "base encoder memory_slots prefix_length document_tokens bank_size backprop_dropout"
+
 PLAINLM_ONLY = {
     "resume_micro_step": "checkpoints lie between updates, and resume_step names them",
     "save_scheduler": "a schedule has no state",
@@ -199,6 +216,9 @@ def note_idle(cfg: Settings, names: tuple[str, ...], reason: str) -> None:
 def _rules(cfg: Settings) -> list[tuple[object, str]]:
     cooldown = cfg.scheduler == "linear_cooldown"
     no_budget = cfg.steps_budget is None and cfg.tokens_budget is None and cfg.epochs is None
+    amortize = cfg.mode == "amortize"
+    unfit = [name for name in PRETRAINING_KEYS if getattr(cfg, name) != getattr(Settings, name)]
+    unfit += ["a mixture"] * isinstance(cfg.trainset_path, dict)
     decays = cfg.scheduler not in (None, "warmup_constant")
     return [
         (not cfg.trainset_path, "trainset_path is not set: name a folder that `kilnlm prepare` wrote"),
@@ -245,6 +265,8 @@ def _rules(cfg: Settings) -> list[tuple[object, str]]:
             cfg.mup_base_width and cfg.optim in ("sgd", "adafactor"),
             f"kilnlm has no muP rule for optim={cfg.optim}: choose another optimizer, or mup_base_width=null",
         ),
+        (amortize and not cfg.base, "mode=amortize needs base, the model to freeze"),
+        (amortize and unfit, f"mode=amortize can't take {', '.join(unfit)}: see docs/memory.md"),
         (cfg.reinit and not cfg.init_from, "reinit draws weights of init_from again, so it needs init_from"),
         (not cfg.mup_input_mult * cfg.mup_output_mult, "mup_input_mult and mup_output_mult must be above 0"),
         (cfg.optim == "sfo_adamw" and cfg.beta1 == 0, "optim=sfo_adamw needs a beta1 above 0"),
@@ -286,6 +308,7 @@ def _idle_keys(cfg: Settings) -> list[tuple[str, str]]:
         (not cfg.save_intermediate_checkpoints, "save_every_steps", "with save_intermediate_checkpoints=false"),
         (cfg.eval is None and not cfg.validset_path, "eval_every_steps valid_tokens", "without validset_path"),
         (not cfg.intra_doc_masking, "separator_id", "with intra_doc_masking=false"),
+        (cfg.mode == "pretrain", MEMORY_KEYS, "with mode=pretrain"),
         (cfg.resume, "over_write", "on a resume"),
     ]
     return [(name, reason) for idle, names, reason in cases if idle for name in names.split()]

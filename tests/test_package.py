@@ -15,6 +15,7 @@ from experiment.settings import reference
 LAYERS = [
     {"commands"},
     {"train"},
+    {"memory"},
     {"transfer"},
     {"engine", "checkpoint_utils"},
     {"models", "data"},

@@ -1,8 +1,9 @@
 """Continue prompts with a cache."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,23 +32,32 @@ class Sampling:
         return int(ids[torch.multinomial(chances, 1, generator=generator)])
 
 
-@torch.no_grad()
 def generate(model: LanguageModel, prompts: dict[int, list[int]], how: Sampling) -> Iterator[tuple[int, int]]:
+    return decode(model.eval().next_logits, model.head_weight.device, model.cfg.seq_len, prompts, how)
+
+
+@torch.no_grad()
+def decode(
+    next_logits: Callable[[Tensor, Any], tuple[Tensor, Any]],
+    device: torch.device,
+    context: int,
+    prompts: dict[int, list[int]],
+    how: Sampling,
+) -> Iterator[tuple[int, int]]:
     """Yields a prompt's number and its next id, as they come.
 
     Nothing is padded, so a row gives what it would give alone, in any architecture. All start at the
     shortest prompt's end, and a longer prompt is fed its own tokens until it has caught up.
     """
-    model.eval()
-    length, context = min(map(len, prompts.values())), model.cfg.seq_len
+    length = min(map(len, prompts.values()))
     rows = {number: prompt[:length] for number, prompt in prompts.items()}
     generators = {number: torch.Generator().manual_seed(derive_seed(how.seed, number)) for number in prompts}
     active, cache, start, stride = set(prompts), None, 0, max(context // 2, 1)
     while active:
         if length - start > context:  # The window moves on by half, and the cache is built anew.
             start, cache = stride * math.ceil((length - context) / stride), None
-        window = torch.tensor([row[start:] for row in rows.values()], device=model.head_weight.device)
-        logits, cache = model.next_logits(window, cache)
+        window = torch.tensor([row[start:] for row in rows.values()], device=device)
+        logits, cache = next_logits(window, cache)
         for (number, row), scores in zip(rows.items(), logits.cpu(), strict=True):
             if number not in active or length < len(prompts[number]):
                 row.append(prompts[number][length] if number in active else 0)

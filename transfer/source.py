@@ -82,10 +82,11 @@ def open_with_overrides(name: str, overrides: list[str], more_keys: tuple[str, .
 
 
 def open_source(name: str, cfg: Settings) -> Source:
-    allowed = Resolved(trust_remote_code=cfg.trust_remote_code, import_packages=cfg.import_packages)
-    if checkpoint := _find_checkpoint(Path(name).expanduser()):
-        record = checkpoint.record
-        settings = dataclasses.replace(allowed, **{key: getattr(record.settings, key) for key in INHERITED})
+    allowed: dict[str, Any] = {"trust_remote_code": cfg.trust_remote_code, "import_packages": cfg.import_packages}
+    if checkpoint := find_checkpoint(Path(name).expanduser()):
+        record, settings = checkpoint.record, dataclasses.replace(inherited_settings(checkpoint), **allowed)
+        if settings.mode != "pretrain":
+            raise UserError(f"{name} is of mode={settings.mode}, and no language model by itself: see `kilnlm memory`")
         vocabulary = Vocabulary(**record.data.tokenizer) if record.data.tokenizer else None
         return Source(name, settings, record.data.hf_config, vocabulary, checkpoint)
 
@@ -96,11 +97,15 @@ def open_source(name: str, cfg: Settings) -> Source:
         vocabulary = load_vocabulary(hf_config["_name_or_path"] or name)
     except UserError:
         vocabulary = None
-    settings = dataclasses.replace(allowed, model=name, vocab_size=text.vocab_size, seq_len=seq_len)
+    settings = Resolved(**allowed, model=name, vocab_size=text.vocab_size, seq_len=seq_len)
     return Source(name, settings, hf_config, vocabulary, None)
 
 
-def _find_checkpoint(path: Path) -> Checkpoint | None:
+def inherited_settings(checkpoint: Checkpoint) -> Resolved:
+    return Resolved(**{key: getattr(checkpoint.record.settings, key) for key in (*INHERITED, "base")})
+
+
+def find_checkpoint(path: Path) -> Checkpoint | None:
     if steps := checkpoint_steps(path):
         path = checkpoint_path(path, steps[-1])
         notice(f"using {path}")

@@ -1,0 +1,139 @@
+"""`mode: amortize` for train.py. A row is an episode: bank_size neighbouring documents, which form its bank."""
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from corpus.order import rows_read
+from data import Batch, Layout
+from engine import TorchEngine
+from experiment.messages import UserError
+from experiment.record import DataFacts, Progress, Record
+from experiment.settings import Settings
+from layers.loss import IGNORE
+from memory.base import MAX_ANSWER_TOKENS
+from memory.model import Episode, MemoryModel
+from memory.records import Document, fingerprint, read_documents
+from torch_utils import World, all_sum, derive_seed
+from transfer.scores import score
+
+SCORES = ("exact_match", "f1")
+
+
+@dataclass(frozen=True)
+class EpisodeBatch(Batch):
+    episodes: tuple[Episode, ...] = ()
+
+    def arguments(self, device: torch.device) -> list[Any]:
+        return [list(self.episodes)]
+
+
+class Amortizing:
+    def __init__(self, given: Settings) -> None:
+        assert isinstance(given.trainset_path, str)
+        self.train = read_documents(given.trainset_path)
+        self.valid = read_documents(given.validset_path) if given.validset_path and given.eval is not False else []
+        if len(self.train) < given.bank_size or 0 < len(self.valid) <= given.bank_size:
+            raise UserError(
+                f"training needs bank_size={given.bank_size} documents and validation more, for its wrong-bank "
+                f"control; they have {len(self.train)} and {len(self.valid)}"
+            )
+        self.given, self.model = given, MemoryModel(given)
+        self.fingerprint = fingerprint(self.train)
+
+    def facts(self) -> DataFacts:
+        base, n_rows = self.model.base, len(self.train) // self.given.bank_size
+        return DataFacts({self.fingerprint: 1.0}, n_rows, base.tokenizer.vocabulary.size, None, {"base": base.digest})
+
+    def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
+        self.record, self.cfg, self.layout = record, record.settings, Layout(record.settings, world)
+        self._inherited = rows_read(record, 0)[self.fingerprint]
+        return TorchEngine(self.model, self.cfg, world)  # type: ignore[arg-type]
+
+    def describe(self, progress: Progress) -> list[tuple[str, str]]:
+        cfg, model, n_rows = self.cfg, self.model, self.record.data.n_rows
+        rows = self._inherited + progress.rows_seen + (cfg.steps_budget - progress.step) * cfg.batch_size
+        lines = [
+            ("batch", f"{cfg.batch_size} episode(s) of {cfg.bank_size} documents an update; {rows / n_rows:.3g} epochs")
+        ]
+        for label, documents in (("data", self.train), ("validation", self.valid)):
+            pairs = [pair for document in documents for pair in document.questions]
+            cut = (
+                sum(len(model.encoder_ids(one.text, cut=False)) > cfg.document_tokens for one in documents),
+                sum(len(model.prompt_ids(question, cut=False)) > cfg.seq_len for question, _ in pairs),
+                sum(len(model.base.tokenizer.encode(f" {answers[0]}")) > MAX_ANSWER_TOKENS for _, answers in pairs),
+            )
+            counts = f"{len(documents):,} documents, {len(pairs):,} questions"
+            lines.append((label, f"{counts}; truncated: {cut[0]} documents, {cut[1]} questions, {cut[2]} answers"))
+        return lines if self.valid else lines[:-1]
+
+    def micro_batches(self, rows_seen: int) -> list[Batch]:
+        batches = []
+        for positions in self.layout.shares(rows_seen):
+            # A rank with no row left still runs a forward, or DDP hangs.
+            episodes = [self._draw(position) for position in positions] or [self._draw(0, scored=False)]
+            batches.append(_batch(episodes, derive_seed(self.cfg.seed, self._inherited + positions.start)))
+        return batches
+
+    def validate(self, engine: TorchEngine) -> dict[str, float]:
+        """Each episode's questions with its own bank, and with the next episode's as a control."""
+        if not self.valid:
+            return {}
+        size, world = self.cfg.bank_size, engine.world
+        groups = [self.valid[start : start + size] for start in range(0, len(self.valid), size)]
+        metrics = {}
+        for suffix, banks in (("", groups), ("_wrong_bank", groups[1:] + groups[:1])):
+            cases = list(zip(groups, banks, strict=True))[world.rank :: world.size]
+            episodes = (
+                self._episode(bank, len(bank), [q for one in asked for q in one.questions]) for asked, bank in cases
+            )
+            metrics[f"valid/loss{suffix}"] = engine.evaluate(_batch([episode]) for episode in episodes)
+            with engine.evaluating(), engine.autocast():
+                found = [figures for asked, bank in cases for figures in self._scores(asked, bank)]
+            *sums, count = all_sum([*(sum(one[key] for one in found) for key in SCORES), len(found)], world)
+            metrics |= {f"valid/{key}{suffix}": total / count for key, total in zip(SCORES, sums, strict=True)}
+        return metrics
+
+    def show(self, engine: TorchEngine) -> None:
+        print("`kilnlm memory` adds documents to a bank with this model, and answers from it.")
+
+    def _draw(self, position: int, scored: bool = True) -> Episode:
+        cfg = self.cfg
+        row = self.layout.row_at(self._inherited + position, self.record.data.n_rows)
+        rng = random.Random(derive_seed(cfg.sampler_seed, self._inherited + position))
+        bank = rng.sample(self.train[row * cfg.bank_size : (row + 1) * cfg.bank_size], cfg.bank_size)
+        n_trained = max(cfg.bank_size - math.floor(cfg.backprop_dropout * cfg.bank_size), 1)
+        return self._episode(bank, n_trained, [rng.choice(one.questions) for one in bank[:n_trained]], scored)
+
+    def _episode(
+        self, bank: list[Document], n_trained: int, pairs: list[tuple[str, list[str]]], scored: bool = True
+    ) -> Episode:
+        model, base = self.model, self.model.base
+        # An answer that was cut short gets no end-of-text.
+        answers = [
+            [*base.tokenizer.encode(f" {texts[0]}").tolist(), base.eot_id][: MAX_ANSWER_TOKENS + 1]
+            for _, texts in pairs
+        ]
+        return Episode(
+            [model.encoder_ids(one.text) for one in bank],
+            n_trained,
+            [model.encoder_ids(question) for question, _ in pairs],
+            [model.prompt_ids(question) for question, _ in pairs],
+            answers if scored else [[IGNORE] for _ in answers],
+        )
+
+    def _scores(self, asked: list[Document], bank: list[Document]) -> Iterator[dict[str, float]]:
+        pairs = [pair for one in asked for pair in one.questions]
+        encoded = self.model.document_encoder([self.model.encoder_ids(one.text) for one in bank])
+        return map(
+            score, self.model.answer([question for question, _ in pairs], encoded), (texts for _, texts in pairs)
+        )
+
+
+def _batch(episodes: list[Episode], seed: int = 0) -> Batch:
+    targets = torch.tensor([id for episode in episodes for answer in episode.answers for id in answer])
+    return EpisodeBatch(targets[:0], targets, seed=seed, episodes=tuple(episodes))

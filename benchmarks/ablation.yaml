@@ -34,4 +34,7 @@ variants:
   - {optim: muon, lr: 0.04, embedding_lr: 0.03, head_lr: 0.004, vector_lr: 0.01, n_kv_heads: 4}
   - {optim: muon, lr: 0.04, embedding_lr: 0.03, head_lr: 0.004, vector_lr: 0.01, rope_theta: 500000}
   - {optim: muon, lr: 0.04, embedding_lr: 0.03, head_lr: 0.004, vector_lr: 0.01, mlp_class: mlp_relu_sq}
+  - {optim: adamw, lr: 0.001}
+  - {optim: nadamw, lr: 0.001}
+  - {optim: signSGD, lr: 0.00035}
 seed: [0, 1, 2]

@@ -3,6 +3,7 @@
 import base64
 import html
 import io
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -47,8 +48,11 @@ def _figure(title: str, x: str, y: str) -> tuple[Figure, Any]:
 
 def _image(figure: Figure) -> str:
     axes, file = figure.axes[0], io.BytesIO()
-    if 0 < len(axes.get_legend_handles_labels()[1]) <= MAX_LEGEND:
-        figure.legend(loc="outside right upper", fontsize=8)
+    handles, labels = axes.get_legend_handles_labels()
+    if 0 < len(labels) <= MAX_LEGEND:
+        figure.legend(
+            handles, [textwrap.fill(label, 50, max_lines=2) for label in labels], loc="outside right upper", fontsize=8
+        )
     figure.savefig(file, format="svg", metadata={"Date": None})
     source = base64.b64encode(file.getvalue()).decode()
     return f'<p><img alt="{html.escape(axes.get_title())}" src="data:image/svg+xml;base64,{source}"></p>'

@@ -109,17 +109,9 @@ def submit(indices: list[int], arguments: list[str], folder: Path, options: list
     if any(option.startswith(("-a", "--arr")) for option in options):
         raise UserError("the sweep sets --array itself; to run at most 8 tasks at once, pass %8 after --")
     log = f"{str(folder).replace('%', '%%')}/job_%a.log"
-    command = [
-        "sbatch",
-        f"--array={array}{''.join(limits[-1:])}",
-        f"--job-name={folder.parent.name}",
-        f"--output={log}",
-    ]
-    command += [
-        *(option for option in options if option not in limits),
-        str(ROOT / "slurm" / "array.sbatch"),
-        *arguments,
-    ]
+    ours = [f"--array={array}{''.join(limits[-1:])}", f"--job-name={folder.parent.name}", f"--output={log}"]
+    theirs = [option for option in options if option not in limits]
+    command = ["sbatch", *ours, *theirs, str(ROOT / "slurm" / "array.sbatch"), *arguments]
     if subprocess.run(command, env=os.environ | {"KILNLM_DIR": str(ROOT), "KILNLM_PYTHON": sys.executable}).returncode:
         raise UserError("sbatch refused the array. Its options go after --, such as `-- --partition=gpu --gres=gpu:1`")
 

@@ -26,7 +26,8 @@ def nadamw(groups: Groups, cfg: Settings) -> Optimizer:
 
 
 def sgd(groups: Groups, cfg: Settings) -> Optimizer:
-    return torch.optim.SGD(groups, momentum=cfg.beta1, dampening=cfg.dampening, fused=cfg.fused_optim or None)
+    fused = cfg.fused_optim and cfg.parallel != "fsdp"  # Its fused kernel doesn't take sharded tensors.
+    return torch.optim.SGD(groups, momentum=cfg.beta1, dampening=cfg.dampening, fused=fused or None)
 
 
 def sfo_adamw(groups: Groups, cfg: Settings) -> Optimizer:

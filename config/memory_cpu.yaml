@@ -9,7 +9,7 @@ seq_len: 64
 bank_size: 8
 document_tokens: 192
 
-steps_budget: 500
+steps_budget: 310
 micro_batch_size: 1
 
 lr: 1e-4

@@ -148,6 +148,7 @@ def test_bits_per_byte(lab):
     assert lab.column("valid/bpb") == pytest.approx([lab.column("valid/loss")[0] * 70 / 280 / math.log(2)])
 
 
+@pytest.mark.slow
 def test_a_trillion_tokens_in_flat_memory_and_few_open_files():
     result = call(ROOT / "benchmarks" / "loader.py", "--json")
     assert result.returncode == 0, result.stderr

@@ -25,7 +25,7 @@ def assert_close(lab, name, tolerance):
     ("changes", "tolerance"),
     [
         ({"tie_embeddings": True}, 1e-5),
-        ({"optim": "muon"}, 2e-3),  # It orthogonalises in bfloat16.
+        pytest.param({"optim": "muon"}, 2e-3, marks=slow),  # It orthogonalises in bfloat16.
         pytest.param({"activation_checkpointing": True, "torch_compile": True}, 1e-5, marks=slow),
         pytest.param({"optim": "sfo_adamw", "intra_doc_masking": True}, 1e-5, marks=slow),
         pytest.param({"optim": "nadamw"}, 1e-5, marks=slow),

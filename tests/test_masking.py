@@ -42,6 +42,7 @@ def test_a_document_does_not_see_the_one_before(tmp_path, block_sparse, n_kv_hea
     assert not torch.allclose(logits, model.logits(one.inputs)[:, 6:], atol=1e-2)
 
 
+@pytest.mark.slow
 def test_compiled_masking_matches_and_compiles_once(tmp_path):
     eager, compiled = scrambled(), scrambled()
     compiled.compile_parts()

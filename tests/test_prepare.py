@@ -213,7 +213,9 @@ def test_workers_change_nothing(corpus, tmp_path, method):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_an_interrupted_prepare_continues(corpus, lab, capsys, how):
     out = lab.root / "tokens"
-    arguments = scripted("import corpus.preparation as c; c.SAVE_SECONDS = 0", corpus[0], "--out", out, "--workers=1")
+    # A shell's background jobs inherit an ignored SIGINT.
+    setup = "import signal as s, corpus.preparation as c; s.signal(s.SIGINT, s.default_int_handler); c.SAVE_SECONDS = 0"
+    arguments = scripted(setup, corpus[0], "--out", out, "--workers=1")
     process = subprocess.Popen(python(*arguments), stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     shard = out / "unfinished" / "train" / "shard_000000.bin"
     wait_for(lambda: shard.exists() and shard.stat().st_size > 2e6, process)
@@ -226,6 +228,7 @@ def test_an_interrupted_prepare_continues(corpus, lab, capsys, how):
     assert snapshot(out) == corpus[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
 def test_memory_is_flat(tmp_path, suffix):
     block, peaks = jsonl([prose(1500)]), []

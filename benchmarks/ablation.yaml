@@ -22,10 +22,10 @@ torch_compile: false
 save_last_checkpoint: false
 
 variants:
-  - {optim: adamw, lr: [0.002, 0.004, 0.008]}
-  - {optim: nadamw, lr: [0.002, 0.004, 0.008]}
+  - {optim: adamw, lr: [0.001, 0.002, 0.004, 0.008]}
+  - {optim: nadamw, lr: [0.001, 0.002, 0.004, 0.008]}
   - {optim: sgd, lr: [0.2, 0.4, 0.8]}
-  - {optim: signSGD, lr: [0.0007, 0.0014, 0.0028]}
+  - {optim: signSGD, lr: [0.00035, 0.0007, 0.0014, 0.0028]}
   - {optim: adafactor, lr: [0.03, 0.06, 0.12]}
   - {optim: sfo_adamw, lr: [0.002, 0.004, 0.008], scheduler: warmup_constant}
   - {optim: muon, lr: [0.02, 0.04, 0.08], embedding_lr: 0.03, head_lr: 0.004, vector_lr: 0.01}
@@ -34,7 +34,4 @@ variants:
   - {optim: muon, lr: 0.04, embedding_lr: 0.03, head_lr: 0.004, vector_lr: 0.01, n_kv_heads: 4}
   - {optim: muon, lr: 0.04, embedding_lr: 0.03, head_lr: 0.004, vector_lr: 0.01, rope_theta: 500000}
   - {optim: muon, lr: 0.04, embedding_lr: 0.03, head_lr: 0.004, vector_lr: 0.01, mlp_class: mlp_relu_sq}
-  - {optim: adamw, lr: 0.001}
-  - {optim: nadamw, lr: 0.001}
-  - {optim: signSGD, lr: 0.00035}
 seed: [0, 1, 2]

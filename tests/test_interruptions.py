@@ -144,6 +144,7 @@ def test_the_scalers_skipped_steps_are_not_divergence(lab, monkeypatch):
     lab.assert_identical("a", "straight")
 
 
+@pytest.mark.slow
 def test_a_save_that_fails_ends_all_ranks_and_keeps_the_one_before(lab):
     result = lab.launch(ranks=2, fault="quota:150", ok=False, save_every_steps=100, log_every_steps=50, **ENDLESS)
     assert f"error: cannot save {lab.out / 'a' / 'ckpt_step_200'}" in result.stderr
@@ -168,6 +169,7 @@ def test_a_full_disk(lab, capsys):
         subprocess.run(["umount", "--lazy", lab.out], check=True)
 
 
+@pytest.mark.slow
 def test_an_unwritable_folder_is_one_message_from_two_ranks(lab):
     result = lab.launch(ranks=2, ok=False, out_dir=lab.config / "runs")
     assert f"error: cannot write to {lab.config / 'runs' / 'a'}" in result.stderr
@@ -178,6 +180,7 @@ def test_running_out_of_memory(lab, capsys):
     assert "error: out of memory" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_others(lab):
     result = lab.launch(ranks=2, fault="die:8", ok=False, save_every_steps=5)
     assert "error: lost contact with another rank" in result.stderr

@@ -232,9 +232,9 @@ def test_an_interrupted_prepare_continues(corpus, lab, capsys, how):
 @pytest.mark.parametrize("suffix", [".txt", ".jsonl"])
 def test_memory_is_flat(tmp_path, suffix):
     block, peaks = jsonl([prose(1500)]), []
-    report = (
-        "import atexit, resource as r; atexit.register(lambda: print(*(r.getrusage(w).ru_maxrss for w in (0, -1))))"
-    )
+    # VmHWM, because a process's own ru_maxrss starts at that of the one that launched it.
+    own = "open('/proc/self/status').read().split('VmHWM:')[1].split()[0]"
+    report = f"import atexit, resource; atexit.register(lambda: print({own}, resource.getrusage(-1).ru_maxrss))"
     for size in (20e6, 200e6):
         (source := tmp_path / f"a{suffix}").write_bytes(block * int(size / len(block)))
         result = call(*scripted(report, source, "--out", tmp_path / str(size), "--tokenizer=bytes", "--workers=2"))

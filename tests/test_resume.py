@@ -45,6 +45,7 @@ def test_resume_is_exact_across_processes(lab, ranks, compiled):
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_another_process_count_keeps_the_batch_and_the_rows(lab, compiled):
     lab.run("straight", batch_size=8)
     lab.launch(ranks=2, stop_at_step=6, torch_compile=compiled)

@@ -46,6 +46,7 @@ def test_every_job_is_checked_before_any_starts(lab, sweep):
     assert not lab.out.exists()
 
 
+@pytest.mark.slow
 def test_local_runs_what_is_unfinished_past_a_failure(lab, sweep):
     lab.write_config(lr=[0.01, 1e30, 0.02, 0.03], exp_name="s", over_write=True)
     lab.run("s", "--job_idx=2", stop_at_step=5)
@@ -57,6 +58,7 @@ def test_local_runs_what_is_unfinished_past_a_failure(lab, sweep):
     assert "nothing to start" in sweep("--local")
 
 
+@pytest.mark.slow
 def test_a_signal_stops_the_jobs_cleanly(lab, sweep):
     lab.write_config(lr=[0.01, 0.02], exp_name="s", steps_budget=10**6)
     process = subprocess.Popen(python(ROOT, "sweep", "--config", lab.config, "--local"), stderr=subprocess.PIPE)

@@ -207,8 +207,8 @@ def _copy_tail(train: ShardWriter, valid: ShardWriter, fraction: float, tokenize
     """Train keeps the tokens on disk until progress.json says that they have moved."""
     stream = TokenStream("train", train.shards())
     cut = stream.n_tokens - max(round(stream.n_tokens * fraction), 2)
-    for start in range(max(cut, 0), stream.n_tokens, 1 << 20):
-        ids = stream.read(start, start + (1 << 20))
+    for start in range(max(cut, 0), stream.n_tokens, 1 << 16):
+        ids = stream.read(start, start + (1 << 16))
         valid.append(ids, tokenizer.count_bytes(ids))
     train.counts.n_tokens -= valid.counts.n_tokens
     train.counts.n_bytes -= valid.counts.n_bytes

@@ -102,7 +102,7 @@ def test_replayed_steps_are_logged_once_under_one_wandb_id(lab):
     lab.run(
         "b", scheduler="linear_cooldown", resume=True, resume_exp_name="a", resume_step=10, cooldown_steps=2, **settings
     )
-    ids = sorted(path.name.split("-")[-1] for path in (lab.root / "wandb").glob("offline-run-*"))
+    ids = sorted(path.stem.removeprefix("run-") for path in (lab.root / "wandb").glob("offline-run-*/run-*.wandb"))
     assert ids == sorted([lab.summary()["wandb_id"]] * 2 + [lab.summary("b")["wandb_id"]])
     assert len(set(ids)) == 2
 

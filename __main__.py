@@ -1,12 +1,12 @@
 """`kilnlm <command>`, or `python . <command>` in a checkout."""
 
-import importlib
 import sys
 from pathlib import Path
 
 # A command's module is imported only when it runs: torch takes seconds, and most don't need it.
 COMMANDS = {
     "train": ("train", "train a model, or go on with a run"),
+    "check": ("commands.check", "probe a config's layers and optimizer, and write no run"),
     "prepare": ("commands.prepare", "turn text into token shards"),
     "eval": ("commands.eval", "score a model on validation tokens"),
     "generate": ("commands.generate", "continue a prompt, or answer a file of them"),
@@ -19,7 +19,8 @@ COMMANDS = {
 
 def dispatch(argv: list[str]) -> None:
     from experiment.cli import HELP_FLAGS, parse_train_command
-    from experiment.messages import UserError, did_you_mean
+    from support.messages import UserError, did_you_mean
+    from support.moved import own_module
 
     if not argv or argv[0] in HELP_FLAGS:
         rows = (f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
@@ -30,12 +31,12 @@ def dispatch(argv: list[str]) -> None:
         raise UserError(f"unknown command {name}; {did_you_mean(name, COMMANDS)}")
     if name == "train" and HELP_FLAGS & set(arguments):
         parse_train_command(arguments)
-    importlib.import_module(COMMANDS[name][0]).main(arguments)
+    own_module(COMMANDS[name][0]).main(arguments)
 
 
 def main() -> None:
-    # Imports are flat, and must find this folder's data.py and models.py before the user's.
-    sys.path.insert(0, str(Path(__file__).resolve().parent))
+    if ((root := Path(__file__).resolve().parent) / "kilnlm.py").exists():
+        sys.path.insert(0, str(root))  # A checkout's imports are flat, and must find its data.py before the user's.
     from experiment.cli import run_command
 
     sys.exit(run_command(dispatch, sys.argv[1:]))

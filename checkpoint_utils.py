@@ -14,15 +14,15 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from engine import TorchEngine
-from experiment import files
 from experiment.checkpoint_folder import Checkpoint, checkpoint_path, checkpoint_steps, seal
-from experiment.messages import RunError, UserError
 from experiment.record import Progress, Record
 from experiment.resume import Start
 from experiment.run_folder import METRICS, run_path, runs_below
-from experiment.settings import Settings
 from optim.schedules import learning_rate
 from optim.state import own_tensors, under
+from settings.keys import Settings
+from support import files
+from support.messages import RunError, UserError
 
 TENSORS = "state.safetensors"
 

@@ -18,8 +18,8 @@ from corpus.datasets import Datasets
 from corpus.order import Mixture, rows_read, shuffled
 from corpus.stream import TokenStream
 from experiment.record import Record
-from experiment.resolve import Resolved
 from layers.loss import IGNORE
+from settings.resolve import Resolved
 from torch_utils import World, derive_seed
 
 Row = tuple[TokenStream, int]

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -10,57 +11,66 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from data import Batch
-from experiment.messages import Diverged, table
 from experiment.overview import RunFacts
 from experiment.record import UpdateStats
-from experiment.resolve import Resolved
 from layers.loss import IGNORE
-from layers.roles import Role, parameter_roles
-from models import LanguageModel, Transformer, init_weights
-from optim.optimizers import construct_optimizers, evaluation_weights
+from layers.notes import Tally
+from models import LanguageModel, Transformer
+from optim import tables
+from optim.optimizers import all_evaluation_weights, blaming, construct_optimizers
 from optim.schedules import learning_rate
-from optim.sharding import local, shard, whole
+from optim.sharding import local, shard
 from optim.state import read_state, under, write_state
-from torch_utils import World, all_sum, can_compile
+from optim.unreached import Unreached
+from optim.watch import Watch
+from settings.resolve import Resolved
+from support.messages import Diverged
+from torch_utils import World, all_sum, can_compile, derive_seed, reseed
 
 
 class TorchEngine:
     def __init__(self, model: LanguageModel, cfg: Resolved, world: World) -> None:
-        """A model on the meta device gets its memory and its weights here, after any sharding."""
         self.cfg, self.world, self.model = cfg, world, model
-        self.compiled = cfg.torch_compile and can_compile(world.device)
-        if self.compiled:
-            torch._dynamo.config.optimize_ddp = False  # Reduction already overlaps between compiled blocks.
-            model.compile_parts()
         self.sharded = cfg.parallel == "fsdp" and world.size > 1
-        self._ranks_a_copy = shard(model, model.layers, world, cfg.shard_within_node) if self.sharded else 1
-        if next(model.parameters()).is_meta:
-            init_weights(model.to_empty(device=world.device), cfg)
+        # Weights come first. A model on the meta device makes its blocks now, so that no rank ever holds them all.
+        blocks: Any = getattr(model, "layers", ())
+        if isinstance(model, Transformer) and model.head_weight.is_meta:
+            blocks = model.build()
+        self._ranks_a_copy = shard(model, blocks, world, cfg.shard_within_node) if self.sharded else 1
+        for block in () if self.sharded else blocks:
+            block.to(world.device)
         self.params = dict(model.to(world.device).named_parameters())
+
+        # All the rest refers to the parameters as they now are.
         self.optimizers = construct_optimizers(model, cfg)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-        self._losses: list[Tensor] = []
-        self._tokens = 0
+        self.compiled = cfg.torch_compile and can_compile(world.device)
+        if self.compiled:
+            model.compile_parts(world.device)
         self.replica: Any = model
         if world.size > 1 and not self.sharded:
             self.replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
-        self._settled = world.size < 3 or self.sharded
+        self._unreached = Unreached(model, model.layers if self.sharded else None) if world.size > 1 else None
+        self._watch = Watch(
+            model, model.layers if isinstance(model, Transformer) else [], self.optimizers, self.sharded
+        )
+        self._settled, self._has_updated = world.size < 3 or self.sharded, False
+        self._clear()
 
     def step(self, batch: Batch, last: bool = True) -> None:
         """Add one micro-batch's gradients. They cross between copies of the model only with the update's last."""
         self.replica.train()
         if not self._settled:
             self._settle_buckets(batch)
-        if self.cfg.dropout or not isinstance(self.model, Transformer):
-            torch.manual_seed(batch.seed)
         if self.sharded:  # Within a copy they are scattered each time, or every rank would hold them whole.
             self.replica.set_requires_all_reduce(last)
         with contextlib.nullcontext() if last or self.replica is self.model else self.replica.no_sync():
-            loss = self._forward(self.replica, batch)
+            loss = self._forward(self.replica, batch, self._tally)
             # Gradients are averaged over ranks. update() corrects for tokens that turn out not to be scored.
             self.scaler.scale(loss * (self.world.size / self._full_update)).backward()
         self._losses.append(loss.detach())
         self._tokens += int((batch.targets != IGNORE).sum())
+        self._rows += int((batch.targets != IGNORE).any(-1).sum())
 
     def update(self, step: int, stop: bool = False) -> UpdateStats:
         """Apply update number `step`, from 0. If any rank passes `stop`, all get it back."""
@@ -69,8 +79,20 @@ class TorchEngine:
         grads = [local(param.grad) for param in self.params.values() if param.grad is not None]
         # All ranks take the first copy's norm, so they clip alike. A NaN elsewhere survives being multiplied by 0.
         own = total_norm(grads).square() * (self.world.rank < self._ranks_a_copy)
-        loss, tokens, squares, stops = all_sum([torch.stack(self._losses).sum(), self._tokens, own, stop], self.world)
-        self._losses, self._tokens = [], 0
+        counts = [
+            self._tokens,
+            self._rows,
+            stop,
+            len(self._tally.sums),
+            self._unreached.count() if self._unreached else 0,
+        ]
+        loss, squares, tokens, rows, stops, notes, unreached = all_sum(
+            [torch.stack(self._losses).sum(), own, *counts], self.world
+        )
+        numbers = self._tally.means(max(rows, 1), self.world) if notes else {}
+        if self._unreached:
+            self._unreached.forget(unreached > 0, self.world.device)
+        self._clear()
         correction = self._full_update / max(tokens, 1)
         loss, norm = loss / max(tokens, 1), math.sqrt(squares) * correction
 
@@ -89,18 +111,15 @@ class TorchEngine:
                 correction *= self.cfg.grad_clip / norm
             if correction != 1:
                 torch._foreach_mul_(grads, correction)
-            for optimizer in self.optimizers:
-                for group in optimizer.param_groups:
-                    group["lr"] = lr * group["lr_scale"]
-                optimizer.step()
+            self._apply(step, lr)
         self.scaler.update()
         self.model.zero_grad()
-        return UpdateStats(loss, round(tokens), lr, None if overflow else norm, stops > 0)
+        return UpdateStats(loss, round(tokens), lr, None if overflow else norm, stops > 0, numbers)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         self.model.eval()
-        with torch.no_grad(), evaluation_weights(self.optimizers[0]):
+        with torch.no_grad(), all_evaluation_weights(self.optimizers):
             yield
             if self.sharded:
                 self.replica.reshard()  # The embedding and the head stay gathered for a backward that won't come.
@@ -122,34 +141,10 @@ class TorchEngine:
         return loss / count
 
     def facts(self) -> RunFacts:
-        world = self.world
-        hardware = {
-            "device": world.device_name,
-            "processes": world.size,
-            "parallel": self.cfg.parallel if world.size > 1 else None,
-            "dtype": str(world.dtype).removeprefix("torch."),
-            "compiled": self.compiled,
-        }
-        roles, flops = parameter_roles(self.model), self.model.flops_per_token()
-        return RunFacts(
-            hardware,
-            n_params=sum(param.numel() for param in self.params.values()) + getattr(self.model, "n_frozen_params", 0),
-            n_trainable_params=sum(param.numel() for param in self.params.values() if param.requires_grad),
-            n_body_params=sum(
-                p.numel() for name, p in self.params.items() if roles[name] in (Role.HIDDEN, Role.VECTOR)
-            ),
-            peak_tokens_per_s=world.peak_flops / flops if world.peak_flops and flops else None,
-        )
+        return tables.run_facts(self)
 
     def parameter_table(self) -> str:
-        """Every rank must call it."""
-        scales = {p: group["lr_scale"] for o in self.optimizers for group in o.param_groups for p in group["params"]}
-        rows = [["parameter", "shape", "role", "mean", "std", "peak rate"]]
-        for name, role in parameter_roles(self.model).items():
-            weight = whole(self.params[name].detach())
-            figures = (weight.mean(), weight.std(), self.cfg.lr * scales[self.params[name]])
-            rows.append([name, " x ".join(map(str, weight.shape)), role.value, *(f"{x:.3g}" for x in figures)])
-        return table(rows)
+        return tables.parameter_table(self)
 
     def check_weights(self) -> None:
         """Finite gradients can still make an update overflow, and the next step would be too late to tell."""
@@ -159,13 +154,19 @@ class TorchEngine:
     def state_dict(self, with_optimizer: bool = True) -> dict[str, Tensor]:
         """A copy in host memory, on rank 0; empty on the others. Under FSDP2 every rank must call it."""
         tensors = read_state(self.model, self.optimizers, with_optimizer)
-        state = {key: tensor.to("cpu", copy=True) for key, tensor in tensors if self.world.rank == 0}
+        if with_optimizer:
+            self._watch.check()
+            tensors = chain(
+                tensors, ((f"buffer.{name}", value) for name, value in self._watch.unsaved_buffers().items())
+            )
+        state = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors if self.world.rank == 0}
         if state and with_optimizer and (scaler := self.scaler.state_dict()):
             state |= {f"scaler.{slot}": torch.tensor(scaler[slot]) for slot in ("scale", "_growth_tracker")}
         return state
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         write_state(self.model, self.optimizers, state)
+        self._watch.load_buffers(under(state, "buffer."))
         scaler = {slot: value.item() for slot, value in under(state, "scaler.").items()}
         self.scaler.load_state_dict(self.scaler.state_dict() | scaler)
 
@@ -173,9 +174,27 @@ class TorchEngine:
     def _full_update(self) -> int:
         return self.cfg.batch_size * self.cfg.seq_len
 
-    def _forward(self, model: nn.Module, batch: Batch) -> Tensor:
+    def _clear(self) -> None:
+        self._losses: list[Tensor] = []
+        self._tokens, self._rows, self._tally = 0, 0, Tally()
+
+    def _forward(self, model: nn.Module, batch: Batch, tally: Tally | None = None) -> Tensor:
+        reseed(batch.seed)  # Whatever a layer draws depends on the batch's place in the run alone.
+        options = {"tally": tally} if isinstance(self.model, Transformer) else {}
         with self.autocast():
-            return model(*batch.arguments(self.world.device))
+            loss = model(*batch.arguments(self.world.device), **options)
+        return self._unreached.tie(loss) if self._unreached and model.training else loss
+
+    def _apply(self, step: int, lr: float) -> None:
+        reseed(derive_seed(self.cfg.seed, "update", step))  # All ranks alike, or their weights would part.
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr * group["lr_scale"]
+            with blaming(getattr(optimizer, "kilnlm_name", ""), f"update {step + 1}"):
+                optimizer.step()
+        if not self._has_updated:  # Now there is state, and what can't be saved shouldn't wait for the first save.
+            self._watch.check()
+            self._has_updated = True
 
     def _first_non_finite(self, tensors: dict[str, Tensor | None]) -> str | None:
         flags = all_sum([0 if t is None else ~local(t).isfinite().all() for t in tensors.values()], self.world)
@@ -184,8 +203,10 @@ class TorchEngine:
     def _settle_buckets(self, batch: Batch) -> None:
         """DDP regroups its buckets after its first backward, and that changes the order in which three
         or more ranks' gradients are summed. Get it done now, or the step after a resume would differ."""
+        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         self._forward(self.replica, batch).backward()
         self.model.zero_grad()
+        self._watch.load_buffers(buffers)
         self._settled = True
 
 

@@ -3,9 +3,9 @@
 Shapes: B rows, T tokens in a row, D d_model, H heads, K head size, V vocabulary.
 """
 
+import contextlib
 import functools
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import Any
 
@@ -14,18 +14,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from experiment.resolve import Resolved
-from experiment.settings import Settings
-from layers.attention import NORM_EPS, Attention, KVCache, Mask, Rotation, document_mask, rotation
+from layers.attention import NORM_EPS, Mask, document_mask, rotation
+from layers.context import Context, KVCache, Note, or_rope_and_mask
 from layers.hf_config import read_config
 from layers.huggingface import CausalLM
+from layers.init import INIT_STD as INIT_STD
+from layers.init import build_layer, init_weights
 from layers.loss import head_loss
-from layers.mlp import MLPS, mlp_width
-from layers.roles import ResidualOutput, Role, parameter_roles
-from optim.sharding import cut_like
-from torch_utils import derive_seed
-
-INIT_STD = 0.02
+from layers.notes import Tally, with_notes
+from settings.keys import Settings
+from settings.registry import listed
+from settings.resolve import Resolved
 
 
 def norm(cfg: Settings) -> nn.Module:
@@ -37,75 +36,105 @@ def scaled(x: Tensor, factor: float) -> Tensor:
 
 
 class Block(nn.Module):
-    def __init__(self, cfg: Settings) -> None:
+    def __init__(self, cfg: Settings, layer_index: int = 0) -> None:
         super().__init__()
+        pattern = listed(cfg.mixers)
+        self.names = {"attn": pattern[layer_index % len(pattern)], "mlp": cfg.mlp_class}
         self.attn_norm = norm(cfg)
-        self.attn = Attention(cfg)
+        self.attn = build_layer("mixer", self.names["attn"], cfg, layer_index)
         self.mlp_norm = norm(cfg)
-        self.mlp = MLPS[cfg.mlp_class](cfg.d_model, mlp_width(cfg))
+        self.mlp = build_layer("mlp", self.names["mlp"], cfg, layer_index)
         self.dropout = nn.Dropout(cfg.dropout)
 
-    def forward(self, x: Tensor, rope: Rotation, mask: Mask, cache: KVCache | None = None) -> Tensor:
-        x = x + self.dropout(self.attn(self.attn_norm(x), rope, mask, cache))
-        return x + self.dropout(self.mlp(self.mlp_norm(x)))
+    @or_rope_and_mask
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = x + self.dropout(self.attn(self.attn_norm(x), context))
+        return x + self.dropout(self.mlp(self.mlp_norm(x), context.for_mlp()))
 
 
 class Transformer(nn.Module):
     def __init__(self, cfg: Resolved) -> None:
         super().__init__()
         self.cfg, self.head_dim = cfg, cfg.d_model // cfg.n_heads
-        self.embed_tokens = nn.Embedding(cfg.vocab_size, cfg.d_model)
-        self.dropout = nn.Dropout(cfg.dropout)
-        self.layers = nn.ModuleList(Block(cfg) for _ in range(cfg.n_layers))
-        self.norm = norm(cfg)
-        # A tied model has no second parameter, so nothing that moves or loads it can untie it.
-        self.lm_head = None if cfg.tie_embeddings else nn.Linear(cfg.d_model, cfg.vocab_size, bias=False)
         self.compiled = False
         self.document_mask: Callable[[Tensor], Mask] = functools.partial(document_mask, block_sparse=False)
+        list(self.build())
 
-    def forward(self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
+    def build(self) -> Iterator[Block]:
+        """Make every weight anew. Each block is handed out before the next is made, so that it can be sharded."""
+        cfg, shape = self.cfg, (self.cfg.vocab_size, self.cfg.d_model)
+        self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(shape), freeze=False)
+        self.dropout = nn.Dropout(cfg.dropout)
+        self.layers = nn.ModuleList()
+        for index in range(cfg.n_layers):
+            self.layers.append(block := Block(cfg, index))
+            yield block
+        self.norm = norm(cfg)
+        # A tied model has no second parameter, so nothing that moves or loads it can untie it.
+        self.lm_head = None if cfg.tie_embeddings else nn.Linear(*shape[::-1], bias=False, device="meta")
+        if self.lm_head:
+            self.lm_head.weight = nn.Parameter(torch.empty(shape))
+        init_weights(self, cfg, only={self.embed_tokens.weight, self.head_weight})
+
+    def forward(
+        self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, tally: Tally | None = None
+    ) -> Tensor:
         """The loss, summed over the scored targets. Where `positions` returns to 0, a new document starts."""
-        return head_loss(self.hidden_states(inputs, positions), self.head_weight, targets, self.compiled)
+        notes: list[Note] = []
+        loss = head_loss(self.hidden_states(inputs, positions, notes=notes), self.head_weight, targets, self.compiled)
+        return with_notes(loss, notes, targets, tally) if notes and self.training else loss
 
     def logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
         return F.linear(self.hidden_states(inputs, positions), self.head_weight)
 
     def next_logits(self, ids: Tensor, cache: list[KVCache] | None = None) -> tuple[Tensor, list[KVCache]]:
         """With a cache, of all ids but the last, only that one is run."""
+        start = ids.size(1) - 1 if cache else 0
         cache = cache or [KVCache(self.cfg.seq_len) for _ in self.layers]
-        return F.linear(self.hidden_states(ids[:, cache[0].length :], cache=cache)[:, -1], self.head_weight), cache
+        return F.linear(self.hidden_states(ids[:, start:], None, cache, start)[:, -1], self.head_weight), cache
 
     def hidden_states(
-        self, inputs: Tensor, positions: Tensor | None = None, cache: list[KVCache] | None = None
+        self,
+        inputs: Tensor,
+        positions: Tensor | None = None,
+        cache: list[KVCache] | None = None,
+        start: int = 0,
+        notes: list[Note] | None = None,
     ) -> Tensor:
         mask = None if positions is None else self.document_mask(positions)
         if positions is None:
-            positions = torch.arange(inputs.size(1), device=inputs.device)[None] + (cache[0].length if cache else 0)
-        rope = rotation(positions, self.head_dim, self.cfg.rope_theta)
+            start = start or (cache[0].length if cache else 0)
+            positions = torch.arange(start, start + inputs.size(1), device=inputs.device)[None]
+        rope, positions = rotation(positions, self.head_dim, self.cfg.rope_theta), positions.expand_as(inputs)
         x = self.dropout(scaled(self.embed_tokens(inputs), self.cfg.mup_input_mult))
         recompute = self.cfg.activation_checkpointing and self.training
         for block, past in zip_longest(self.layers, cache or ()):
-            x = checkpoint(block, x, rope, mask, use_reentrant=False) if recompute else block(x, rope, mask, past)
+            context = Context(inputs, positions.contiguous(), rope, mask, past)
+            x = checkpoint(block, x, context, use_reentrant=False) if recompute else block(x, context)
+            if notes is not None:
+                notes += context.notes
+            context.notes.clear()
         return scaled(self.norm(x), self.cfg.mup_output_mult / self.cfg.width_ratio)
 
     @property
     def head_weight(self) -> Tensor:
         return (self.lm_head or self.embed_tokens).weight
 
-    def compile_parts(self) -> None:
-        """All blocks share one compiled graph, so compiling takes no longer for a deep model."""
+    def compile_parts(self, device: torch.device | None = None) -> None:
+        """Blocks of one kind share a compiled graph, so compiling takes no longer for a deep model."""
         for part in (*self.layers, self.norm):
             part.forward = torch.compile(part.forward, dynamic=False)  # FSDP2's hooks stay outside the graph.
         self.compiled = True
         # flex_attention skips the masked blocks, but only when compiled, and has no backward on a CPU.
-        if self.head_weight.is_cuda and self.head_dim >= 16:
+        if (device or self.head_weight.device).type == "cuda" and self.head_dim >= 16:
             self.document_mask = torch.compile(functools.partial(document_mask, block_sparse=True), dynamic=False)
 
     def flops_per_token(self) -> int:
-        """Forward and backward, as PaLM counts them: 6 for each matrix weight, plus attention."""
-        matrices = sum(param.numel() for param in self.layers.parameters() if param.ndim == 2)
-        attention = 12 * self.cfg.n_layers * self.cfg.d_model * self.cfg.seq_len
-        return 6 * (matrices + self.head_weight.numel()) + attention
+        """Forward and backward, as PaLM counts them: 6 for each matrix weight, plus what layers say they add."""
+        tables = {module.weight for module in self.layers.modules() if isinstance(module, nn.Embedding)}
+        matrices = sum(param.numel() for param in self.layers.parameters() if param.ndim > 1 and param not in tables)
+        extra = sum(getattr(module, "extra_flops", 0) for module in self.layers.modules())
+        return 6 * (matrices + self.head_weight.numel()) + extra
 
 
 LanguageModel = Transformer | CausalLM
@@ -115,24 +144,5 @@ def construct_model(cfg: Resolved, meta: bool = False, hf_config: dict[str, Any]
     """With `meta`, kilnlm's own model has no memory yet, so that the engine can shard it first."""
     if hf_config or cfg.model != "transformer":
         return CausalLM(hf_config or read_config(cfg.model, cfg) | {"vocab_size": cfg.vocab_size}, cfg)
-    with torch.device("meta"):
-        model = Transformer(cfg)
-    if not meta:
-        init_weights(model.to_empty(device="cpu"), cfg)
-    return model
-
-
-@torch.no_grad()
-def init_weights(model: nn.Module, cfg: Settings) -> None:
-    """Each tensor is drawn whole on the CPU from its own seed, so it is the same on every device and layout."""
-    roles = parameter_roles(model)
-    for name, param in model.named_parameters():
-        owner, _, leaf = name.rpartition(".")
-        if roles[name] is Role.VECTOR:
-            param.fill_(0.0 if leaf == "bias" else 1.0)
-            continue
-        std = INIT_STD / math.sqrt(cfg.width_ratio) if roles[name] is Role.HIDDEN else INIT_STD
-        if isinstance(model.get_submodule(owner), ResidualOutput):
-            std /= math.sqrt(2 * cfg.n_layers)
-        generator = torch.Generator().manual_seed(derive_seed(cfg.seed, name))
-        param.copy_(cut_like(torch.empty(param.shape).normal_(std=std, generator=generator), param))
+    with torch.device("meta") if meta else contextlib.nullcontext():
+        return Transformer(cfg)

@@ -6,7 +6,9 @@ import gc
 import hashlib
 import os
 import platform
+import random
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,13 +16,14 @@ from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from experiment.cli import usable_cores
-from experiment.messages import RunError, UserError, first_line, is_rank_zero, notice
-from experiment.settings import Settings
+from settings.keys import Settings
+from support.messages import RunError, UserError, first_line, is_rank_zero, notice
 
 T = TypeVar("T")
 
@@ -136,6 +139,9 @@ def can_compile(device: torch.device) -> bool:
         reason = first_line(error)[:200]
         notice(f"warning: running eagerly, which is slower. torch.compile needs a working C++ compiler ({reason})")
         return False
+    torch._dynamo.config.optimize_ddp = False  # Reduction already overlaps between compiled blocks.
+    # Each kind of block takes a graph for training and one for validation, and so does each that reads its index.
+    torch._dynamo.config.recompile_limit = 256
     return True
 
 
@@ -156,6 +162,33 @@ def profiler(n_steps: int, path: Path, world: World) -> Iterator[Callable[[], No
 
 def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little")
+
+
+def reseed(seed: int) -> None:
+    """Every global generator that a layer or an optimizer might draw from."""
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    random.seed(seed)
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """The host's generators are left as they were."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    reseed(seed)
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+
+def all_gather(value: T, world: World) -> list[T]:
+    values = [value] * world.size
+    if world.size > 1:
+        dist.all_gather_object(values, value)
+    return values
 
 
 def all_sum(values: list[Tensor | float], world: World) -> list[float]:
@@ -216,7 +249,8 @@ class StopFlag:
         self.signal: str | None = None
 
     def __enter__(self) -> "StopFlag":
-        self._handlers = {number: signal.signal(number, self._catch) for number in self.SIGNALS}
+        signals = self.SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        self._handlers = {number: signal.signal(number, self._catch) for number in signals}
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -4,30 +4,25 @@ import contextlib
 import sys
 import time
 
-import torch
-
 from checkpoint_utils import Checkpointer, maybe_load_checkpoint
-from corpus.datasets import open_datasets
-from corpus.tokenizers import load_tokenizer
-from data import Batch, get_dataloaders
-from engine import TorchEngine
 from experiment.cli import parse_train_command, run_command
-from experiment.messages import UserError, notice
-from experiment.overview import print_overview
-from experiment.record import DataFacts, Job, Progress, Record
+from experiment.overview import note_circumstances, print_overview
+from experiment.record import Job
 from experiment.resume import name_branch, plan_start
 from experiment.run_folder import PLOT, STOP, TRACE, RunFolder, run_path
 from experiment.run_log import RunLog
-from experiment.settings import Settings
 from memory.training import Amortizing
-from models import construct_model
+from modes.pretraining import Pretraining
+from settings.config_file import checked
+from settings.keys import Settings
+from support.messages import notice
 from torch_utils import StopFlag, World, destroy_ddp, explain_failures, from_rank_zero, profiler, pytorch_setup
-from transfer.decoding import Sampling, generate
-from transfer.init_from import load_initial_weights, with_architecture
+
+MODES: dict[str, type[Pretraining | Amortizing]] = {"pretrain": Pretraining, "amortize": Amortizing}
 
 
 def train(given: Settings, job: Job | None = None) -> None:
-    given = name_branch(given)
+    given = name_branch(checked(given, notes=job is None))  # A job's notes came when it was read.
     folder = RunFolder(run_path(given))
     with StopFlag(folder.path / STOP, given.max_minutes) as stop, explain_failures(), contextlib.closing(folder):
         run(given, pytorch_setup(given), folder, stop, job or Job())
@@ -41,6 +36,7 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
     if start.finished:
         notice(f"{folder.path} is already finished, at step {cfg.steps_budget}; over_write=true would start afresh")
         return
+    note_circumstances(given, start, world.device.type, world.size, mode.token_dtypes)
     engine = mode.build(start.record, world, fresh=not start.checkpoint)
     progress = maybe_load_checkpoint(start, engine)
     print_overview(start, engine.facts(), mode.describe(progress))
@@ -75,51 +71,6 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
     elif world.rank == 0:
         mode.show(engine)
         print(f"finished at step {progress.step}. The loss curves are in {folder.path / PLOT}")
-
-
-class Pretraining:
-    """A mode chooses the model and the rows. This one is next-token prediction."""
-
-    def __init__(self, given: Settings) -> None:
-        self.given, self.datasets = given, open_datasets(given)
-
-    def facts(self) -> DataFacts:
-        return with_architecture(self.given, self.datasets)
-
-    def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
-        self.record, cfg = record, record.settings
-        self.train_data, self.valid_data = get_dataloaders(record, self.datasets, world)
-        engine = TorchEngine(construct_model(cfg, meta=True, hf_config=record.data.hf_config), cfg, world)
-        if fresh:
-            load_initial_weights(engine)
-        return engine
-
-    def describe(self, progress: Progress) -> list[tuple[str, str]]:
-        return self.datasets.describe(self.record, progress)
-
-    def micro_batches(self, rows_seen: int) -> list[Batch]:
-        return self.train_data.micro_batches(rows_seen)
-
-    def validate(self, engine: TorchEngine) -> dict[str, float]:
-        return self.datasets.valid_metrics(engine.evaluate(self.valid_data)) if self.valid_data else {}
-
-    def show(self, engine: TorchEngine) -> None:
-        vocabulary, cfg = self.datasets.vocabulary, engine.cfg
-        if not cfg.sample_tokens or not vocabulary or engine.sharded:
-            return
-        try:
-            tokenizer = load_tokenizer(vocabulary.name)
-        except UserError as error:
-            notice(f"warning: no sample: {error}")
-            return
-        prompt = self.datasets.train[0].read(0, 1).tolist()
-        how = Sampling(cfg.sample_tokens, vocabulary.size, temperature=0.7, seed=cfg.seed)
-        with torch.compiler.set_stance("force_eager"):  # Each length would be compiled anew.
-            ids = [id for _, id in generate(engine.model, {0: prompt}, how)]
-        print(f"\nA sample from the model:\n\n{tokenizer.to_text(prompt + ids)}\n")
-
-
-MODES: dict[str, type[Pretraining | Amortizing]] = {"pretrain": Pretraining, "amortize": Amortizing}
 
 
 def main(argv: list[str]) -> None:

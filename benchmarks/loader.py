@@ -24,8 +24,8 @@ from corpus.shards import MANIFEST, Counts, ShardWriter
 from corpus.tokenizers import BUILT_IN
 from data import TrainLoader
 from experiment.record import Record
-from experiment.resolve import resolve
-from experiment.settings import Settings
+from settings.keys import Settings
+from settings.resolve import resolve
 from torch_utils import World
 
 SEQ_LEN, ROWS = 2048, 64

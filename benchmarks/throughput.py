@@ -24,10 +24,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import numpy as np
 import torch
 
-from experiment.resolve import resolve
-from experiment.settings import Settings
 from layers.mlp import mlp_width
 from models import Transformer
+from settings.keys import Settings
+from settings.resolve import resolve
 from torch_utils import best_dtype, keep_freed_memory
 
 SHAPES = {

@@ -4,7 +4,7 @@ Print the validation loss, perplexity, bits per byte and next-token accuracy as 
 folder, a checkpoint, or a Hugging Face name or folder. Under torchrun the processes share the work.
 
 Keys: validset_path, valid_tokens, seq_len, intra_doc_masking, separator_id and token_dtype, which default to the
-run's; dtype, device, tokenizer, trust_remote_code and import_packages."""
+run's; plugins, dtype, device, tokenizer, trust_remote_code and import_packages."""
 
 import dataclasses
 import json
@@ -14,8 +14,8 @@ from absl import flags
 
 from corpus.datasets import open_validation
 from experiment.cli import parse_model_command
-from experiment.messages import RunError, UserError
 from experiment.run_log import perplexity
+from support.messages import RunError, UserError
 
 KEYS = ("validset_path", "valid_tokens", "seq_len", "intra_doc_masking", "separator_id", "token_dtype", "dtype")
 BATCH_TOKENS = 2048  # Accuracy needs the logits whole, so batches are small.

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from absl import flags
 
-from experiment import files
 from experiment.cli import parse_model_command
-from experiment.messages import UserError, notice
+from support import files
+from support.messages import UserError, notice
 
 
 def main(argv: list[str]) -> None:

@@ -14,8 +14,8 @@ from tqdm import tqdm
 from corpus.documents import checked_text, json_object
 from corpus.tokenizers import load_tokenizer, printable
 from experiment.cli import parse_model_command
-from experiment.messages import UserError, notice
-from transfer.scores import score
+from inference.scores import score
+from support.messages import UserError, notice
 
 REFERENCE_FIELDS = ("reference", "references", "answer", "answers")
 BATCH_ROWS, MAX_INPUT_BYTES = 16, 1 << 30
@@ -38,8 +38,8 @@ def main(argv: list[str]) -> None:
         raise UserError("--top_p must be above 0, and --temperature at least 0")
     records = read_prompts(Path(values.input).expanduser()) if values.input else [(values.prompt, [])]
 
+    from inference.decoding import Sampling, generate
     from torch_utils import pytorch_setup
-    from transfer.decoding import Sampling, generate
     from transfer.source import open_with_overrides
 
     source = open_with_overrides(name, overrides)
@@ -51,9 +51,8 @@ def main(argv: list[str]) -> None:
     if n_long := sum(len(prompt) > source.settings.seq_len for prompt in prompts):
         notice(f"warning: {n_long} prompt(s) of over {source.settings.seq_len} tokens: the model sees only their end")
     model = source.load().to(pytorch_setup(source.settings).device)
-    how = Sampling(
-        values.max_new_tokens, source.vocabulary.size, temperature, values.top_k, values.top_p, values.seed, eot_id
-    )
+    chances = (temperature, values.top_k, values.top_p, values.seed)
+    how = Sampling(values.max_new_tokens, source.vocabulary.size, *chances, eot_id, BATCH_ROWS)
     answers: list[list[int]] = [[] for _ in prompts]
 
     def answer(number: int, final: bool) -> str:
@@ -74,12 +73,8 @@ def main(argv: list[str]) -> None:
         print(printable(answer(0, final=True)[shown:]))
         return
 
-    order = sorted(range(len(prompts)), key=lambda number: len(prompts[number]))
-    for start in tqdm(range(0, len(order), BATCH_ROWS), unit="batch", disable=None):
-        for number, id in generate(
-            model, {number: prompts[number] for number in order[start : start + BATCH_ROWS]}, how
-        ):
-            answers[number].append(id)
+    for number, id in tqdm(generate(model, dict(enumerate(prompts)), how), unit="token", disable=None):
+        answers[number].append(id)
     print_answers(records, [answer(number, final=True) for number in range(len(prompts))])
 
 

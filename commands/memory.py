@@ -14,12 +14,12 @@ from absl import flags
 from tqdm import tqdm
 
 from experiment.cli import parse_flags
-from experiment.config_file import read_overrides
-from experiment.messages import UserError, notice
+from inference.scores import score
 from memory.records import read_documents, read_texts
-from transfer.scores import score
+from settings.config_file import read_overrides
+from support.messages import UserError, notice
 
-KEYS = ("base", "encoder", "device", "trust_remote_code", "import_packages")
+KEYS = ("plugins", "base", "encoder", "device", "trust_remote_code", "import_packages")
 
 
 def main(argv: list[str]) -> None:

@@ -12,8 +12,8 @@ from corpus.inputs import find_inputs
 from corpus.preparation import Recipe, prepare
 from corpus.shards import MANIFEST, read_manifest
 from experiment.cli import parse_flags, usable_cores
-from experiment.messages import UserError
-from experiment.values import number
+from settings.values import number
+from support.messages import UserError
 
 
 def main(argv: list[str]) -> None:

@@ -11,12 +11,13 @@ from pathlib import Path
 
 from absl import flags
 
-from experiment import files, scaling
 from experiment.cli import parse_flags
 from experiment.jobs import describe
-from experiment.messages import UserError, notice, table
-from experiment.results import Results, collect
-from experiment.settings import spell
+from report import scaling
+from report.results import Results, collect
+from settings.keys import spell
+from support import files
+from support.messages import UserError, notice, table
 
 CSV, PAGE = "report.csv", "report.html"
 
@@ -51,7 +52,7 @@ def main(argv: list[str]) -> None:
     for problem in problems:
         notice(problem)
 
-    from experiment.report_page import page  # matplotlib is slow to import.
+    from report.page import page  # matplotlib is slow to import.
 
     text = io.StringIO()
     # A spreadsheet would take a cell that starts with one of these for a formula.

@@ -17,15 +17,16 @@ from pathlib import Path
 from absl import flags
 
 from corpus.datasets import open_datasets
-from experiment import files
 from experiment.cli import parse_flags, usable_cores
-from experiment.config_file import MAX_JOBS, Sweep, read_sweep
 from experiment.jobs import UNFINISHED, describe, job_planner, job_status
-from experiment.messages import RunError, UserError, notice, table
 from experiment.record import Job
 from experiment.run_folder import read_summary, run_path
-from experiment.settings import Settings
 from memory.records import fingerprint, read_documents
+from settings.config_file import Sweep, read_sweep
+from settings.keys import Settings
+from settings.reading import MAX_JOBS
+from support import files
+from support.messages import RunError, UserError, notice, table
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -57,7 +58,7 @@ def main(argv: list[str]) -> None:
         raise UserError("there is no sbatch here: use --local, or run this on the cluster")
     if any(jobs[index].over_write for index in todo):
         notice("note: a sweep continues its jobs, so over_write has no effect")
-    folder = freeze(sweep, Settings(**sweep.chosen(0)))
+    folder = freeze(sweep, Settings.from_dict(sweep.chosen(0)))
     arguments = ["--config", str(folder / "sweep.yaml"), "over_write=false"]
     if values.slurm:
         submit(todo, arguments, folder, sbatch_options)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from corpus.stream import Shard, TokenStream
-from experiment.messages import UserError, import_extra
+from support.messages import UserError, import_extra
 
 
 class ArrowRows(TokenStream):

@@ -11,10 +11,10 @@ from corpus.order import rows_read
 from corpus.shards import MANIFEST, open_shards
 from corpus.stream import TokenStream
 from corpus.tokenizers import Vocabulary, load_vocabulary
-from experiment.messages import UserError, notice
 from experiment.record import DataFacts, Progress, Record
-from experiment.resolve import Resolved
-from experiment.settings import Settings
+from settings.keys import Settings
+from settings.resolve import Resolved
+from support.messages import UserError, notice
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,10 @@ class Datasets:
     vocabulary: Vocabulary | None
     separator_id: int | None
     facts: DataFacts
+
+    @property
+    def streams(self) -> list[TokenStream]:
+        return [*self.train, self.valid] if self.valid else self.train
 
     def n_valid_targets(self, cfg: Settings) -> int:
         return min(self.valid.n_targets(), cfg.valid_tokens or self.valid.n_tokens) if self.valid else 0

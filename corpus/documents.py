@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from corpus.tokenizers import Tokenizer, load_tokenizer
-from experiment.messages import UserError
+from support.messages import UserError
 
 MAX_RECORD_CHARS = 1 << 26
 KEY_CHARS = 1 << 16

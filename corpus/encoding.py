@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from corpus.documents import Block, Encoded, JsonLines, Piece, Values
 from corpus.inputs import Input
 from corpus.readers import BLOCK_CHARS, read_blocks
-from experiment.messages import RunError
+from support.messages import RunError
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from corpus.arrow_rows import open_arrow_rows
 from corpus.inputs import dataset_files
 from corpus.shards import UNFINISHED
 from corpus.stream import Shard, TokenStream
-from experiment.messages import UserError
+from support.messages import UserError
 
 LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
 LLMC_HEADER_BYTES = 1024

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from corpus.shards import UNFINISHED
-from experiment.messages import UserError, notice
+from support.messages import UserError, notice
 
 KINDS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),

@@ -25,8 +25,8 @@ from corpus.readers import read_blocks
 from corpus.shards import FORMAT_VERSION, MANIFEST, UNFINISHED, Counts, ShardWriter, open_shards, read_manifest
 from corpus.stream import TokenStream
 from corpus.tokenizers import Tokenizer, load_tokenizer
-from experiment import files
-from experiment.messages import UserError, notice
+from support import files
+from support.messages import UserError, notice
 
 PROGRESS = "progress.json"
 SAVE_SECONDS = 2

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from corpus.documents import MAX_RECORD_CHARS, BadRecord, Block, JsonLines, Piece, Values, content_share, missing_field
 from corpus.inputs import Input
-from experiment.messages import UserError, first_line, import_extra
+from support.messages import UserError, first_line, import_extra
 
 # An unfinished prepare counts its progress in blocks, so these two belong to the format version.
 BLOCK_CHARS, BLOCK_ROWS = 1 << 18, 256

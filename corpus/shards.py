@@ -10,8 +10,8 @@ import numpy as np
 
 from corpus.stream import Shard, TokenStream
 from corpus.tokenizers import Vocabulary
-from experiment import files
-from experiment.messages import UserError
+from support import files
+from support.messages import UserError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from corpus.tokenizers import Vocabulary
-from experiment.messages import UserError
+from support.messages import UserError
 
 MAX_OPEN_SHARDS = 128
 PROBES, PROBE_TOKENS = 64, 1024

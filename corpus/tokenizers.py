@@ -17,7 +17,7 @@ import tiktoken
 import tiktoken.load
 from tiktoken_ext.openai_public import r50k_pat_str
 
-from experiment.messages import UserError, did_you_mean, first_line, import_extra
+from support.messages import UserError, did_you_mean, first_line, import_extra
 
 GPT2_NAME = "openai-community/gpt2"
 GPT2_FILES = f"https://huggingface.co/{GPT2_NAME}/resolve/main"

@@ -1,1 +1,5 @@
-"""Settings, sweeps, the run folder and logging. Nothing here imports torch."""
+"""A run on disk: its folder, record, resume plan, log and display. Nothing here imports torch."""
+
+from support import moved
+
+moved.install()

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from experiment import files
 from experiment.record import Progress, Record
+from support import files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 META = "checkpoint.json"
 
 

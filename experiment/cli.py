@@ -10,11 +10,12 @@ from pathlib import Path
 
 from absl import flags
 
-from experiment.config_file import read_sweep
 from experiment.jobs import job_planner
-from experiment.messages import RunError, UserError, did_you_mean, is_rank_zero
 from experiment.record import Job
-from experiment.settings import Settings, reference
+from settings.config_file import read_sweep
+from settings.keys import Settings, reference
+from settings.plugins import passes_through_a_plugin
+from support.messages import RunError, UserError, did_you_mean, is_rank_zero
 
 HELP_FLAGS = {"-h", "--help"}
 TRAIN_USAGE = """usage: kilnlm train [--config FILE] [--job_idx K] [--job_cluster ID] [key=value ...]
@@ -38,13 +39,13 @@ def parse_flags(values: flags.FlagValues, argv: list[str], usage: str, epilogue:
         raise UserError(f"{error} (see --help)") from None
 
 
-def parse_train_command(argv: list[str]) -> tuple[Settings, Job]:
+def parse_train_command(argv: list[str], usage: str = TRAIN_USAGE) -> tuple[Settings, Job]:
     """The job's checked settings."""
     values = flags.FlagValues()
     flags.DEFINE_string("config", "demo", "a YAML file or a preset's name (default: demo)", flag_values=values)
     flags.DEFINE_integer("job_idx", None, "which job of a sweep file to run, from 0", flag_values=values)
     flags.DEFINE_string("job_cluster", None, "the scheduler's job id, kept with the run", flag_values=values)
-    overrides = parse_flags(values, argv, TRAIN_USAGE, f"\nSettings, with their defaults:\n{reference()}")
+    overrides = parse_flags(values, argv, usage, f"\nSettings, with their defaults:\n{reference()}")
     if overrides and "=" not in overrides[0] and Path(overrides[0]).suffix in (".yaml", ".yml"):
         raise UserError(f"a settings file needs its flag: --config {overrides[0]}")
     sweep = read_sweep(values.config, overrides)
@@ -72,6 +73,8 @@ def run_command(command: Callable[[list[str]], None], argv: list[str]) -> int:
         print("interrupted", file=sys.stderr)
         return 130
     except (UserError, RunError, OSError) as error:
+        if isinstance(error, OSError) and passes_through_a_plugin(error):
+            raise
         if not is_rank_zero():
             # Most errors strike every rank. Rank 0 reports those, and torchrun then ends this
             # process; one that is still here afterwards has an error of its own.

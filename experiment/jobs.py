@@ -6,14 +6,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from experiment import files
 from experiment.checkpoint_folder import checkpoint_steps
-from experiment.config_file import Sweep
-from experiment.messages import UserError
 from experiment.record import Job, Record
 from experiment.resume import check_same_job, compare, name_branch
 from experiment.run_folder import read_summary, run_path
-from experiment.settings import MODEL, Settings, keys_of_kind, spell
+from settings.config_file import Sweep
+from settings.keys import MODEL, Settings, all_keys, spell
+from support import files
+from support.messages import UserError
 
 Runs = dict[str, dict[str, Any]]  # summaries, by folder name
 OWN_KEYS = ("scheduler", "cooldown_steps", "cooldown_ratio", "cooldown_shape", "resume_step", "exp_name")
@@ -47,7 +47,8 @@ def _with_parent(sweep: Sweep, index: int | None, jobs_in: Callable[[Path], Runs
 def _match(sweep: Sweep, index: int | None, cfg: Settings, family: str, candidates: Runs) -> str:
     """The one job whose swept values, and whatever else a branch can't change, agree with what is given."""
     given = {name: value for name, value in sweep.chosen(index).items() if name not in OWN_KEYS}
-    inherited = {name: given[name] for name in (*keys_of_kind(MODEL), "lr") if given.get(name) is not None}
+    model_keys = [name for name, key in all_keys(cfg.plugins).items() if key.kind == MODEL]
+    inherited = {name: given[name] for name in (*model_keys, "lr") if given.get(name) is not None}
     if cfg.scheduler != "linear_cooldown":
         inherited.pop("lr", None)
     matches = [

@@ -1,12 +1,15 @@
 """The summary that a run prints before its first step."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from experiment.messages import notice
 from experiment.resume import Start
 from experiment.run_folder import run_path
-from experiment.settings import spell
+from settings.checks import note_idle_keys
+from settings.effects import Circumstances
+from settings.keys import Settings, spell
+from support.messages import notice
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,15 @@ class RunFacts:
     n_trainable_params: int
     n_body_params: int
     peak_tokens_per_s: float | None  # at an MFU of 1
+
+
+def note_circumstances(given: Settings, start: Start, device: str, processes: int, dtypes: Collection[str]) -> None:
+    record, data = start.record, start.record.data
+    step = record.parent.step if record.parent else 0
+    has = (data.hf_config is not None, data.tokenizer is not None)
+    note_idle_keys(
+        given, Circumstances(record.settings, device == "cuda", processes, *has, dtypes, step, start.changes)
+    )
 
 
 def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, str]]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from experiment.messages import notice
+from support.messages import notice
 
 LINE_SECONDS = 5
 

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from experiment.resolve import Resolved
-from experiment.settings import Settings
+from settings.keys import KEYS, MODEL, Settings, all_keys
+from settings.plugins import LOADED
+from settings.registry import listed
+from settings.resolve import Resolved
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class UpdateStats:
     lr: float
     grad_norm: float | None  # before clipping; None where the float16 scaler skipped the update
     stop: bool
+    numbers: dict[str, float] = dataclasses.field(default_factory=dict)  # the layers' own
 
 
 @dataclass(frozen=True)
@@ -76,22 +79,43 @@ class Record:
     parent: Parent | None = None
     # The weights and row counts of data that ancestors read before a branch named other data.
     earlier_data: list[tuple[dict[str, float], int]] = dataclasses.field(default_factory=list)
+    plugins: dict[str, str] = dataclasses.field(default_factory=dict)  # each one's SHA-256, by its name in `plugins`
+    own_kinds: dict[str, str] = dataclasses.field(default_factory=dict)  # MODEL or TRAINING, of the plugins' keys
 
     @classmethod
     def new(cls, given: Settings, settings: Resolved, data: DataFacts, parent: Parent | None = None) -> "Record":
-        return cls(settings, data, given.grad_accumulation_steps, given.warmup_steps, parent)
+        return cls(settings, data, given.grad_accumulation_steps, given.warmup_steps, parent).with_plugins()
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Record":
         """Keys that were added since it was written take their defaults."""
         return cls(
-            Resolved(**content["settings"]),
+            Resolved.from_dict(content["settings"]),
             DataFacts(**content["data"]),
             content["given_accumulation"],
             content["given_warmup"],
             Parent(**content["parent"]) if content["parent"] else None,
             [(weights, rows) for weights, rows in content["earlier_data"]],
+            dict(content.get("plugins", {})),
+            dict(content.get("own_kinds", {})),
         )
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return dataclasses.asdict(self) | {"settings": self.settings.to_dict()}
+
+    def with_plugins(self) -> "Record":
+        """As they were loaded for this start."""
+        cfg, keys = self.settings, all_keys(self.settings.plugins)
+        plugins = {name: LOADED[name].sha256 for name in listed(cfg.plugins) if name in LOADED}
+        kinds = {name: keys[name].kind for name in cfg.own if name in keys}
+        return dataclasses.replace(self, plugins=plugins, own_kinds=kinds)
+
+    @property
+    def plugins_hint(self) -> str:
+        named = self.settings.plugins
+        return f"if you trust it, set plugins={named}" if named else "set plugins to the file that does"
+
+    def kind_of(self, name: str) -> str:
+        """Of a key that nothing declares, the worst is assumed."""
+        key = KEYS.get(name.partition(".")[0])
+        return key.kind if key else self.own_kinds.get(name, MODEL)

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from experiment.checkpoint_folder import Checkpoint, Damaged, checkpoint_path, checkpoint_steps, open_checkpoint
-from experiment.messages import UserError, notice
 from experiment.record import DataFacts, Job, Parent, Progress, Record
-from experiment.resolve import Resolved, resolve
-from experiment.run_folder import RunFolder, read_summary, run_path
-from experiment.settings import EXECUTION, MODEL, TRAINING, Settings, keys_of_kind, spell
+from experiment.run_folder import PLUGINS, RunFolder, read_summary, run_path
+from settings.keys import EXECUTION, MODEL, Settings, all_keys, keys_of_kind, spell
+from settings.registry import SHARED, find
+from settings.resolve import Resolved, resolve
+from support.messages import UserError, notice
 
-EXTENDABLE = (None, "warmup_constant", "inverse_sqrt", "wsd")
+EXTENDABLE = tuple(name for name in SHARED["schedule"] if find("schedule", name, None).extends)
 CONFIG = "the model's "
 
 
@@ -83,7 +84,8 @@ def _continue(given: Settings, data: DataFacts, world_size: int, folder: RunFold
     # Checkpoints that were copied here without their summary.json speak for themselves.
     old = Record.from_json(folder.summary) if folder.summary else _newest(folder.path, None).record
     cfg, changes, last_shared = compare(old, given, data, world_size, folder.path)
-    record = dataclasses.replace(old, settings=cfg, data=data)
+    record = dataclasses.replace(old, settings=cfg, data=data).with_plugins()
+    changes |= _edited_plugins(old, record)
 
     steps = checkpoint_steps(folder.path)
     finished = bool(folder.summary and folder.summary["status"] == "finished" and last_shared is None)
@@ -114,8 +116,8 @@ def compare(
     if cfg.scheduler == "linear_cooldown":
         cfg = dataclasses.replace(cfg, lr_start=before.lr_start)
     changes = _changes(old, cfg, data)
-    refused = [name for name in changes if name not in keys_of_kind(EXECUTION)]
-    longer = cfg.steps_budget > before.steps_budget and cfg.scheduler in EXTENDABLE
+    refused = [name for name in changes if old.kind_of(name) != EXECUTION]
+    longer = cfg.steps_budget > before.steps_budget and find("schedule", cfg.scheduler, cfg.plugins).extends
     if longer:
         refused = [name for name in refused if name not in ("steps_budget", "cooldown_steps")]
     if cfg.resume_exp_name:
@@ -123,6 +125,8 @@ def compare(
         if parent != old.parent:
             origin = f"{old.parent.exp_name} at step {old.parent.step}" if old.parent else "scratch"
             raise UserError(f"{path} holds a run from {origin}, not from this resume_exp_name and resume_step")
+    if lacking := [name for name in refused if name in before.own and name not in cfg.own]:
+        raise UserError(f"{path} has the setting {lacking[0]}, which nothing here declares: {old.plugins_hint}")
     if refused:
         hint = f" Only these schedulers extend: {', '.join(map(spell, EXTENDABLE))}." * ("steps_budget" in refused)
         raise UserError(
@@ -143,7 +147,9 @@ def _branch(given: Settings, data: DataFacts, world_size: int) -> Start:
     old, step = checkpoint.record, checkpoint.progress.step
     cfg = dataclasses.replace(_resolve_after(old, given, data, world_size), resume_step=step)
 
+    record = Record.new(given, cfg, data)
     fixed = [*keys_of_kind(MODEL), "the data's tokenizer"]
+    fixed += [name for one in (old, record) for name in one.settings.own if one.kind_of(name) == MODEL]
     if any(set(weights) & set(data.weights) for weights in (old.data.weights, *(w for w, _ in old.earlier_data))):
         fixed += ["sampler", "sampler_seed"]  # Another order of the same rows would replay some of them.
     if cfg.scheduler == "linear_cooldown":
@@ -162,7 +168,18 @@ def _branch(given: Settings, data: DataFacts, world_size: int) -> Start:
         )
     record = Record.new(given, cfg, data, Parent(given.resume_exp_name, step))
     ended = [(old.data.weights, checkpoint.progress.rows_seen)] if data.fingerprint != old.data.fingerprint else []
+    changes |= _edited_plugins(old, record)
     return Start(dataclasses.replace(record, earlier_data=old.earlier_data + ended), checkpoint, changes)
+
+
+def _edited_plugins(old: Record, new: Record) -> dict[str, list[Any]]:
+    """Files are known by their contents, so one that was only moved is no news."""
+    gone = [digest[:8] for digest in old.plugins.values() if digest not in new.plugins.values()]
+    edited = {name: digest[:8] for name, digest in new.plugins.items() if digest not in old.plugins.values()}
+    if not gone or not edited:
+        return {}
+    notice(f"warning: the plugin {', '.join(edited)} has changed since the last start, whose copy is in {PLUGINS}/")
+    return {"the plugins' contents": [",".join(gone), ",".join(edited.values())]}
 
 
 def _resolve_after(old: Record, given: Settings, data: DataFacts, world_size: int) -> Resolved:
@@ -177,9 +194,10 @@ def _resolve_after(old: Record, given: Settings, data: DataFacts, world_size: in
 
 
 def _changes(old: Record, cfg: Resolved, data: DataFacts) -> dict[str, list[Any]]:
-    pairs = {
-        name: [getattr(old.settings, name), getattr(cfg, name)] for name in keys_of_kind(MODEL, TRAINING, EXECUTION)
-    }
+    # A key that a plugin has gained since had its default then.
+    defaults = {name: key.default for name, key in all_keys(cfg.plugins).items() if name in cfg.own}
+    was, now = defaults | old.settings.to_dict(dotted=True), cfg.to_dict(dotted=True)
+    pairs = {name: [was.get(name), now.get(name)] for name in was | now}
     pairs["the fingerprint of trainset_path"] = [old.data.fingerprint, data.fingerprint]
     if old.data.tokenizer and data.tokenizer:
         pairs["the data's tokenizer"] = [t["digest"] or t["name"] for t in (old.data.tokenizer, data.tokenizer)]

@@ -5,19 +5,20 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from experiment import files
 from experiment.checkpoint_folder import checkpoint_path, checkpoint_steps
-from experiment.messages import UserError, notice
 from experiment.record import Record
-from experiment.settings import Settings
+from settings.keys import Settings
+from settings.plugins import LOADED
+from support import files
+from support.messages import UserError, notice
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SUMMARY, CONFIG, METRICS, PLOT, STOP = "summary.json", "config.yaml", "metrics.jsonl", "loss.png", "STOP"
-TRACE, SUPERSEDED, PREVIOUS = "trace.json", "superseded", ".previous"
+TRACE, SUPERSEDED, PREVIOUS, PLUGINS = "trace.json", "superseded", ".previous", "plugins"
 LEFTOVERS = {files.LOCK, STOP, f".{SUMMARY}.partial"}  # of a start that was killed at once
 
 
@@ -51,6 +52,10 @@ def runs_below(root: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
         with contextlib.suppress(PermissionError, UserError):  # A colleague's run, or a newer kilnlm's.
             if SUMMARY in names and (summary := read_summary(Path(folder))):
                 yield Path(folder), summary
+
+
+def is_set_aside(path: Path) -> bool:
+    return any(part == SUPERSEDED or part.endswith(PREVIOUS) for part in path.parts)
 
 
 class RunFolder:
@@ -129,6 +134,12 @@ class RunFolder:
     def write_summary(self, **changes: Any) -> None:
         self.summary = (self.summary or {}) | {"format_version": FORMAT_VERSION} | changes
         files.write_json(self.path / SUMMARY, self.summary)
+
+    def keep_plugins(self, names: Iterable[str]) -> None:
+        """Copies to read. Each version has its own name, which no import statement can spell."""
+        for plugin in (LOADED[name] for name in names):
+            (self.path / PLUGINS).mkdir(exist_ok=True)
+            files.write_bytes(self.path / PLUGINS / f"{plugin.path.stem}.{plugin.sha256[:8]}.py", plugin.source)
 
     def close(self) -> None:
         if self._lock:

@@ -10,12 +10,8 @@ import sys
 import time
 import uuid
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-from experiment import files
-from experiment.config_file import to_yaml
-from experiment.messages import Diverged, is_rank_zero, notice
 from experiment.overview import RunFacts
 from experiment.plot import plot_losses
 from experiment.progress import ProgressDisplay
@@ -23,6 +19,10 @@ from experiment.record import Job, Progress, UpdateStats
 from experiment.resume import Start
 from experiment.run_folder import CONFIG, METRICS, PLOT, STOP, RunFolder, read_metrics
 from experiment.wandb_log import WandbLog, refuse_existing_run
+from settings.config_file import to_yaml
+from support import files
+from support.messages import Diverged, is_rank_zero, notice
+from support.moved import ROOT
 
 LOSSES = ("train/loss", "valid/loss")
 SUMMARY_SECONDS = 30
@@ -68,6 +68,7 @@ class RunLog:
             starts=[*before.get("starts", []), {"time": now, "step": step, **setting, "changes": self.start.changes}],
             **self.start.record.to_json(),
         )
+        folder.keep_plugins(self.start.record.plugins)
         files.write_text(folder.path / CONFIG, to_yaml(cfg))
         files.write_text(folder.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows))
         if cfg.use_wandb:
@@ -124,6 +125,7 @@ class RunLog:
             "grad_norm": stats.grad_norm,
             "tokens_per_s": (rate := self._tokens / self._seconds),
         }
+        row |= {f"train/{name}": value if math.isfinite(value) else None for name, value in stats.numbers.items()}
         if self.facts.peak_tokens_per_s:
             row["mfu"] = rate / self.facts.peak_tokens_per_s
         if valid:
@@ -146,7 +148,7 @@ def perplexity(loss: float) -> float:
 
 def git_commit() -> str | None:
     """Of the kilnlm checkout, with `-dirty` after it if that has been edited. None for an installed copy."""
-    root = Path(__file__).parent.parent
+    root = ROOT
     if not (root / ".git").exists():
         return None
     command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

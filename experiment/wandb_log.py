@@ -1,20 +1,25 @@
 """A copy of the metrics in Weights & Biases. Nothing that goes wrong there ends training."""
 
 import contextlib
-import dataclasses
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from experiment.messages import UserError, notice
 from experiment.record import Record
-from experiment.settings import MODEL, TRAINING, keys_of_kind
+from settings.keys import KEYS, MODEL, TRAINING, keys_of_kind
+from support.messages import UserError, notice
+
+# They count only where they are set, so that a run which wandb has from before they existed is still recognised.
+LATER_KEYS = ("mixers", "optim_args", "rest_optim")
 
 
 def settings_hash(record: Record) -> str:
     """Equal for two runs that would train the same model."""
-    values = [getattr(record.settings, name) for name in keys_of_kind(MODEL, TRAINING)]
+    cfg = record.settings
+    values = [getattr(cfg, name) for name in keys_of_kind(MODEL, TRAINING) if name not in LATER_KEYS]
+    values += [(name, getattr(cfg, name)) for name in LATER_KEYS if getattr(cfg, name) != KEYS[name].default]
+    values += [*sorted(cfg.own.items()), *sorted(record.plugins.values())]
     return hashlib.sha256(repr((values, record.data.fingerprint, record.parent)).encode()).hexdigest()[:16]
 
 
@@ -46,7 +51,7 @@ class WandbLog:
                 dir=Path(cfg.wandb_dir or folder).expanduser(),
                 id=run_id,
                 resume="allow",
-                config=dataclasses.asdict(cfg) | {"settings_hash": settings_hash(record), "job_cluster": job_cluster},
+                config=cfg.to_dict() | {"settings_hash": settings_hash(record), "job_cluster": job_cluster},
                 allow_val_change=True,
                 settings=wandb.Settings(console="off"),
             )

@@ -5,8 +5,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-from experiment.settings import Settings
-from layers.roles import ResidualOutput
+from layers.context import Context, or_rope_and_mask
+from layers.context import KVCache as KVCache
+from layers.roles import Linear, ResidualOutput
+from settings.keys import Settings
 
 NORM_EPS = 1e-6
 BAND, MAX_BANDED_LENGTH = 128, 512
@@ -59,39 +61,28 @@ def banded_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Te
     return torch.cat(bands, dim=2)
 
 
-class KVCache:
-    """One layer's keys and values so far, for generation."""
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.length = capacity, 0
-
-    def extend(self, k: Tensor, v: Tensor) -> Tensor:
-        if not self.length:
-            self.store = k.new_empty(2, *k.shape[:2], self.capacity, k.size(3))  # [2, B, H, T, K]
-        self.store[..., self.length : self.length + k.size(2), :] = torch.stack((k, v))
-        self.length += k.size(2)
-        return self.store[..., : self.length, :]
-
-
 class Attention(nn.Module):
-    def __init__(self, cfg: Settings) -> None:
+    def __init__(self, cfg: Settings, layer_index: int = 0) -> None:
         super().__init__()
         self.head_dim = cfg.d_model // cfg.n_heads
         kv_width = (cfg.n_kv_heads or cfg.n_heads) * self.head_dim
+        self.extra_flops = 12 * cfg.d_model * cfg.seq_len
         self.grouped = kv_width != cfg.d_model
-        self.q_proj = nn.Linear(cfg.d_model, cfg.d_model, bias=False)
-        self.k_proj = nn.Linear(cfg.d_model, kv_width, bias=False)
-        self.v_proj = nn.Linear(cfg.d_model, kv_width, bias=False)
-        self.o_proj = ResidualOutput(cfg.d_model, cfg.d_model, bias=False)
+        self.q_proj = Linear(cfg.d_model, cfg.d_model)
+        self.k_proj = Linear(cfg.d_model, kv_width)
+        self.v_proj = Linear(cfg.d_model, kv_width)
+        self.o_proj = ResidualOutput(cfg.d_model, cfg.d_model)
         self.q_norm = nn.RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
         self.k_norm = nn.RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rope: Rotation, mask: Mask, cache: KVCache | None = None) -> Tensor:
+    @or_rope_and_mask
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        rope, mask, cache = context.rope, context.mask, context.cache
         q, k, v = (proj(x).unflatten(-1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
         q = rotate(self.q_norm(q.float()), rope).type_as(v)
         k = rotate(self.k_norm(k.float()), rope).type_as(v)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))  # [B, T, H, K] -> [B, H, T, K]
-        if cache:  # Either a whole prompt, or one token that sees all before it.
+        if cache is not None:  # Either a whole prompt, or one token that sees all before it.
             k, v = cache.extend(k, v)
             y = F.scaled_dot_product_attention(q, k, v, is_causal=q.size(2) > 1, enable_gqa=self.grouped)
         elif isinstance(mask, BlockMask):

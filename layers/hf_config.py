@@ -6,8 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from experiment.messages import UserError, first_line, import_extra
-from experiment.settings import Settings
+from settings.keys import Settings
+from support.messages import UserError, first_line, import_extra
 
 # Width, layers and heads. The rest are GPT-NeoX's defaults.
 PYTHIA = {

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from experiment.messages import UserError, first_line
-from experiment.resolve import Resolved
 from layers.hf_config import build_config, load_transformers
 from layers.loss import IGNORE, head_loss
+from settings.resolve import Resolved
+from support.messages import UserError, first_line
 from torch_utils import derive_seed
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -40,8 +40,8 @@ class CausalLM(nn.Module):
         self.fused = self._head_is_last()
         if self._depends(output=slice(0, 2), on=slice(2, 4)):
             raise UserError(f"this {config.model_type} looks ahead, so it is not a causal language model")
-        if cfg.intra_doc_masking and self._depends(slice(2, 4), slice(0, 2), torch.tensor([[0, 1, 0, 1]])):
-            raise UserError(f"{config.model_type} can't keep packed documents apart: set intra_doc_masking=false")
+        if cfg.intra_doc_masking and (leak := self.document_leak()):
+            raise UserError(f"{leak}: set intra_doc_masking=false")
         if cfg.activation_checkpointing:
             if not self.lm.supports_gradient_checkpointing:
                 raise UserError(f"{config.model_type} has no activation_checkpointing: set it to false")
@@ -87,13 +87,17 @@ class CausalLM(nn.Module):
         stacks = (module for module in self.lm.modules() if isinstance(module, nn.ModuleList))
         return max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=nn.ModuleList())
 
-    def compile_parts(self) -> None:
+    def compile_parts(self, device: torch.device | None = None) -> None:
         for block in self.layers:
             block.forward = torch.compile(block.forward, dynamic=False)
         self.compiled = True
 
     def flops_per_token(self) -> int | None:
         return None  # It isn't known for just any architecture, so MFU is left out.
+
+    def document_leak(self) -> str | None:
+        leaks = self.eval()._depends(slice(2, 4), slice(0, 2), torch.tensor([[0, 1, 0, 1]]))
+        return f"{self.lm.config.model_type} can't keep packed documents apart" if leaks else None
 
     def _run(self, inputs: Tensor, positions: Tensor | None, **options: Any) -> Any:
         # transformers takes positions that start again for packed documents, and masks accordingly.

@@ -7,29 +7,30 @@ from fractions import Fraction
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from experiment.settings import Settings
-from layers.roles import ResidualOutput
+from layers.context import Context
+from layers.roles import Linear, ResidualOutput
+from settings.keys import Settings
 
 
 class GLU(nn.Module):
     def __init__(self, d_model: int, width: int) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(d_model, width, bias=False)
-        self.up_proj = nn.Linear(d_model, width, bias=False)
-        self.down_proj = ResidualOutput(width, d_model, bias=False)
+        self.gate_proj = Linear(d_model, width)
+        self.up_proj = Linear(d_model, width)
+        self.down_proj = ResidualOutput(width, d_model)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class MLP(nn.Module):
     def __init__(self, d_model: int, width: int, activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.up_proj = nn.Linear(d_model, width, bias=False)
-        self.down_proj = ResidualOutput(width, d_model, bias=False)
+        self.up_proj = Linear(d_model, width)
+        self.down_proj = ResidualOutput(width, d_model)
         self.activation = activation
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
         return self.down_proj(self.activation(self.up_proj(x)))
 
 
@@ -42,6 +43,10 @@ MLPS: dict[str, Callable[[int, int], nn.Module]] = {
     "mlp": lambda d_model, width: MLP(d_model, width, F.silu),
     "mlp_relu_sq": lambda d_model, width: MLP(d_model, width, relu_squared),
 }
+
+
+def feed_forward(name: str, cfg: Settings, layer_index: int) -> nn.Module:
+    return MLPS[name](cfg.d_model, mlp_width(cfg))
 
 
 def mlp_width(cfg: Settings) -> int:

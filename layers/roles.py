@@ -1,6 +1,7 @@
-"""What each parameter is for, read from the module that owns it. Init and weight decay go by this."""
+"""What each parameter is for, read from the module that owns it. Init, rates and weight decay go by this."""
 
 from enum import Enum
+from typing import Any
 
 from torch import nn
 
@@ -12,7 +13,22 @@ class Role(Enum):
     VECTOR = "vector"
 
 
-class ResidualOutput(nn.Linear):
+class Linear(nn.Linear):
+    """A hidden matrix that kilnlm initialises, unless the layer's constructor writes values of its own into it."""
+
+    def __init__(self, in_features: int, out_features: int, bias: bool = False, device: Any = None, dtype: Any = None):
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._first_sum = self._sum()
+
+    @property
+    def untouched(self) -> bool:
+        return self._sum() == self._first_sum
+
+    def _sum(self) -> float:
+        return 0.0 if self.weight.is_meta else self.weight.detach().sum().item()
+
+
+class ResidualOutput(Linear):
     """A hidden matrix that writes into the residual stream, and so starts smaller."""
 
 

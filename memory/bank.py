@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from experiment import files
-from experiment.messages import UserError
+from support import files
+from support.messages import UserError
 
 FORMAT_VERSION = 1
 INDEX = "bank.json"

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from corpus.tokenizers import load_tokenizer
-from experiment.messages import UserError
-from experiment.settings import Settings
+from inference.decoding import Sampling, decode
 from layers.hf_config import load_transformers
 from layers.huggingface import CACHE_NAMES
 from optim.state import own_tensors
-from transfer.decoding import Sampling, decode
+from settings.keys import Settings
+from support.messages import UserError
 from transfer.source import open_source
 from transfer.stock import stock_model
 

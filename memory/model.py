@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from experiment.messages import UserError, first_line
-from experiment.settings import Settings
 from layers.hf_config import load_transformers
 from layers.loss import IGNORE
 from memory.base import FrozenBase
+from settings.keys import Settings
+from support.messages import UserError, first_line
 from torch_utils import derive_seed
 
 BLOCKS, HEADS, QUESTIONS_AT_ONCE = 4, 8, 64
@@ -156,7 +156,7 @@ class MemoryModel(nn.Module):
     def prompt_ids(self, question: str, cut: bool = True) -> list[int]:
         return self.base.tokenizer.encode(question).tolist()[: self.cfg.seq_len if cut else None]
 
-    def compile_parts(self) -> None:
+    def compile_parts(self, device: torch.device | None = None) -> None:
         for block in self.blocks:
             block.forward = torch.compile(block.forward, dynamic=True)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from corpus.documents import checked_text, json_object
-from experiment.messages import UserError
+from support.messages import UserError
 
 MAX_CHARS = 1 << 30
 

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,15 +11,15 @@ import torch
 from corpus.order import rows_read
 from data import Batch, Layout
 from engine import TorchEngine
-from experiment.messages import UserError
 from experiment.record import DataFacts, Progress, Record
-from experiment.settings import Settings
+from inference.scores import score
 from layers.loss import IGNORE
 from memory.base import MAX_ANSWER_TOKENS
 from memory.model import Episode, MemoryModel
 from memory.records import Document, fingerprint, read_documents
+from settings.keys import Settings
+from support.messages import UserError
 from torch_utils import World, all_sum, derive_seed
-from transfer.scores import score
 
 SCORES = ("exact_match", "f1")
 
@@ -33,6 +33,8 @@ class EpisodeBatch(Batch):
 
 
 class Amortizing:
+    token_dtypes: Collection[str] = ()
+
     def __init__(self, given: Settings) -> None:
         assert isinstance(given.trainset_path, str)
         self.train = read_documents(given.trainset_path)

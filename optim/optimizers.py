@@ -1,20 +1,25 @@
-"""The optimizers, and the parameter groups that they are given."""
+"""Our optimizers, which settings/registry.py names, and the parameter groups that any optimizer is given."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from experiment.messages import import_extra
-from experiment.settings import Settings
 from layers.roles import Role, parameter_roles
 from optim.muon import Muon
+from optim.packing import imprint
+from settings.keys import Settings
+from settings.plugins import passes_through_a_plugin, their_traceback
+from settings.registry import SHARED, find, optimizer_names
+from support.messages import UserError, first_line, import_extra
+from torch_utils import derive_seed, seeded
 
 Groups = list[dict[str, Any]]
-GROUP_STATE = ("k", "weight_sum", "lr_max")  # what schedulefree counts in its groups; checkpoints keep these too
+OPTIMIZERS = SHARED["optimizer"]
+GROUP_STATE = ("k", "weight_sum", "lr_max")  # all that checkpoints of format version 1 have of a group
 
 
 def adamw(groups: Groups, cfg: Settings) -> Optimizer:
@@ -37,6 +42,14 @@ def sfo_adamw(groups: Groups, cfg: Settings) -> Optimizer:
     return optimizer
 
 
+def muon(groups: Groups, cfg: Settings) -> Optimizer:
+    return Muon(groups, cfg.muon_momentum)
+
+
+def adafactor(groups: Groups, cfg: Settings) -> Optimizer:
+    return torch.optim.Adafactor(groups)
+
+
 class SignSGD(Optimizer):
     def __init__(self, groups: Groups, cfg: Settings) -> None:
         super().__init__(groups, {"momentum": cfg.beta1, "dampening": cfg.dampening})
@@ -52,42 +65,80 @@ class SignSGD(Optimizer):
                 param.mul_(1 - group["lr"] * group["weight_decay"]).sub_(buffer.sign(), alpha=group["lr"])
 
 
-OPTIMIZERS: dict[str, Callable[[Groups, Settings], Optimizer]] = {
-    "adamw": adamw,
-    "nadamw": nadamw,
-    "muon": lambda groups, cfg: Muon(groups, cfg.muon_momentum),
-    "sgd": sgd,
-    "signSGD": SignSGD,
-    "adafactor": lambda groups, cfg: torch.optim.Adafactor(groups),
-    "sfo_adamw": sfo_adamw,
-}
-
-
 def construct_optimizers(model: nn.Module, cfg: Settings) -> list[Optimizer]:
-    """One group for each role. A group trains at its `lr_scale` times the schedule's rate."""
+    return [build_optimizer(name, groups, cfg) for name, groups in parameter_groups(model, cfg).items()]
+
+
+def parameter_groups(model: nn.Module, cfg: Settings) -> dict[str, Groups]:
+    """By optimizer, a group for each role. A group trains at its `lr_scale` times the schedule's rate."""
+    main, rest = optimizer_names(cfg)
     own_rates = {Role.EMBEDDING: cfg.embedding_lr, Role.HEAD: cfg.head_lr, Role.VECTOR: cfg.vector_lr}
     groups: dict[str, Groups] = {}
-    for (role, name, transposed), params in _sort_parameters(model, cfg).items():
-        rate = own_rates.get(role, cfg.vector_lr if name != cfg.optim else None)
-        scale = 1.0 if rate is None else rate / cfg.lr
-        decay = 0.0 if role is Role.VECTOR else cfg.weight_decay
-        # muP. Muon needs no factor: its step has the same spectral norm at every width.
-        if role is Role.HIDDEN and name != "muon":
-            scale, decay = scale / cfg.width_ratio, decay * cfg.width_ratio
-        group = {"params": params, "lr_scale": scale, "weight_decay": decay, "transposed": transposed}
-        groups.setdefault(name, []).append(group)
-    return [OPTIMIZERS[name](groups[name], cfg) for name in groups]
-
-
-def _sort_parameters(model: nn.Module, cfg: Settings) -> dict[tuple[Role, str, bool], list[nn.Parameter]]:
-    """By role, optimizer, and whether a matrix is stored [in, out], as in GPT-2."""
-    found: dict[tuple[Role, str, bool], list[nn.Parameter]] = {}
     for name, role in parameter_roles(model).items():
         param, owner = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
+        if not param.requires_grad:
+            continue
         # Convolutions and stacked experts are no matrices, and go with the vectors.
-        optim = "adamw" if cfg.optim == "muon" and (role is not Role.HIDDEN or param.ndim > 2) else cfg.optim
-        found.setdefault((role, optim, optim == "muon" and type(owner).__name__ == "Conv1D"), []).append(param)
-    return found
+        optim = main if role is Role.HIDDEN and param.ndim == 2 else rest
+        rate = own_rates.get(role, cfg.vector_lr if optim != main else None)
+        scale, decay = 1.0 if rate is None else rate / cfg.lr, 0.0 if role is Role.VECTOR else cfg.weight_decay
+        if role is Role.HIDDEN and cfg.width_ratio != 1:
+            if not (rule := find("optimizer", optim, cfg.plugins).mup):
+                raise UserError(f"kilnlm has no muP rule for {optim}, which would train {name}: set another")
+            if rule == "adam":
+                scale, decay = scale / cfg.width_ratio, decay * cfg.width_ratio
+        transposed = optim != rest and type(owner).__name__ == "Conv1D"  # GPT-2 stores [in, out].
+        options = {"role": role.value, "lr_scale": scale, "weight_decay": decay, "transposed": transposed}
+        own = groups.setdefault(optim, [])
+        if not (group := next((group for group in own if options.items() <= group.items()), None)):
+            own.append(group := options | {"params": [], "lr": cfg.lr * scale})
+        group["params"].append(param)
+    return groups
+
+
+def build_optimizer(name: str, groups: Groups, cfg: Settings) -> Optimizer:
+    given = [(group["lr_scale"], list(group["params"])) for group in groups]
+    with blaming(name, "its constructor"), seeded(derive_seed(cfg.seed, "optimizer")):
+        optimizer = find("optimizer", name, cfg.plugins)(groups, cfg)
+        if hasattr(optimizer, "eval"):
+            optimizer.train()
+    scales = {param: scale for scale, params in given for param in params}
+    held = getattr(optimizer, "param_groups", [])
+    if sorted(id(param) for group in held for param in group["params"]) != sorted(map(id, scales)):
+        raise UserError(f"optim={name} must return a torch optimizer that holds each parameter of `groups` once")
+    for group in held:  # It may have sorted them into groups of its own.
+        if "lr_scale" not in group and len(own := {scales[param] for param in group["params"]}) != 1:
+            raise UserError(f"optim={name} puts parameters of different rates into one group: keep kilnlm's groups")
+        group["lr_scale"] = group["lr_scale"] if "lr_scale" in group else own.pop()
+    optimizer.kilnlm_name = name
+    optimizer.kilnlm_configured = [{key: imprint(value) for key, value in group.items()} for group in held]
+    return optimizer
+
+
+def trained_group_keys(optimizer: Any) -> list[list[str]]:
+    """In each group, the keys that no longer hold what the settings gave them."""
+    configured = getattr(optimizer, "kilnlm_configured", [{} for _ in optimizer.param_groups])
+    return [
+        [
+            key
+            for key, value in group.items()
+            if key not in ("params", "lr") and (isinstance(value, torch.Tensor) or imprint(value) != first.get(key))
+        ]
+        for group, first in zip(optimizer.param_groups, configured, strict=True)
+    ]
+
+
+@contextlib.contextmanager
+def blaming(name: str, where: str) -> Iterator[None]:
+    """An installed optimizer that needs a closure, a Hessian or the model shows that by failing."""
+    try:
+        yield
+    except (UserError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if "." not in name or passes_through_a_plugin(error):
+            raise
+        raise UserError(f"optim={name} failed in {where}: {first_line(error)}\n{their_traceback(error)}") from None
 
 
 @contextlib.contextmanager
@@ -98,8 +149,17 @@ def evaluation_weights(optimizer: Any) -> Iterator[dict[torch.Tensor, torch.Tens
         return
     kept = {param: param.detach().clone() for group in optimizer.param_groups for param in group["params"]}
     optimizer.eval()
-    yield kept
-    optimizer.train()
-    with torch.no_grad():  # train() gets back only to within rounding, and evaluating must not change the run.
-        for param, weight in kept.items():
-            param.copy_(weight)
+    try:
+        yield kept
+    finally:
+        optimizer.train()
+        with torch.no_grad():  # train() gets back only to within rounding, and evaluating must not change the run.
+            for param, weight in kept.items():
+                param.copy_(weight)
+
+
+@contextlib.contextmanager
+def all_evaluation_weights(optimizers: list[Optimizer]) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
+    with contextlib.ExitStack() as stack:
+        kept = [stack.enter_context(evaluation_weights(optimizer)) for optimizer in optimizers]
+        yield {param: weight for part in kept for param, weight in part.items()}

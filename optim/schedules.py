@@ -3,7 +3,11 @@
 import math
 from collections.abc import Callable
 
-from experiment.resolve import Resolved
+from settings.registry import SHARED, find
+from settings.resolve import Resolved
+from support.messages import UserError
+
+SCHEDULES = SHARED["schedule"]  # settings/registry.py names the functions below
 
 # How much of the way down is left after a share x of a decay.
 SHAPES: dict[str, Callable[[float], float]] = {
@@ -15,9 +19,13 @@ SHAPES: dict[str, Callable[[float], float]] = {
 
 def learning_rate(cfg: Resolved, t: int) -> float:
     """The rate of update t, counted from 0."""
-    if t < cfg.warmup_steps:
+    schedule = find("schedule", cfg.scheduler, cfg.plugins)
+    if schedule.warm_up and t < cfg.warmup_steps:
         return cfg.lr_start + (cfg.lr - cfg.lr_start) * t / cfg.warmup_steps
-    return SCHEDULES[cfg.scheduler](cfg, t)
+    rate = schedule(cfg, t)
+    if not hasattr(rate, "__float__") or not 0 <= rate < math.inf:
+        raise UserError(f"scheduler={cfg.scheduler} gives the rate {rate} at step {t}")
+    return float(rate)
 
 
 def decay(cfg: Resolved, t: int, peak: float, length: float, shape: str) -> float:
@@ -28,13 +36,26 @@ def decay(cfg: Resolved, t: int, peak: float, length: float, shape: str) -> floa
     return cfg.lr_end + (peak - cfg.lr_end) * SHAPES[shape](min(done / length, 1))
 
 
-SCHEDULES: dict[str | None, Callable[[Resolved, int], float]] = {
-    None: lambda cfg, t: cfg.lr,
-    "warmup_constant": lambda cfg, t: cfg.lr,
-    "warmup_cosine": lambda cfg, t: decay(cfg, t, cfg.lr, cfg.steps_budget - cfg.warmup_steps, "cosine"),
-    "warmup_linear": lambda cfg, t: decay(cfg, t, cfg.lr, cfg.steps_budget - cfg.warmup_steps, "linear"),
-    "inverse_sqrt": lambda cfg, t: max(cfg.lr * math.sqrt(cfg.warmup_steps / t), cfg.lr_end),
-    "wsd": lambda cfg, t: decay(cfg, t, cfg.lr, cfg.cooldown_steps, cfg.cooldown_shape),
-    # In a cooldown branch, lr_start holds the parent's rate at resume_step.
-    "linear_cooldown": lambda cfg, t: decay(cfg, t, cfg.lr_start, cfg.cooldown_steps, cfg.cooldown_shape),
-}
+def constant(cfg: Resolved, t: int) -> float:
+    return cfg.lr
+
+
+def cosine(cfg: Resolved, t: int) -> float:
+    return decay(cfg, t, cfg.lr, cfg.steps_budget - cfg.warmup_steps, "cosine")
+
+
+def linear(cfg: Resolved, t: int) -> float:
+    return decay(cfg, t, cfg.lr, cfg.steps_budget - cfg.warmup_steps, "linear")
+
+
+def inverse_sqrt(cfg: Resolved, t: int) -> float:
+    return max(cfg.lr * math.sqrt(cfg.warmup_steps / t), cfg.lr_end)
+
+
+def wsd(cfg: Resolved, t: int) -> float:
+    return decay(cfg, t, cfg.lr, cfg.cooldown_steps, cfg.cooldown_shape)
+
+
+def branch_cooldown(cfg: Resolved, t: int) -> float:
+    """In a cooldown branch, lr_start holds the parent's rate at resume_step."""
+    return decay(cfg, t, cfg.lr_start, cfg.cooldown_steps, cfg.cooldown_shape)

@@ -1,23 +1,28 @@
 """FSDP2, and moving between a sharded tensor and the whole one. Plain tensors pass through."""
 
+import itertools
 import os
 from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
+from support.messages import UserError, first_line
 from torch_utils import World
 
 
 def shard(model: nn.Module, blocks: Iterable[nn.Module], world: World, within_node: bool) -> int:
-    """Returns how many ranks share one copy. They are consecutive."""
+    """Each block is sharded before the next is asked for. Returns how many consecutive ranks share one copy."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     size = int(os.environ.get("LOCAL_WORLD_SIZE", world.size)) if within_node else world.size
     mesh = init_device_mesh(world.device.type, (world.size // size, size), mesh_dim_names=("replicate", "shard"))
-    for module in (*blocks, model):
-        fully_shard(module, mesh=mesh if size < world.size else mesh["shard"])
+    for module in itertools.chain(blocks, [model]):
+        try:
+            fully_shard(module, mesh=mesh if size < world.size else mesh["shard"])
+        except (ValueError, NotImplementedError) as error:
+            raise UserError(f"parallel=fsdp can't shard this model: {first_line(error)}") from None
     return size
 
 

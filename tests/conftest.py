@@ -1,9 +1,12 @@
+import importlib
 import os
 import subprocess
 
 import pytest
 from helpers import ROOT, Lab, python
 from hypothesis import settings
+
+from experiment.cli import run_command
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MPLBACKEND="agg")
 for name in ("SLURM_RESTART_COUNT", "RANK", "WORLD_SIZE"):
@@ -34,3 +37,17 @@ def start(lab):
         if process.poll() is None:
             process.terminate()
             process.communicate(timeout=60)
+
+
+@pytest.fixture
+def kilnlm(capsys):
+    """A command in this process. Returns its stdout, or its stderr if it is to fail; `.err` has the last stderr."""
+
+    def kilnlm(command, *arguments, code=0):
+        capsys.readouterr()
+        found = run_command(importlib.import_module(f"commands.{command}").main, list(map(str, arguments)))
+        kilnlm.out, kilnlm.err = capsys.readouterr()
+        assert found == code, kilnlm.out + kilnlm.err
+        return kilnlm.err if code else kilnlm.out
+
+    return kilnlm

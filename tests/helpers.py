@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from experiment.resolve import resolve
+from experiment.settings import Settings
 
 import train
 from corpus.datasets import open_datasets
@@ -17,8 +19,6 @@ from corpus.tokenizers import Vocabulary
 from data import get_dataloaders
 from experiment.cli import run_command
 from experiment.record import Record
-from experiment.resolve import resolve
-from experiment.settings import Settings
 from torch_utils import World
 
 ROOT = Path(__file__).parent.parent

@@ -1,36 +1,24 @@
 """export, eval and generate, against plain transformers."""
 
-import importlib
 import json
 import math
 
 import pytest
 import torch
+from experiment.config_file import PRESETS, read_sweep
 from helpers import ROOT, Lab, call, random_ids, shared_file, snapshot, tiny
+from transfer.decoding import Sampling, generate
+from transfer.scores import score
 
 from corpus.shards import open_shards
 from corpus.tokenizers import BUILT_IN, load_tokenizer
-from experiment.cli import run_command
-from experiment.config_file import PRESETS, read_sweep
 from models import construct_model
-from transfer.decoding import Sampling, generate
-from transfer.scores import score
 from transfer.source import open_with_overrides
 from transfer.stock import FAMILIES, stock_tokenizer
 
 transformers = pytest.importorskip("transformers")
 IDS = torch.tensor(random_ids(32)).view(2, 16)
 TEXT = " Zwölf  € 日本語,\r\n\ttabs\0 and <|endoftext|> spelt out. "
-
-
-@pytest.fixture
-def kilnlm(capsys):
-    def kilnlm(command, *arguments, code=0):
-        capsys.readouterr()
-        assert run_command(importlib.import_module(f"commands.{command}").main, list(map(str, arguments))) == code
-        return capsys.readouterr()[bool(code)]
-
-    return kilnlm
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,11 @@ import shutil
 import pytest
 import torch
 from helpers import ROOT, call, random_ids, tiny, write_tokens
+from transfer.decoding import Sampling, generate
 
 from layers.hf_config import build_config, read_config
 from layers.loss import IGNORE
 from models import construct_model
-from transfer.decoding import Sampling, generate
 
 transformers = pytest.importorskip("transformers")
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}

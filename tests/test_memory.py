@@ -4,13 +4,13 @@ import shutil
 
 import pytest
 import torch
+from experiment.config_file import read_sweep
+from experiment.messages import UserError
 from helpers import ROOT, Lab, shared_file, snapshot
 
 import train
 from commands import memory as command
 from experiment.cli import run_command
-from experiment.config_file import read_sweep
-from experiment.messages import UserError
 from memory.bank import add_documents, read_bank
 from memory.model import Episode, MemoryModel
 from memory.records import Document, read_documents

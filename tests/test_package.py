@@ -6,21 +6,24 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from helpers import ROOT, call
-
 from experiment.settings import reference
+from helpers import ROOT, call
 
 LAYERS = [
     {"commands"},
     {"train"},
-    {"memory"},
-    {"transfer"},
+    {"memory", "modes"},
+    {"transfer", "probes", "report"},
+    {"inference"},
     {"engine", "checkpoint_utils"},
     {"models", "data"},
     {"layers", "optim", "corpus"},
     {"torch_utils", "experiment"},
+    {"settings"},
+    {"support"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
@@ -58,12 +61,22 @@ def test_installs_from_a_wheel_and_a_git_url_beside_the_users_own_modules(tmp_pa
     run(*pip, "wheel", "--no-deps", "./source")
     for name in ("data", "models"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
+    pool = Path(os.environ.get("KILNLM_TEST_DATA", "nowhere"), "..", "plugins", "pool.py")
+    own = {"plugins": str(pool), "mixers": "pool,attention", "optim": "noisy_sign", "lr": 1e-3}
+    own = own if pool.exists() else {"plugins": "source/examples/gated_conv.py", "mixers": "gated_conv,attention"}
+    (tmp_path / "mine.py").write_text(
+        "import kilnlm, kilnlm.experiment.settings, kilnlm.transfer.decoding\n"
+        f"run = kilnlm.run(**{own}, steps_budget=30, over_write=True, exp_name='mine')\n"
+        "assert run.summary['valid/loss'] < 3.5 and 'site-packages' in kilnlm.__file__"
+    )
     for target, command in (
         (next(tmp_path.glob("*.whl")), ["venv/bin/kilnlm"]),
         (f"git+file://{tmp_path}/source", ["venv/bin/python", "-m", "kilnlm"]),
     ):
         run(*pip, "install", "--constraint=source/requirements.txt", target)
         assert not [path for name in DEPTH for path in tmp_path.glob(f"venv/lib/*/site-packages/{name}.py")]
+        run("venv/bin/python", "mine.py")
+        run(*command, "sweep", "--config=demo", "--local", "steps_budget=2", "exp_name=s", f"out_dir={len(command)}")
         run(*command, "train", "over_write=true")
         assert json.loads((tmp_path / "runs" / "demo" / "summary.json").read_text())["valid/loss"] < 2
         run(*pip, "uninstall", "--yes", "kilnlm")

@@ -5,12 +5,12 @@ import statistics
 
 import numpy as np
 import pytest
+from experiment.results import collect
+from experiment.scaling import Points, fit, read_csv, series
 from helpers import shared_file, wait_for
 
 from commands import report
 from experiment.cli import run_command
-from experiment.results import collect
-from experiment.scaling import Points, fit, read_csv, series
 
 
 @pytest.fixture

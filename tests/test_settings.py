@@ -3,13 +3,13 @@ import itertools
 
 import pytest
 import torch
+from experiment.config_file import PRESETS, read_sweep, to_yaml
+from experiment.messages import UserError
+from experiment.resolve import resolve
 from helpers import shared_file, tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from experiment.config_file import PRESETS, read_sweep, to_yaml
-from experiment.messages import UserError
-from experiment.resolve import resolve
 from models import Transformer
 
 BASE = "trainset_path: tokens\nsteps_budget: 100\n"

@@ -3,12 +3,12 @@ import signal
 import subprocess
 
 import pytest
+from experiment.config_file import read_sweep
+from experiment.messages import UserError
 from helpers import ROOT, python, wait_for
 
 from commands import sweep as command
 from experiment.cli import run_command
-from experiment.config_file import read_sweep
-from experiment.messages import UserError
 
 WSD = {"scheduler": "wsd", "cooldown_steps": 2, "steps_budget": 8, "save_every_steps": 2}
 COOLDOWN = ["scheduler=linear_cooldown", "resume=true", "resume_step=[2,4]"]

@@ -1,1 +1,5 @@
-"""Models coming in and going out: other weights to start from, export, and generation."""
+"""Weights in and out: other models to start from, and export."""
+
+from support import moved
+
+moved.install()

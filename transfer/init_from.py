@@ -9,14 +9,14 @@ import torch
 from checkpoint_utils import check_shapes
 from corpus.datasets import Datasets
 from engine import TorchEngine
-from experiment.messages import UserError, did_you_mean, notice
 from experiment.record import DataFacts, Record
-from experiment.resolve import resolve
 from experiment.run_folder import read_summary, run_path
-from experiment.settings import TRANSFORMER_KEYS, Settings, note_idle, spell
 from layers.hf_config import read_config
 from optim.sharding import whole
 from optim.state import write_state
+from settings.keys import MODEL, TRANSFORMER_KEYS, Settings, all_keys, spell
+from settings.resolve import resolve
+from support.messages import UserError, did_you_mean, notice
 from torch_utils import derive_seed
 from transfer.source import open_source
 
@@ -36,10 +36,8 @@ def with_architecture(given: Settings, datasets: Datasets) -> DataFacts:
             raise
         notice(f"note: going on with the architecture that the run recorded ({error})")
         vocab_size, hf_config = earlier.data.vocab_size, earlier.data.hf_config
-    if hf_config:
-        if given.mup_base_width:
-            raise UserError("muP is only for model=transformer: set mup_base_width=null")
-        note_idle(given, (*TRANSFORMER_KEYS, "dropout"), "on a Hugging Face model, whose config decides")
+    if hf_config and given.mup_base_width:
+        raise UserError("muP is only for model=transformer: set mup_base_width=null")
     return dataclasses.replace(datasets.facts, vocab_size=vocab_size, hf_config=hf_config)
 
 
@@ -61,7 +59,10 @@ def _architecture(given: Settings, datasets: Datasets) -> tuple[int, dict[str, A
         raise UserError(f"init_from has a vocab_size of {theirs.vocab_size}, but this run asks for {vocab_size}")
     if not source.hf_config:
         ours = resolve(given, theirs.vocab_size, datasets.facts.n_rows, 1)
-        if differing := [key for key in ("model", *TRANSFORMER_KEYS) if getattr(ours, key) != getattr(theirs, key)]:
+        own = [name for name in theirs.own if all_keys(given.plugins)[name].kind == MODEL]
+        if differing := [
+            key for key in ("model", *TRANSFORMER_KEYS, *own) if getattr(ours, key) != getattr(theirs, key)
+        ]:
             needed = " ".join(f"{key}={spell(getattr(theirs, key))}" for key in differing)
             raise UserError(f"init_from is another model than these settings build: set {needed}")
     elif hf_config:

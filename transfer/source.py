@@ -11,16 +11,19 @@ from torch import Tensor
 from checkpoint_utils import check_shapes, read_tensors
 from corpus.tokenizers import Vocabulary, load_vocabulary
 from experiment.checkpoint_folder import META, Checkpoint, Damaged, checkpoint_path, checkpoint_steps, open_checkpoint
-from experiment.config_file import read_overrides
-from experiment.messages import UserError, first_line, notice
-from experiment.resolve import Resolved
+from experiment.record import Record
 from experiment.run_folder import read_summary
-from experiment.settings import MODEL, Settings, keys_of_kind
 from layers.hf_config import build_config, load_transformers, read_config
 from models import LanguageModel, construct_model
 from optim.state import own_tensors, write_state
+from settings.config_file import read_overrides
+from settings.keys import MODEL, Settings, keys_of_kind
+from settings.plugins import LOADED
+from settings.registry import known, listed
+from settings.resolve import Resolved
+from support.messages import UserError, first_line, notice
 
-LOADING_KEYS = ("device", "tokenizer", "trust_remote_code", "import_packages")
+LOADING_KEYS = ("plugins", "device", "tokenizer", "trust_remote_code", "import_packages")
 # All that a checkpoint may decide. The rest, trust_remote_code above all, is for whoever opens it.
 INHERITED = (*keys_of_kind(MODEL), "validset_path", "valid_tokens", "token_dtype", "intra_doc_masking", "separator_id")
 DEFAULT_SEQ_LEN = 1024
@@ -71,7 +74,10 @@ class Source:
 
 def open_with_overrides(name: str, overrides: list[str], more_keys: tuple[str, ...] = ()) -> Source:
     """For the commands that take MODEL [key=value ...]."""
-    changes = read_overrides(overrides, (*LOADING_KEYS, *more_keys))
+    return open_with_changes(name, read_overrides(overrides, (*LOADING_KEYS, *more_keys)))
+
+
+def open_with_changes(name: str, changes: dict[str, Any]) -> Source:
     source = open_source(name, Settings(**changes))
     vocabulary = source.vocabulary
     if changes.get("tokenizer"):
@@ -82,11 +88,12 @@ def open_with_overrides(name: str, overrides: list[str], more_keys: tuple[str, .
 
 
 def open_source(name: str, cfg: Settings) -> Source:
-    allowed: dict[str, Any] = {"trust_remote_code": cfg.trust_remote_code, "import_packages": cfg.import_packages}
+    allowed: dict[str, Any] = {key: getattr(cfg, key) for key in ("trust_remote_code", "import_packages", "plugins")}
     if checkpoint := find_checkpoint(Path(name).expanduser()):
         record, settings = checkpoint.record, dataclasses.replace(inherited_settings(checkpoint), **allowed)
         if settings.mode != "pretrain":
             raise UserError(f"{name} is of mode={settings.mode}, and no language model by itself: see `kilnlm memory`")
+        settings = with_plugins_keys(settings, record, name)
         vocabulary = Vocabulary(**record.data.tokenizer) if record.data.tokenizer else None
         return Source(name, settings, record.data.hf_config, vocabulary, checkpoint)
 
@@ -99,6 +106,22 @@ def open_source(name: str, cfg: Settings) -> Source:
         vocabulary = None
     settings = Resolved(**allowed, model=name, vocab_size=text.vocab_size, seq_len=seq_len)
     return Source(name, settings, hf_config, vocabulary, None)
+
+
+def with_plugins_keys(cfg: Resolved, record: Record, name: str) -> Resolved:
+    """A checkpoint says which plugins it needs, and only `cfg` can have them imported."""
+    declared, stored = known("setting", cfg.plugins), record.settings.own
+    needs = [("setting", key) for key in stored if record.kind_of(key) == MODEL]
+    if not record.data.hf_config:
+        needs = [*(("mixer", one) for one in listed(cfg.mixers)), ("mlp", cfg.mlp_class), *needs]
+    for kind, needed in needs:
+        if needed not in known(kind, cfg.plugins):
+            raise UserError(f"{name} has the {kind} {needed}, which nothing here declares: {record.plugins_hint}")
+    if record.plugins and (
+        edited := [p for p in listed(cfg.plugins) if LOADED[p].sha256 not in record.plugins.values()]
+    ):
+        notice(f"warning: the plugin {', '.join(edited)} has changed since {name} was trained")
+    return dataclasses.replace(cfg, own={key: value for key, value in stored.items() if key in declared})
 
 
 def inherited_settings(checkpoint: Checkpoint) -> Resolved:

@@ -1,16 +1,17 @@
 """A model and its tokenizer as stock transformers has them."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
 import torch
 
 from corpus.tokenizers import BUILT_IN, GPT2_NAME, Vocabulary
-from experiment.messages import UserError, first_line, import_extra
-from layers.attention import NORM_EPS
+from layers.attention import NORM_EPS, Attention
 from layers.hf_config import load_transformers
 from layers.huggingface import CausalLM
-from layers.mlp import mlp_width
-from models import LanguageModel, Transformer
+from layers.mlp import GLU, MLP, mlp_width
+from models import Block, LanguageModel, Transformer
+from support.messages import UserError, first_line, import_extra
 
 # By rms_norm, a gated MLP, and qk_norm.
 FAMILIES = {
@@ -39,6 +40,10 @@ def stock_model(model: LanguageModel, eot_id: int | None) -> Any:
 
 def _convert(model: Transformer, eot_id: int | None) -> Any:
     cfg, transformers = model.cfg, load_transformers(model.cfg)
+    for block in cast(Iterable[Block], model.layers):
+        for part, kinds in (("attn", (Attention,)), ("mlp", (GLU, MLP))):
+            if type(getattr(block, part)) not in kinds:
+                raise UserError(f"no stock architecture has the layer {block.names[part]}, so this can't be exported")
     if not (family := FAMILIES.get((cfg.rms_norm, cfg.mlp_class == "glu", cfg.qk_norm))):
         other = "qk_norm=true" if cfg.qk_norm else f"mlp_class={cfg.mlp_class}"
         raise UserError(f"rms_norm=false with {other} has no stock architecture to export to")

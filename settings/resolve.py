@@ -1,13 +1,13 @@
 """Settings as the run uses them: budgets as steps, fractions as counts, alternatives as one key."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from experiment.messages import UserError
-from experiment.settings import Settings, Steps
+from settings.keys import Settings, Steps
+from settings.registry import find
+from support.messages import UserError
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class Resolved(Settings):
 def resolve(cfg: Settings, vocab_size: int, train_rows: int, world_size: int) -> Resolved:
     batch_size = cfg.batch_size or cfg.micro_batch_size * (cfg.grad_accumulation_steps or 1) * world_size
     budget = _budget(cfg, batch_size, train_rows)
-    cooldown = 0
-    if cfg.scheduler == "wsd":
-        cooldown = _count(cfg.cooldown_ratio or cfg.cooldown_steps, budget)
+    schedule, cooldown = find("schedule", cfg.scheduler, cfg.plugins), 0
     if cfg.scheduler == "linear_cooldown":
         cooldown = _branch_cooldown(cfg, budget)
         budget = (cfg.resume_step or 0) + cooldown
-    warmup = 0 if cfg.scheduler in (None, "linear_cooldown") else _count(cfg.warmup_steps, budget)
+    elif schedule.may_read("cooldown_steps"):
+        cooldown = _count(cfg.cooldown_ratio or cfg.cooldown_steps, budget)
+    warmup = _count(cfg.warmup_steps, budget) if schedule.may_read("warmup_steps") else 0
     if cfg.scheduler == "inverse_sqrt":
         warmup = max(warmup, 1)
     if warmup + cooldown > budget:
@@ -72,7 +72,7 @@ def resolve(cfg: Settings, vocab_size: int, train_rows: int, world_size: int) ->
     spent: dict[str, Any] = dict.fromkeys(
         ("tokens_budget", "epochs", "grad_accumulation_steps", "cooldown_ratio", "lr_end_pct")
     )
-    return Resolved(**dataclasses.asdict(cfg) | known | spent)
+    return Resolved.from_dict(cfg.to_dict() | known | spent)
 
 
 def _exact(value: float) -> Fraction:

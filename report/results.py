@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from experiment.jobs import current_status, describe
-from experiment.messages import UserError
 from experiment.record import Record
-from experiment.run_folder import PREVIOUS, SUPERSEDED, runs_below
-from experiment.settings import MODEL, TRAINING, keys_of_kind
+from experiment.run_folder import is_set_aside, runs_below
+from settings.keys import EXECUTION
+from support.messages import UserError
 
 SEEDS = ("seed", "sampler_seed")
 SIZES = ("d_model", "n_layers", "n_heads", "n_kv_heads", "steps_budget", "tokens_budget", "epochs", "resume_step")
@@ -92,7 +92,7 @@ def collect(root: Path) -> Results:
     runs = []
     for path, summary in runs_below(root):
         parts = path.relative_to(root).parts
-        if not any(part == SUPERSEDED or part.endswith(PREVIOUS) for part in parts):
+        if not is_set_aside(path.relative_to(root)):
             name = "/".join(parts) or root.resolve().name
             runs.append(Run(name, path, current_status(path, summary), summary, {}))
     if not runs:
@@ -118,8 +118,10 @@ def collect(root: Path) -> Results:
 
 def _values(run: Run, swept: list[str]) -> dict[str, Any]:
     record = Record.from_json(run.summary)
-    names = [*swept, *keys_of_kind(MODEL, TRAINING)]
-    values = {name: getattr(record.settings, name, None) for name in names if name not in SEEDS}
+    stored = record.settings.to_dict(dotted=True)
+    names = [*swept, *(name for name in stored if record.kind_of(name) != EXECUTION)]
+    values = defaultdict(lambda: None, {name: stored.get(name) for name in names if name not in SEEDS})
+    values["plugin files"] = " ".join(sorted(digest[:8] for digest in record.plugins.values())) or None
     values["data"] = record.data.fingerprint
     return values | {name: value for name, value in run.summary.get("swept", {}).items() if name not in SEEDS}
 
@@ -129,9 +131,15 @@ def _key(run: Run, axes: list[str]) -> str:
 
 
 def _axes(runs: list[Run], swept: list[str]) -> list[str]:
-    axes = [name for name in runs[0].values if len({repr(run.values[name]) for run in runs}) > 1]
+    axes = [
+        name
+        for name in {name: None for run in runs for name in run.values}
+        if len({repr(run.values[name]) for run in runs}) > 1
+    ]
     n_groups = len({_key(run, axes) for run in runs})
-    for name in (name for name in (*DERIVED, "steps_budget", "data") if name not in swept or "heads" in name):
+    for name in (
+        name for name in (*DERIVED, "steps_budget", "data", "plugin files") if name not in swept or "heads" in name
+    ):
         fewer = [axis for axis in axes if axis != name]
         if len({_key(run, fewer) for run in runs}) == n_groups:
             axes = fewer

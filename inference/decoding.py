@@ -9,7 +9,11 @@ import torch
 from torch import Tensor
 
 from models import LanguageModel
+from support.messages import first_line, notice
 from torch_utils import derive_seed
+
+PROBED_STEPS = 6
+CACHE_TOLERANCE = 2e-4  # of the largest logit
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class Sampling:
     top_p: float = 1.0
     seed: int = 0
     stop_id: int | None = None
+    batch_rows: int = 16
 
     def choose(self, logits: Tensor, generator: torch.Generator) -> int:
         logits = logits[: self.n_ids]
@@ -33,7 +38,39 @@ class Sampling:
 
 
 def generate(model: LanguageModel, prompts: dict[int, list[int]], how: Sampling) -> Iterator[tuple[int, int]]:
-    return decode(model.eval().next_logits, model.head_weight.device, model.cfg.seq_len, prompts, how)
+    """Prompts go together only where their lengths are close, since the longer ones wait for the shortest."""
+    model, context = model.eval(), model.cfg.seq_len
+    problem = cache_problem(model, min(max(map(len, prompts.values())) + how.max_new_tokens, context))
+    if problem:
+        notice(f"note: {problem}, so each new token runs the whole text again")
+    next_logits = (lambda ids, _: (model.logits(ids)[:, -1], None)) if problem else model.next_logits
+    waiting = sorted(prompts, key=lambda number: len(prompts[number]))
+    while waiting:
+        limit = len(prompts[waiting[0]]) + how.max_new_tokens
+        group = [number for number in waiting[: how.batch_rows] if len(prompts[number]) <= limit]
+        yield from decode(next_logits, model.head_weight.device, context, {n: prompts[n] for n in group}, how)
+        del waiting[: len(group)]
+
+
+@torch.no_grad()
+def cache_problem(model: LanguageModel, length: int) -> str | None:
+    """A few steps near the start and near the end of a text, against one pass over all of it.
+
+    That also finds a model whose early positions change as the text grows, which makes any cache stale.
+    """
+    ids = torch.randint(model.cfg.vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
+    ids, worst = ids.to(model.head_weight.device), 0.0
+    expected = model.logits(ids)
+    try:
+        for first in {min(2, length), max(length - PROBED_STEPS, 1)}:
+            cache = None
+            for end in range(first, min(first + PROBED_STEPS, length) + 1):
+                logits, cache = model.next_logits(ids[:, :end], cache)
+                worst = max(worst, (logits - expected[:, end - 1]).abs().nan_to_num(math.inf).max().item())
+    except Exception as error:
+        return f"decoding from a cache fails ({first_line(error)})"
+    wrong = worst > CACHE_TOLERANCE * expected.abs().max()
+    return f"decoding from a cache gives logits that are off by {worst:.2g}" if wrong else None
 
 
 @torch.no_grad()

@@ -13,10 +13,10 @@ from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 
 from experiment.jobs import describe
-from experiment.results import Group, Results
 from experiment.run_folder import read_metrics
-from experiment.scaling import Fit
-from experiment.settings import spell
+from report.results import Group, Results
+from report.scaling import Fit
+from settings.keys import spell
 
 MAX_LEGEND, MAX_POINTS = 20, 300
 STYLE = """body { font: 15px/1.5 system-ui, sans-serif; margin: 2em auto; max-width: 72em; padding: 0 1em }

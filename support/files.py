@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from experiment.messages import UserError, notice
+from support.messages import UserError, notice
 
 LOCK = ".lock"
 
@@ -40,9 +40,13 @@ def rename(source: Path, target: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
     with naming(path):
-        partial.write_text(text, encoding="utf-8")
+        partial.write_bytes(content)
         rename(partial, path)
 
 

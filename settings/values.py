@@ -4,26 +4,31 @@ YAML's own guesses are never used: it reads `3e-4` as a string, `010` as 8 and `
 whatever the key is.
 """
 
-import dataclasses
 import math
+import re
 import typing
 from decimal import Decimal, InvalidOperation
 from fractions import Fraction
 from typing import Any, Literal
 
-from experiment.settings import Ratio, Settings, Steps
+from settings.keys import KEYS, Key, Ratio, Steps, all_keys
+from settings.registry import known, listed
 
+MAX_COUNT = 1 << 16  # A limit from here on only guards against overflow, and is not worth naming.
 NULLS = ("", "~", "null", "none")
 BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
-def convert(name: str, text: str) -> Any:
+def convert(name: str, text: str, plugins: str | None = None) -> Any:
     """Raises ValueError with what the key takes."""
-    field = next(field for field in dataclasses.fields(Settings) if field.name == name)
-    kind: Any = typing.get_args(field.type)[0] if takes_null(name) else field.type
+    key = all_keys(plugins)[name]
+    kind: Any = typing.get_args(key.type)[0] if takes_null(name) else key.type
+    if kind is str and not text.isprintable():
+        raise ValueError("text without control characters")
+    if key.names:
+        names = (listed(text) or [""]) if key.names == "mixer" else [text.strip()]
+        return ",".join(_registered(key.names, one, plugins) for one in names)
     if kind is str:
-        if not text.isprintable():
-            raise ValueError("text without control characters")
         return text
     text = text.strip()
     if kind is bool or typing.get_origin(kind) is Literal:
@@ -38,10 +43,9 @@ def convert(name: str, text: str) -> Any:
             raise ValueError("a positive number, or a ratio such as 8/3")
         return str(numerator / denominator)
 
-    value, low, high = number(text), field.metadata["low"], field.metadata["high"]
-    if not low <= value <= high:
-        limit = "" if high == math.inf else f" and {'below' if 0 < 1 - high < 1 else 'at most'} {math.ceil(high)}"
-        raise ValueError(f"a number of at least {low}{limit}")
+    value = number(text)
+    if not key.low <= float(value) <= key.high:
+        raise ValueError(_limits(key, too_large=value > key.high))
     if kind is float:
         return float(value)
     if kind is Steps and 0 < value < 1:
@@ -53,8 +57,36 @@ def convert(name: str, text: str) -> Any:
     return int(value)
 
 
+def guess(text: str) -> Any:
+    """For optim_args, which have no declared types."""
+    if (word := text.strip().lower()) in (*NULLS, "true", "false"):
+        return BOOLEANS.get(word)
+    try:
+        value = number(text)
+    except ValueError:
+        return text
+    return int(value) if re.fullmatch(r"[-+]?[0-9_]+", word) else float(value)
+
+
 def takes_null(name: str) -> bool:
-    return type(None) in typing.get_args(Settings.__annotations__[name])
+    return name in KEYS and type(None) in typing.get_args(KEYS[name].type)
+
+
+def _registered(kind: str, name: str, plugins: str | None) -> str:
+    names = list(filter(None, known(kind, plugins)))
+    if name in names or (kind == "optimizer" and "." in name):
+        return name
+    if len(alike := [other for other in names if other.lower() == name.lower()]) != 1:
+        raise ValueError(f"one of {', '.join(names)}, or a plugin's" + ", or package.Class" * (kind == "optimizer"))
+    return alike[0]
+
+
+def _limits(key: Key, too_large: bool) -> str:
+    if too_large and key.high > 1000:
+        return f"a number of at most {key.high:,.15g} (this is too large)"
+    upper = "below 1" if 0 < 1 - key.high < 1e-6 else f"at most {key.high:g}"
+    limits = [f"at least {key.low:g}"] * (key.low > -math.inf) + [upper] * (key.high < MAX_COUNT)
+    return f"a number of {' and '.join(limits) or upper}"
 
 
 def number(text: str) -> Fraction:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from experiment.messages import UserError, import_extra
-from experiment.results import Results
+from report.results import Results
+from support.messages import UserError, import_extra
 
 MIN_SIZES, MAX_CSV_BYTES = 3, 1 << 24
 SIZE_WORDS = ("param", "token", "size", "flop", "compute")

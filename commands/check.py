@@ -1,0 +1,42 @@
+"""usage: kilnlm check --config FILE [--job_idx K] [key=value ...]
+
+Try a config's model and optimizer on a few rows, and write no run. The exit code is 2 if a probe
+fails that would make this config's results wrong."""
+
+from experiment.cli import parse_train_command
+from experiment.record import Progress, Record
+from settings.resolve import resolve
+from support.messages import UserError
+
+
+def main(argv: list[str]) -> None:
+    given, _ = parse_train_command(argv, __doc__)
+    if given.mode != "pretrain":
+        raise UserError(f"check probes language models, and this is mode={given.mode}")
+
+    from data import TrainLoader
+    from models import construct_model
+    from modes.pretraining import Pretraining
+    from probes.verdicts import BATCHES, ROWS, run_probes
+    from torch_utils import World, explain_failures, pytorch_setup
+
+    mode, found = Pretraining(given), pytorch_setup(given)
+    facts, world = mode.facts(), World(found.device, found.dtype)
+    record = Record.new(given, cfg := resolve(given, facts.vocab_size, facts.n_rows, 1), facts)
+    small = Record.new(given, cfg.replace(batch_size=ROWS, micro_batch_size=ROWS, num_workers=0), facts)
+    with explain_failures():
+        model = construct_model(cfg, meta=True, hf_config=facts.hf_config)
+        lines = [("parameters", f"{sum(param.numel() for param in model.parameters()):,}")]
+        flops, tokens = model.flops_per_token(), cfg.steps_budget * cfg.batch_size * cfg.seq_len
+        lines.append(("FLOPs", f"{flops:,} a token, {flops * tokens:.3g} in all" if flops else "not known"))
+        for label, text in [*lines, *mode.datasets.describe(record, Progress())]:
+            print(f"{label:<17}{text}", flush=True)
+        del model
+
+        loader, failed = TrainLoader(mode.datasets, small, world), []
+        batches = [loader.micro_batches(index * ROWS)[0] for index in range(BATCHES)]
+        for verdict in run_probes(lambda cfg: construct_model(cfg, hf_config=facts.hf_config), cfg, world, batches):
+            print(f"{verdict.probe:<17}{verdict.outcome}{': ' * bool(verdict.detail)}{verdict.detail}", flush=True)
+            failed += [verdict.probe] * (verdict.outcome == "FAILED")
+    if failed:
+        raise UserError(f"this config's results would be wrong: see {', '.join(failed)}")

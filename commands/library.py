@@ -1,0 +1,75 @@
+"""kilnlm.run and kilnlm.load: the commands' work, from Python."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from corpus import tokenizers
+from experiment.jobs import job_planner
+from experiment.record import Job
+from experiment.run_folder import read_summary, run_path
+from experiment.runs import Run
+from settings.config_file import single_values, sweep_of
+from settings.reading import Entry, python_entries
+from support.messages import UserError, notice
+from torch_utils import pytorch_setup, seeded
+from train import train
+from transfer.source import LOADING_KEYS, open_with_changes
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    inner: tokenizers.Tokenizer
+
+    @property
+    def eot_id(self) -> int:
+        return self.inner.vocabulary.eot_id
+
+    def encode(self, text: str) -> list[int]:
+        return self.inner.encode(text).tolist()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.inner.to_text(list(map(int, ids)))
+
+
+def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
+    """Train as `kilnlm train --config CONFIG key=value ...` does. `job_idx` picks a sweep's job.
+
+    Without a config the keys have their defaults, or the demo's if no trainset_path is given.
+    """
+    index = settings.pop("job_idx", None)
+    name = os.fspath(config) if config is not None else None if "trainset_path" in settings else "demo"
+    sweep = sweep_of(name, _entries(settings))
+    cfg = job_planner(sweep)(index)
+    with seeded(0):  # A loop around this call may be drawing its next settings.
+        train(cfg, Job(swept=sweep.swept(index)))
+    result = Run(run_path(cfg), read_summary(run_path(cfg)) or {})
+    if result.summary.get("stop_reason") == "SIGINT":
+        raise KeyboardInterrupt  # The run is saved, and that loop must not go on to the next.
+    return result
+
+
+def load(model: str | os.PathLike[str], **settings: Any) -> tuple[Any, Tokenizer | None]:
+    """A run, a checkpoint or a Hugging Face model in evaluation mode, on the CPU unless `device` is given."""
+    changes = single_values(_entries(settings), LOADING_KEYS)
+    with seeded(0):
+        source = open_with_changes(os.fspath(model), changes)
+        loaded = source.load()
+        if "device" in changes:
+            loaded.to(pytorch_setup(source.settings).device)
+    try:
+        return loaded, Tokenizer(tokenizers.load_tokenizer(source.vocabulary.name)) if source.vocabulary else None
+    except UserError as error:
+        notice(f"warning: no tokenizer: {error}")
+        return loaded, None
+
+
+def _entries(settings: dict[str, Any]) -> list[Entry]:
+    """One call is one job, so a list of plugins or mixers can only mean them all."""
+    joined = {
+        name: ",".join(map(str, value))
+        for name, value in settings.items()
+        if name in ("plugins", "mixers") and isinstance(value, list | tuple)
+    }
+    return python_entries(settings | joined)

@@ -1,0 +1,1 @@
+"""Using a model: decoding and scores."""

@@ -1,0 +1,59 @@
+"""Initial weights. Everything is drawn on the CPU under a seed from its name, so it is the same on any layout."""
+
+import math
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor, nn
+
+from layers.roles import Linear, ResidualOutput, Role, parameter_roles
+from optim.sharding import cut_like, is_sharded
+from settings.keys import Settings
+from settings.registry import find
+from support.messages import UserError
+from torch_utils import derive_seed, seeded
+
+INIT_STD = 0.02
+
+
+def build_layer(kind: str, name: str, cfg: Settings, layer_index: int) -> nn.Module:
+    """A registered mixer or MLP. Only its kilnlm.Linear matrices are drawn here; the rest is its constructor's."""
+    build = find(kind, name, cfg.plugins)
+    path = f"layers.{layer_index}.{'attn' if kind == 'mixer' else 'mlp'}"
+    with seeded(derive_seed(cfg.seed, path)):
+        try:
+            layer = build(cfg, layer_index)
+        except (RuntimeError, NotImplementedError, TypeError):
+            if torch.get_default_device().type != "meta":
+                raise
+            with torch.device("cpu"):  # Its constructor reads values, which tensors without memory don't have.
+                return build(cfg, layer_index).to("meta")
+    if not isinstance(layer, nn.Module):
+        raise UserError(f"the {kind} {name} must be an nn.Module, not a {type(layer).__name__}")
+    ours = {module.weight for module in layer.modules() if isinstance(module, Linear) and module.untouched}
+    init_weights(layer, cfg, f"{path}.", only=ours)
+    return layer
+
+
+def init_weights(model: nn.Module, cfg: Settings, prefix: str = "", only: Collection[Tensor] | None = None) -> None:
+    roles = parameter_roles(model)
+
+    @torch.no_grad()
+    def draw(name: str, param: Tensor) -> None:
+        owner, _, leaf = name.rpartition(".")
+        if roles[name] is Role.VECTOR:
+            param.fill_(0.0 if leaf == "bias" else 1.0)
+            return
+        std = INIT_STD / math.sqrt(cfg.width_ratio) if roles[name] is Role.HIDDEN else INIT_STD
+        if isinstance(model.get_submodule(owner), ResidualOutput):
+            std /= math.sqrt(2 * cfg.n_layers)
+        generator = torch.Generator().manual_seed(derive_seed(cfg.seed, prefix + name))
+        if param.is_cpu and not is_sharded(param):
+            param.normal_(std=std, generator=generator)
+        else:
+            param.copy_(cut_like(torch.empty(param.shape).normal_(std=std, generator=generator), param))
+
+    chosen = {name: p for name, p in model.named_parameters() if not p.is_meta and (only is None or p in only)}
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # torch draws a tensor on one core.
+        list(pool.map(draw, chosen, chosen.values()))

@@ -1,0 +1,44 @@
+"""Layers' own losses and numbers on their way into the gradient and the log."""
+
+from collections import Counter, defaultdict
+
+import torch
+from torch import Tensor
+
+from layers.context import Note
+from layers.loss import IGNORE
+from support.messages import UserError
+from torch_utils import World, all_gather
+
+
+class Tally:
+    """The sums of one update on one rank. It is no dict, because DDP and FSDP2 copy those on their way in."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, Tensor | float] = defaultdict(float)
+        self.rows: dict[str, Tensor | float] = defaultdict(float)  # for numbers that are only logged
+
+    def means(self, n_rows: float, world: World) -> dict[str, float]:
+        """Every rank must call it. They needn't have the same names."""
+        own = {name: (float(total), float(self.rows.get(name, 0))) for name, total in self.sums.items()}
+        ranks = all_gather(own, world)
+        parts = {name: [rank[name] for rank in ranks if name in rank] for rank in ranks for name in rank}
+        return {name: sum(s for s, _ in one) / (sum(n for _, n in one) or n_rows) for name, one in parts.items()}
+
+
+def with_notes(loss: Tensor, notes: list[Note], targets: Tensor, tally: Tally | None) -> Tensor:
+    """The losses add their gradients and not their values, so that train/loss stays the cross-entropy."""
+    real = (targets != IGNORE).any(dim=1)  # Filler rows have no say.
+    layers = Counter(name for name, _, weight in notes if weight is None)
+    for name, values, weight in notes:
+        total = torch.where(real, values, 0).sum()
+        if weight is not None:
+            if name in layers:
+                raise UserError(f"{name} is given to both context.add_loss and context.log: rename one")
+            # The engine divides the sum by the update's tokens, and this is a mean over its rows.
+            loss = loss + weight * targets.size(1) * (total - total.detach())
+        if tally is not None:
+            tally.sums[name] += total.detach().double() if total.is_cpu else total.detach()
+            if weight is None:
+                tally.rows[name] += real.sum()
+    return loss

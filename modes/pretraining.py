@@ -1,0 +1,67 @@
+"""Next-token prediction."""
+
+import torch
+
+from corpus.datasets import open_datasets
+from corpus.tokenizers import load_tokenizer
+from data import Batch, get_dataloaders
+from engine import TorchEngine
+from experiment.record import DataFacts, Progress, Record
+from inference.decoding import Sampling, generate
+from models import Transformer, construct_model
+from probes.leaks import refuse_leaks
+from probes.shards import refuse_wrong_on_shards
+from settings.keys import Settings
+from settings.registry import listed
+from support.messages import UserError, notice
+from torch_utils import World
+from transfer.init_from import load_initial_weights, with_architecture
+
+
+class Pretraining:
+    def __init__(self, given: Settings) -> None:
+        self.given, self.datasets = given, open_datasets(given)
+        self.token_dtypes = {shard.dtype.name for stream in self.datasets.streams for shard in stream.shards}
+
+    def facts(self) -> DataFacts:
+        return with_architecture(self.given, self.datasets)
+
+    def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
+        self.record, cfg = record, record.settings
+        self.train_data, self.valid_data = get_dataloaders(record, self.datasets, world)
+        sharded = cfg.parallel == "fsdp" and world.size > 1
+        model = construct_model(cfg, meta=sharded, hf_config=record.data.hf_config)
+        if isinstance(model, Transformer):
+            # What is to be sharded may not fit whole, so its first blocks stand in for it.
+            few = min(cfg.n_layers, 2 * len(listed(cfg.mixers)))
+            refuse_leaks(Transformer(cfg.replace(n_layers=few)) if sharded else model, world)
+        engine = TorchEngine(model, cfg, world)
+        if sharded:
+            refuse_wrong_on_shards(model, cfg)
+        if fresh:
+            load_initial_weights(engine)
+        return engine
+
+    def describe(self, progress: Progress) -> list[tuple[str, str]]:
+        return self.datasets.describe(self.record, progress)
+
+    def micro_batches(self, rows_seen: int) -> list[Batch]:
+        return self.train_data.micro_batches(rows_seen)
+
+    def validate(self, engine: TorchEngine) -> dict[str, float]:
+        return self.datasets.valid_metrics(engine.evaluate(self.valid_data)) if self.valid_data else {}
+
+    def show(self, engine: TorchEngine) -> None:
+        vocabulary, cfg = self.datasets.vocabulary, engine.cfg
+        if not cfg.sample_tokens or not vocabulary or engine.sharded:
+            return
+        try:
+            tokenizer = load_tokenizer(vocabulary.name)
+        except UserError as error:
+            notice(f"warning: no sample: {error}")
+            return
+        prompt = self.datasets.train[0].read(0, 1).tolist()
+        how = Sampling(cfg.sample_tokens, vocabulary.size, temperature=0.7, seed=cfg.seed)
+        with engine.evaluating(), torch.compiler.set_stance("force_eager"):  # Each length would be compiled anew.
+            ids = [id for _, id in generate(engine.model, {0: prompt}, how)]
+        print(f"\nA sample from the model:\n\n{tokenizer.to_text(prompt + ids)}\n")

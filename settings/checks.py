@@ -1,0 +1,140 @@
+"""Settings that contradict each other, and notes on keys without effect. Single values are checked as they are read."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import PurePath
+
+from settings.effects import PRETRAINING, Circumstances
+from settings.keys import ALTERNATIVES, KEYS, TRANSFORMER_KEYS, Settings
+from settings.plugins import check_distinct, installed_class
+from settings.registry import find, listed, optimizer_names
+from support.messages import UserError, notice
+
+PRETRAINING_KEYS = (
+    *(name for name in TRANSFORMER_KEYS if name != "n_kv_heads"),  # A run's config.yaml always has that one set.
+    *("model", "init_from", "dropout", "tokenizer", "token_dtype", "intra_doc_masking", "tokens_budget"),
+    *("valid_tokens", "parallel", "activation_checkpointing", "sample_tokens", "head_lr"),
+)
+MEMORY_KEYS = " ".join(name for name, key in KEYS.items() if PRETRAINING in key.idle_if)
+MAX_WIDTH = 1 << 26
+
+
+def check(cfg: Settings, notes: bool = True) -> None:
+    check_distinct(cfg.plugins)
+    for concern in (_data, _model, _optimizer, _schedule, _folders):
+        for problem in concern(cfg):
+            raise UserError(problem)
+    if notes:
+        note_idle_keys(cfg)
+
+
+def note_idle_keys(cfg: Settings, run: Circumstances | None = None) -> None:
+    """With `run`, those that couldn't be told before."""
+
+    def reason(name: str, run: Circumstances | None) -> object:
+        return next(filter(None, (idle(cfg, name, run) for idle in KEYS[name].idle_if)), None)
+
+    by_reason = defaultdict(list)
+    for name in _given(cfg, tuple(KEYS)):
+        if not (run and reason(name, None)) and (found := reason(name, run)):
+            by_reason[str(found)].append(name)
+    for found, names in by_reason.items():
+        note_idle(cfg, tuple(names), found)
+    if not run and len(pattern := listed(cfg.mixers)) > cfg.n_layers:
+        notice(f"note: with n_layers={cfg.n_layers}, mixers ends before {','.join(pattern[cfg.n_layers :])}")
+
+
+def note_idle(cfg: Settings, names: tuple[str, ...], reason: str) -> None:
+    if given := _given(cfg, names):
+        notice(f"note: {', '.join(given)} {'have' if given[1:] else 'has'} no effect {reason}")
+
+
+def _given(cfg: Settings, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if getattr(cfg, name) not in (None, 0, KEYS[name].default)]
+
+
+def _data(cfg: Settings) -> Iterator[str]:
+    for group in ALTERNATIVES[:3]:
+        if len(given := [name for name in group if getattr(cfg, name) is not None]) > 1:
+            yield f"{' and '.join(given)} say the same thing: keep one"
+    if not cfg.trainset_path:
+        yield "trainset_path is not set: name some text, or a folder that `kilnlm prepare` wrote"
+    if cfg.eval and not cfg.validset_path:
+        yield "eval is on but validset_path is not set: set it, or eval=false"
+    if isinstance(cfg.trainset_path, dict) and len(cfg.trainset_path) > 1 and cfg.epochs is not None:
+        yield "a mixture's sources each have their own epochs: set steps_budget or tokens_budget"
+    if {cfg.steps_budget, cfg.tokens_budget, cfg.epochs} == {None} and cfg.scheduler != "linear_cooldown":
+        yield "the run has no length: set steps_budget, tokens_budget or epochs"
+
+
+def _model(cfg: Settings) -> Iterator[str]:
+    for kind, name in (*(("mixer", name) for name in listed(cfg.mixers)), ("mlp", cfg.mlp_class)):
+        find(kind, name, cfg.plugins)
+    if cfg.d_model % (2 * cfg.n_heads):
+        yield f"d_model ({cfg.d_model}) must be n_heads ({cfg.n_heads}) times an even head size"
+    if cfg.n_heads % (cfg.n_kv_heads or 1):
+        yield f"n_heads ({cfg.n_heads}) must be a multiple of n_kv_heads ({cfg.n_kv_heads})"
+    if not 1 <= (width := Fraction(cfg.expand) * cfg.d_model) <= MAX_WIDTH:
+        yield f"expand ({cfg.expand}) " + ("leaves the MLP no width" if width < 1 else "is too large")
+    if cfg.reinit and not cfg.init_from:
+        yield "reinit draws weights of init_from again, so it needs init_from"
+    if not cfg.mup_input_mult * cfg.mup_output_mult:
+        yield "mup_input_mult and mup_output_mult must be above 0"
+    if cfg.set_memory_fraction == 0:
+        yield "set_memory_fraction must be above 0"
+    if cfg.mode == "amortize":
+        if not cfg.base:
+            yield "mode=amortize needs base, the model to freeze"
+        unfit = [name for name in PRETRAINING_KEYS if getattr(cfg, name) != KEYS[name].default]
+        if unfit := unfit + ["a mixture"] * isinstance(cfg.trainset_path, dict):
+            yield f"mode=amortize can't take {', '.join(unfit)}: see docs/memory.md"
+
+
+def _optimizer(cfg: Settings) -> Iterator[str]:
+    if cfg.lr == 0 and {cfg.embedding_lr, cfg.head_lr, cfg.vector_lr} != {None}:
+        yield "embedding_lr, head_lr and vector_lr follow the schedule of lr, so lr must be above 0"
+    if ours := sorted({"lr", "weight_decay", "params"} & set(cfg.optim_args or {})):
+        yield f"optim_args can't hold {ours[0]}, which kilnlm gives each group: set lr and weight_decay themselves"
+    for name in dict.fromkeys(optimizer_names(cfg)):
+        optimizer = find("optimizer", name, cfg.plugins)
+        if "." in name:
+            installed_class(name)
+        if optimizer.matrices_only and name == cfg.rest_optim:
+            yield f"rest_optim={name} takes only matrices, and the rest includes vectors: choose another"
+        if cfg.mup_base_width and not optimizer.mup and name == cfg.optim:
+            yield (
+                f"kilnlm has no muP rule for optim={name}: choose another optimizer or mup_base_width=null, "
+                "or register it with kilnlm.optimizer(mup=...)"
+            )
+        if cfg.parallel == "fsdp" and optimizer.sharded is False:
+            yield f"optim={name} needs whole matrices, so it can't be sharded: use parallel=ddp"
+        if problem := optimizer.check and optimizer.check(cfg):
+            yield str(problem)
+
+
+def _schedule(cfg: Settings) -> Iterator[str]:
+    schedule = find("schedule", cfg.scheduler, cfg.plugins)
+    if problem := schedule.check and schedule.check(cfg):
+        yield str(problem)
+    if schedule.may_read("lr_end") and (cfg.lr_end or 0) > cfg.lr:
+        yield f"lr_end ({cfg.lr_end}) is above lr ({cfg.lr}), so the decay would climb: lower it or use lr_end_pct"
+    if cfg.scheduler == "linear_cooldown" and not (cfg.resume and cfg.resume_step):
+        yield "scheduler=linear_cooldown branches from a checkpoint: set resume=true and resume_step"
+
+
+def _folders(cfg: Settings) -> Iterator[str]:
+    if not cfg.resume and (cfg.resume_step or cfg.resume_exp_name):
+        yield "resume_step and resume_exp_name need resume=true; set them to null to start a new run"
+    if not _is_below(cfg.exp_name):
+        yield f"exp_name ({cfg.exp_name}) must name a folder below out_dir"
+    if cfg.resume_exp_name is not None and not _is_below(cfg.resume_exp_name):
+        yield f"resume_exp_name ({cfg.resume_exp_name}) must name a run folder below out_dir"
+    if not cfg.out_dir:
+        yield "out_dir is empty: name a folder, or . for this one"
+
+
+def _is_below(name: str) -> bool:
+    parts = PurePath(name).parts
+    return bool(parts) and not os.path.isabs(name) and ".." not in parts

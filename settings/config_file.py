@@ -1,0 +1,163 @@
+"""A YAML file and its key=value overrides, as a sweep of one or more jobs."""
+
+import dataclasses
+import functools
+import json
+import math
+import os
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from settings.checks import check
+from settings.keys import ALTERNATIVES, KEYS, Settings, all_keys
+from settings.reading import VARIANTS, Entry, file_entries, override_entry, python_entries, reader_for
+from settings.registry import known
+from settings.resolve import resolve
+from support.messages import UserError, notice
+from support.moved import ROOT
+
+PRESETS = ROOT / "config"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str
+    values: dict[str, list[Any]]  # in file order; a key with several values is an axis, and variants holds mappings
+
+    @property
+    def n_jobs(self) -> int:
+        return math.prod(map(len, self.values.values()))
+
+    def chosen(self, job_idx: int | None) -> dict[str, Any]:
+        """The keys that are given for one job."""
+        if job_idx is None and self.n_jobs > 1:
+            axes = " x ".join(f"{len(values)} {name}" for name, values in self.values.items() if len(values) > 1)
+            raise UserError(
+                f"{self.name} is a sweep of {self.n_jobs} jobs ({axes}): pick one with --job_idx 0 to {self.n_jobs - 1}"
+            )
+        if job_idx is not None and not 0 <= job_idx < self.n_jobs:
+            raise UserError(
+                f"--job_idx {job_idx} is out of range: {self.name} has {self.n_jobs} job(s), 0 to {self.n_jobs - 1}"
+            )
+        chosen, rest = {}, job_idx or 0
+        for name, values in reversed(self.values.items()):
+            rest, index = divmod(rest, len(values))
+            chosen[name] = values[index]
+        variant = chosen.pop(VARIANTS, {})
+        return _without(chosen, _replaced_by(variant)) | variant
+
+    @functools.cached_property
+    def axes(self) -> list[str]:
+        """The keys that differ between jobs."""
+        lists = {name: values for name, values in self.values.items() if len(values) > 1}
+        return list(
+            dict.fromkeys(key for name in lists for key in (chain(*lists[name]) if name == VARIANTS else [name]))
+        )
+
+    def swept(self, job_idx: int | None) -> dict[str, Any]:
+        """One job's values of the axes."""
+        chosen = self.chosen(job_idx)
+        defaults = Settings.from_dict(chosen).to_dict(dotted=True)
+        declared = known("setting", chosen.get("plugins"))
+        return {
+            name: chosen.get(name, declared[name].default if name in declared else defaults.get(name))
+            for name in self.axes
+        }
+
+    def job(self, job_idx: int | None = None) -> Settings:
+        cfg = _with_own_keys(Settings.from_dict(self.chosen(job_idx)))
+        check(cfg)
+        if cfg.steps_budget:  # Then no data is needed to see whether the phases fit.
+            resolve(cfg, vocab_size=0, train_rows=0, world_size=1)
+
+        name = os.path.normpath(cfg.exp_name)
+        parent = os.path.normpath(cfg.resume_exp_name) if cfg.resume_exp_name else None
+        own = name if job_idx is None else f"{name}/job_idx_{job_idx}"
+        return dataclasses.replace(cfg, exp_name=own, resume_exp_name=None if parent in (name, own) else parent)
+
+    def to_yaml(self) -> str:
+        """A file of the same jobs. JSON is YAML in which all text is quoted."""
+
+        def written(name: str, items: list[Any]) -> Any:
+            if name == VARIANTS:
+                return [{key: written(key, [value]) for key, value in variant.items()} for variant in items]
+            return items[0] if len(items) == 1 and not isinstance(items[0], list) else items
+
+        values = {name: written(name, items) for name, items in self.values.items()}
+        if len(patterns := self.values.get("reinit", [])) > 1:
+            values["reinit"] = [[value] if value else [] for value in patterns]
+        return "".join(f"{name}: {json.dumps(value, ensure_ascii=False)}\n" for name, value in values.items())
+
+
+def read_sweep(config: str, overrides: list[str]) -> Sweep:
+    return sweep_of(config, list(map(override_entry, overrides)))
+
+
+def sweep_of(config: str | None, overrides: list[Entry]) -> Sweep:
+    path = _find(config) if config is not None else None
+    entries = file_entries(path) if path else []
+    reader = reader_for(entries, overrides)
+    values, changes = reader.read(entries), reader.read(overrides)
+    replaced = _replaced_by({name: items[-1] for name, items in changes.items()})
+    values = _without(values, replaced - set(changes)) | changes
+    if VARIANTS in values and VARIANTS not in changes:
+        values[VARIANTS] = [_without(variant, replaced) for variant in values[VARIANTS]]
+    for variant in values.get(VARIANTS, []):
+        if twice := [name for name in _replaced_by(variant) if len(values.get(name, [])) > 1]:
+            raise UserError(f"{twice[0]} is swept, but a variant sets it too: put its list inside the variants")
+    values.setdefault("exp_name", [path.stem if path else KEYS["exp_name"].default])
+    return Sweep(config or "the settings", values)
+
+
+def read_overrides(overrides: list[str], allowed: tuple[str, ...]) -> dict[str, Any]:
+    return single_values(list(map(override_entry, overrides)), allowed)
+
+
+def single_values(entries: list[Entry], allowed: tuple[str, ...]) -> dict[str, Any]:
+    values = reader_for([], entries).read(entries)
+    if refused := [name for name in values if name not in allowed or len(values[name]) > 1]:
+        raise UserError(f"{refused[0]} can't be set so here. This command takes one value each of {', '.join(allowed)}")
+    return {name: items[0] for name, items in values.items()}
+
+
+def checked(cfg: Settings, notes: bool = True) -> Settings:
+    """Settings that were made in Python, as the command line would have read and checked them."""
+    values = {name: value for name, value in cfg.to_dict().items() if name not in KEYS or value != KEYS[name].default}
+    if lists := [name for name, value in values.items() if isinstance(value, list | tuple) and name != "reinit"]:
+        raise UserError(f"{lists[0]} takes one value: one Settings is one job")
+    cfg = _with_own_keys(cfg.replace(**single_values(python_entries(values), tuple(values))))
+    check(cfg, notes)
+    return cfg
+
+
+def _with_own_keys(cfg: Settings) -> Settings:
+    """Every key of the job's plugins gets a value, so that the run's record holds it whatever the file becomes."""
+    keys = {name: key for name, key in all_keys(cfg.plugins).items() if name not in KEYS}
+    if others := [name for name in cfg.own if name not in keys]:
+        notice(f"note: {', '.join(others)} has no effect without the plugin that declares it")
+    return dataclasses.replace(cfg, own={name: cfg.own.get(name, key.default) for name, key in keys.items()})
+
+
+def _replaced_by(changes: dict[str, Any]) -> set[str]:
+    """`epochs=2` replaces a file's epochs, and its steps_budget too."""
+    return set(changes).union(*(group for group in ALTERNATIVES if any(changes.get(key) is not None for key in group)))
+
+
+def _without(values: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}
+
+
+def to_yaml(cfg: Settings) -> str:
+    return yaml.safe_dump(cfg.to_dict(), sort_keys=False, allow_unicode=True)
+
+
+def _find(config: str) -> Path:
+    for path in (Path(config), PRESETS / f"{config}.yaml"):
+        if path.exists() and not path.is_dir():
+            return path
+    presets = ", ".join(sorted(path.stem for path in PRESETS.glob("*.yaml")))
+    raise UserError(f"--config {config} is neither a file nor a preset ({presets})")

@@ -1,0 +1,1 @@
+"""Messages and files: what everything uses, and knows nothing of training."""

@@ -1,0 +1,65 @@
+"""Optimizers and schedules as people write them, right and wrong."""
+
+import random
+
+import numpy as np
+import torch
+
+import kilnlm
+from optim.muon import Muon
+
+
+class Base(torch.optim.Optimizer):
+    def __init__(self, groups, cfg):
+        super().__init__(groups, {})
+        self.t = 0
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for param in group["params"]:
+                param.sub_(self.direction(param.grad, self.state[param]), alpha=group["lr"])
+
+
+@kilnlm.optimizer("every_type")
+class EveryType(Base):
+    def direction(self, grad, state):
+        if not state:
+            state |= {"t": 0, "name": "text", "pair": (1.0, [torch.zeros_like(grad)]), "kind": torch.bfloat16}
+            state |= {"moment": torch.zeros_like(grad, dtype=torch.bfloat16), "count": torch.tensor(2**24 + 1)}
+        assert (state["name"], state["moment"].dtype, type(state["pair"])) == ("text", state["kind"], tuple)
+        assert state["count"].dtype == torch.int64 and int(state["count"]) == 2**24 + 1 + state["t"]
+        state["t"], state["count"] = state["t"] + 1, state["count"] + 1
+        return (state["moment"].mul_(0.9).add_(grad) + state["pair"][1][0].add_(grad)) / state["t"]
+
+
+@kilnlm.optimizer("counts_in_self")
+class CountsInSelf(Base):
+    def direction(self, grad, state):
+        self.t += 1
+        return grad / self.t
+
+
+@kilnlm.optimizer("noisy")
+class Noisy(Base):
+    def direction(self, grad, state):
+        return grad + 0.1 * torch.randn_like(grad) * np.random.rand() * random.random()
+
+
+@kilnlm.optimizer("keeps_an_object")
+class KeepsAnObject(Base):
+    def direction(self, grad, state):
+        state["projector"] = object()
+        return grad
+
+
+@kilnlm.optimizer("local_norm")
+class LocalNorm(Base):
+    def direction(self, grad, state):
+        return grad / getattr(grad, "_local_tensor", grad).norm().item()
+
+
+kilnlm.optimizer("muon2", matrices_only=True, mup="spectral")(lambda groups, cfg: Muon(groups, cfg.muon_momentum))
+kilnlm.schedule("halving")(lambda cfg, step: cfg.lr / 2**step)
+kilnlm.schedule("warm_halving", warm_up=True)(lambda cfg, step: cfg.lr / 2**step)
+kilnlm.schedule("sinking")(lambda cfg, step: cfg.lr * (2.5 - step))

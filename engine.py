@@ -159,7 +159,11 @@ class TorchEngine:
             tensors = chain(
                 tensors, ((f"buffer.{name}", value) for name, value in self._watch.unsaved_buffers().items())
             )
-        state = {key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors if self.world.rank == 0}
+        state = {
+            key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            for key, tensor in tensors
+            if self.world.rank == 0
+        }
         if state and with_optimizer and (scaler := self.scaler.state_dict()):
             state |= {f"scaler.{slot}": torch.tensor(scaler[slot]) for slot in ("scale", "_growth_tracker")}
         return state

@@ -6,6 +6,7 @@ optimizer's state_dict() has is JSON, as bytes, in `rest.<its first parameter>`,
 """
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -54,7 +55,8 @@ def optimizer_tensors(optimizer: Optimizer, names: dict[Tensor, str]) -> dict[st
         if tensor in names:
             return {"parameter": names[tensor]}
         nested.append(tensor)
-        return len(nested) - 1
+        # Products round differently in another memory layout, such as that of a QR decomposition's result.
+        return {"number": len(nested) - 1, "layout": None if tensor.is_contiguous() else tensor.dim_order()}
 
     if _is_standard(content):
         state, content["state"] = content["state"], {}
@@ -64,6 +66,7 @@ def optimizer_tensors(optimizer: Optimizer, names: dict[Tensor, str]) -> dict[st
                 continue
             flat = {slot for slot, value in slots.items() if type(slot) is str and slot != TRAIN_WEIGHT}
             flat = {slot for slot in flat if isinstance(slots[slot], Tensor) and slots[slot] not in names}
+            flat = {slot for slot in flat if slots[slot].is_contiguous()}
             tensors |= {f"optim.{order[index]}.{slot}": value for slot, value in slots.items() if slot in flat}
             if others := {slot: value for slot, value in slots.items() if slot not in flat}:
                 content["state"][index] = others
@@ -100,10 +103,16 @@ def load_optimizer(optimizer: Optimizer, params: dict[str, Any], state: dict[str
         # A copy, because `state` may be mapped to a file that is later pruned.
         return cut_like(tensor, like).to(like.device, copy=True)
 
+    def fetch(like: Tensor, found: dict[str, Any]) -> Tensor:
+        if "parameter" in found:
+            return params[found["parameter"]]
+        tensor = state[f"rest.{first}.{found['number']}"]
+        if found["layout"]:
+            tensor = torch.empty_permuted(tensor.shape, found["layout"], dtype=tensor.dtype).copy_(tensor)
+        return place(tensor, like)
+
     def restore(packed: Any, like: Tensor) -> Any:
-        return unpack(
-            packed, lambda n: params[n["parameter"]] if type(n) is dict else place(state[f"rest.{first}.{n}"], like)
-        )
+        return unpack(packed, functools.partial(fetch, like))
 
     content: dict[str, Any] = {"state": {}, "param_groups": [{} for _ in optimizer.param_groups]}
     if f"rest.{first}" in state:

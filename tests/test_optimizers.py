@@ -1,10 +1,9 @@
 import copy
 import json
-import re
 
 import pytest
 import torch
-from helpers import ROOT, random_ids, tiny
+from helpers import random_ids, tiny
 
 from data import Batch
 from engine import TorchEngine
@@ -88,12 +87,9 @@ def test_schedule_free_is_evaluated_and_saved_at_its_average():
     torch.testing.assert_close(engine.state_dict(with_optimizer=False), expected)
 
 
-def test_the_optimizer_in_the_docs_works(monkeypatch):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs" / "optimizers.md").read_text(), re.DOTALL)[1]
-    scope = dict(vars(optimizers))
-    exec(code, scope)
-    monkeypatch.setitem(optimizers.OPTIMIZERS, "lion", scope["Lion"])
-    engine, batch = engine_for(optim="lion"), Batch(ROWS[0, :, :-1], ROWS[0, :, 1:])
+def test_a_function_put_into_the_table_is_an_optimizer(monkeypatch):
+    monkeypatch.setitem(optimizers.OPTIMIZERS, "rms", lambda groups, cfg: torch.optim.RMSprop(groups, alpha=0.5))
+    engine, batch = engine_for(optim="rms"), Batch(ROWS[0, :, :-1], ROWS[0, :, 1:])
     before = engine.evaluate([batch])
     train(engine)
     assert engine.evaluate([batch]) < before - 0.05

@@ -5,6 +5,7 @@ HuggingFaceStorageReader opens. Its writer is not used: it serialises in memory 
 meanwhile, which would triple the memory of a save and halt training for seconds.
 """
 
+import dataclasses
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,17 +15,24 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from engine import TorchEngine
-from experiment.checkpoint_folder import Checkpoint, checkpoint_path, checkpoint_steps, seal
-from experiment.record import Progress, Record
+from experiment.checkpoint_folder import Checkpoint, checkpoint_path, checkpoint_steps, seal, steps_branched_from
+from experiment.record import Progress, Record, UpdateStats
 from experiment.resume import Start
-from experiment.run_folder import METRICS, run_path, runs_below
+from experiment.run_files import METRICS, run_path, runs_below
+from experiment.run_folder import RunFolder
 from optim.schedules import learning_rate
-from optim.state import own_tensors, under
+from optim.sharding import local
+from optim.state import Unsavable, own_tensors, under
 from settings.keys import Settings
+from settings.registry import known
 from support import files
-from support.messages import RunError, UserError
+from support.messages import Diverged, Interrupted, RunError, UserError, first_line, notice
 
 TENSORS = "state.safetensors"
+
+
+class CannotSave(RunError):
+    pass
 
 
 def maybe_load_checkpoint(start: Start, engine: TorchEngine) -> Progress:
@@ -38,6 +46,8 @@ def maybe_load_checkpoint(start: Start, engine: TorchEngine) -> Progress:
 
 def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """They are mapped, so a rank reads only its part."""
+    if checkpoint.reader:
+        return checkpoint.reader(checkpoint)
     parts = (safetensors.torch.load_file(checkpoint.path / name) for name in checkpoint.files)
     return {key: tensor for part in parts for key, tensor in part.items()}
 
@@ -55,12 +65,14 @@ def save_checkpoint(state: dict[str, Tensor], checkpoint: Checkpoint) -> None:
         partial.mkdir()
         safetensors.torch.save_file(state, partial / TENSORS)
         (partial / TENSORS).chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask.
-        files.sync(checkpoint.path.parent / METRICS)  # No checkpoint may outlive the metrics that lead to it.
+        if (checkpoint.path.parent / METRICS).exists():  # No checkpoint may outlive the metrics that lead to it.
+            files.sync(checkpoint.path.parent / METRICS)
         seal(partial, checkpoint)
     except (OSError, safetensors.SafetensorError) as error:
         shutil.rmtree(partial, ignore_errors=True)
-        raise RunError(
-            f"cannot save {checkpoint.path}: {error}\nEarlier checkpoints are whole: mend that and run this again."
+        raise CannotSave(
+            f"cannot save {checkpoint.path}: {error}\n"
+            "Earlier checkpoints are whole: mend that and run this again, without over_write."
         ) from None
 
 
@@ -69,33 +81,42 @@ def prune_checkpoints(cfg: Settings) -> None:
     run = run_path(cfg)
     old = set(checkpoint_steps(run)[: -cfg.keep_checkpoints]) if cfg.keep_checkpoints else set()
     if old:
-        parents = [summary["parent"] for _, summary in runs_below(Path(cfg.out_dir).expanduser()) if summary["parent"]]
-        old -= {parent["step"] for parent in parents if run_path(cfg, parent["exp_name"]).resolve() == run.resolve()}
+        out_dir = files.user_path(cfg.out_dir)
+        old -= steps_branched_from(run, runs_below(out_dir), out_dir)
     for step in old:
-        # It loses its name first, so that a crash leaves no half-deleted checkpoint.
-        shutil.rmtree(checkpoint_path(run, step).rename(run / f".ckpt_step_{step}.deleting"))
+        try:  # It loses its name first, so that a crash leaves no half-deleted checkpoint.
+            files.remove(checkpoint_path(run, step).rename(run / f".ckpt_step_{step}.deleting"))
+        except OSError as error:
+            notice(f"warning: cannot prune {checkpoint_path(run, step)} ({error.strerror})")
 
 
 class Checkpointer:
     """Saves behind the loop's back: training waits only for a copy of the state into host memory.
 
-    Every rank calls it, and rank 0 alone writes.
+    Every rank calls it, and rank 0 alone writes. If an error ends the loop, it saves before that goes on.
     """
 
-    def __init__(self, engine: TorchEngine, record: Record) -> None:
+    def __init__(self, engine: TorchEngine, record: Record, folder: RunFolder | None = None) -> None:
         self.engine, self.record, self.cfg = engine, record, record.settings
+        self.folder = folder or RunFolder(run_path(self.cfg))
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
+        self._unsaved: tuple[Progress, UpdateStats | None] | None = None
 
     def __enter__(self) -> "Checkpointer":
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._thread.shutdown()
+    def __exit__(self, _: object = None, error: BaseException | None = None, __: object = None) -> None:
+        try:
+            if error and self._unsaved and self._can_save_after(error):
+                self._rescue(error, *self._unsaved)
+        finally:
+            self._thread.shutdown()
         self._wait()
 
-    def after_update(self, progress: Progress, stopping: bool) -> None:
+    def after_update(self, progress: Progress, stopping: bool, stats: UpdateStats | None = None) -> None:
         cfg, last = self.cfg, progress.step == self.cfg.steps_budget
+        self._unsaved = progress, stats
         if self._saving and self._saving.done():
             self._wait()  # A failed save ends the run now, and not at the next one.
         periodic = (
@@ -104,18 +125,57 @@ class Checkpointer:
         due = periodic or (cfg.save_last_checkpoint if last else stopping)
         if due or last:
             self.engine.check_weights()
-        if due and (self.engine.world.rank == 0 or self.engine.sharded):
-            self._wait()
+        if due:
             # A stopped run is meant to go on, whatever save_optim says.
-            with_optimizer = cfg.save_optim or (stopping and not last)
+            self._save(progress, stats, with_optimizer=cfg.save_optim or (stopping and not last))
+
+    def _can_save_after(self, error: BaseException) -> bool:
+        """A second Ctrl-C doesn't wait, and shards can be gathered only if every rank has come here."""
+        together = not self.engine.sharded or getattr(error, "on_all_ranks", False)
+        return together and self.engine.sound and not isinstance(error, Diverged | CannotSave | KeyboardInterrupt)
+
+    def _rescue(self, error: BaseException, progress: Progress, stats: UpdateStats | None) -> None:
+        try:
+            self.engine.model.zero_grad()  # Memory may be what ran out.
+            if self.engine.sharded:
+                self.engine.check_weights()
+            elif not all(local(param).isfinite().all() for param in self.engine.params.values()):
+                return
+            self._save(progress, stats, with_optimizer=not isinstance(error, Unsavable))
+            self._wait()
+        except Exception as failure:
+            if isinstance(error, Interrupted):
+                raise
+            notice(f"warning: step {progress.step} could not be saved: {first_line(failure)}")
+        else:
+            if not isinstance(error, Interrupted):
+                notice(f"step {progress.step} is saved in {self.folder.path}; resume=true goes on from there")
+
+    def _save(self, progress: Progress, stats: UpdateStats | None, with_optimizer: bool) -> None:
+        if self.engine.world.rank == 0 or self.engine.sharded:
+            self._wait()
             state = self.engine.state_dict(with_optimizer)
-            path = checkpoint_path(run_path(cfg), progress.step)
-            checkpoint = Checkpoint(path, self.record, progress, learning_rate(cfg, progress.step), with_optimizer)
+            # A plugin's schedule is never asked for a step past its budget.
+            past = progress.step >= self.cfg.steps_budget and self.cfg.scheduler not in known("schedule", None)
+            try:
+                rate = learning_rate(self.cfg, progress.step - past)
+            except Exception:  # The loop will meet this itself, and it must not cost the checkpoint.
+                rate = 0.0
+            checkpoint = Checkpoint(Path(), self.record, progress, rate, with_optimizer, stats=stats)
             self._saving = self._thread.submit(self._write, state, checkpoint) if state else None
+        self._unsaved = None
 
     def _write(self, state: dict[str, Tensor], checkpoint: Checkpoint) -> None:
-        save_checkpoint(state, checkpoint)
-        prune_checkpoints(self.cfg)
+        run = self.folder.path
+        try:
+            save_checkpoint(state, dataclasses.replace(checkpoint, path=checkpoint_path(run, checkpoint.progress.step)))
+        except CannotSave:
+            if self.folder.path == run:
+                raise
+            files.remove(self.folder.path / f".ckpt_step_{checkpoint.progress.step}.partial")
+            self._write(state, checkpoint)  # The folder was moved meanwhile.
+        if self.folder.path == self.folder.first_path:
+            prune_checkpoints(self.cfg)
 
     def _wait(self) -> None:
         saving, self._saving = self._saving, None

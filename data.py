@@ -16,6 +16,7 @@ from torch import Tensor
 
 from corpus.datasets import Datasets
 from corpus.order import Mixture, rows_read, shuffled
+from corpus.plainlm_order import plainlm_order
 from corpus.stream import TokenStream
 from experiment.record import Record
 from layers.loss import IGNORE
@@ -93,6 +94,7 @@ class TrainLoader(Loader):
         # A branch with another mixture goes on in each source where its ancestors left off.
         self._inherited = rows_read(record, 0)
         self._offsets = [self._inherited[fingerprint] for fingerprint in record.data.weights]
+        self._plainlm = record.plainlm_shuffle  # A branch of its run finishes its epoch in its order.
         self._pool = ThreadPoolExecutor(self.cfg.num_workers) if self.cfg.num_workers else None
         self._ahead: dict[int, Future[list[Batch]]] = {}
 
@@ -115,7 +117,10 @@ class TrainLoader(Loader):
     def _locate(self, position: int) -> Row:
         index, taken = self._mixture.locate(position)
         source = self.datasets.train[index]
-        return source, self.row_at(self._offsets[index] + taken, source.n_rows(self.cfg.seq_len))
+        taken, n_rows = self._offsets[index] + taken, source.n_rows(self.cfg.seq_len)
+        if self._plainlm and self._plainlm[2] == source.fingerprint() and taken < n_rows:
+            return source, plainlm_order(n_rows, *self._plainlm[:2])[taken].item()
+        return source, self.row_at(taken, n_rows)
 
 
 class ValidLoader(Loader):

@@ -55,6 +55,7 @@ class TorchEngine:
             model, model.layers if isinstance(model, Transformer) else [], self.optimizers, self.sharded
         )
         self._settled, self._has_updated = world.size < 3 or self.sharded, False
+        self.sound = True  # not in the middle of an update
         self._clear()
 
     def step(self, batch: Batch, last: bool = True) -> None:
@@ -120,9 +121,11 @@ class TorchEngine:
     def evaluating(self) -> Iterator[None]:
         self.model.eval()
         with torch.no_grad(), all_evaluation_weights(self.optimizers):
-            yield
-            if self.sharded:
-                self.replica.reshard()  # The embedding and the head stay gathered for a backward that won't come.
+            try:
+                yield
+            finally:
+                if self.sharded:
+                    self.replica.reshard()  # The embedding and the head stay gathered for a backward that won't come.
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         device, dtype = self.world.device, self.world.dtype
@@ -191,6 +194,7 @@ class TorchEngine:
 
     def _apply(self, step: int, lr: float) -> None:
         reseed(derive_seed(self.cfg.seed, "update", step))  # All ranks alike, or their weights would part.
+        self.sound = False
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr * group["lr_scale"]
@@ -199,6 +203,7 @@ class TorchEngine:
         if not self._has_updated:  # Now there is state, and what can't be saved shouldn't wait for the first save.
             self._watch.check()
             self._has_updated = True
+        self.sound = True
 
     def _first_non_finite(self, tensors: dict[str, Tensor | None]) -> str | None:
         flags = all_sum([0 if t is None else ~local(t).isfinite().all() for t in tensors.values()], self.world)

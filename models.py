@@ -18,8 +18,7 @@ from layers.attention import NORM_EPS, Mask, document_mask, rotation
 from layers.context import Context, KVCache, Note, or_rope_and_mask
 from layers.hf_config import read_config
 from layers.huggingface import CausalLM
-from layers.init import INIT_STD as INIT_STD
-from layers.init import build_layer, init_weights
+from layers.init import INIT_STD as INIT_STD, build_layer, init_weights
 from layers.loss import head_loss
 from layers.notes import Tally, with_notes
 from settings.keys import Settings
@@ -57,6 +56,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.cfg, self.head_dim = cfg, cfg.d_model // cfg.n_heads
         self.compiled = False
+        self.elementwise: set[tuple[str, str]] = set()  # what has two dimensions and is no matrix: layers/uses.py
         self.document_mask: Callable[[Tensor], Mask] = functools.partial(document_mask, block_sparse=False)
         list(self.build())
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import datetime
 import gc
 import hashlib
 import os
@@ -10,7 +11,7 @@ import random
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -23,9 +24,11 @@ from torch import Tensor
 
 from experiment.cli import usable_cores
 from settings.keys import Settings
-from support.messages import RunError, UserError, first_line, is_rank_zero, notice
+from support.messages import Interrupted, RunError, UserError, first_line, is_rank_zero, notice
 
 T = TypeVar("T")
+PATIENCE = datetime.timedelta(hours=1)  # Ranks wait while rank 0 hashes or writes a large checkpoint.
+SHORT_VALIDATION_SECONDS = 1.0
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first entry found in the device's name counts.
 PEAK_TFLOPS = {
@@ -83,7 +86,7 @@ def pytorch_setup(cfg: Settings) -> World:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return World(device, dtype)
     cuda = device.type == "cuda"
-    dist.init_process_group("nccl" if cuda else "gloo", device_id=device if cuda else None)
+    dist.init_process_group("nccl" if cuda else "gloo", timeout=PATIENCE, device_id=device if cuda else None)
     return World(device, dtype, dist.get_rank(), dist.get_world_size())
 
 
@@ -100,8 +103,15 @@ def _device(cfg: Settings) -> torch.device:
     alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
     usable = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() and alone, "cpu": True}
     kind = next(kind for kind in usable if usable[kind]) if cfg.device == "auto" else cfg.device
+    given = torch.cuda.device_count() or os.environ.get("SLURM_GPUS_ON_NODE", "0") not in ("", "0")
+    if not usable["cuda"] and (cfg.device == "cuda" or (cfg.device == "auto" and given)):
+        raise UserError(
+            f"torch {torch.__version__} (CUDA {torch.version.cuda or 'none'}) can't use a GPU here. "
+            "If the driver is older than that build needs, install torch's wheel for CUDA 12.6. "
+            "To train without a GPU, set device=cpu"
+        )
     if not usable[kind]:
-        raise UserError(f"device={kind} is not available to torch {torch.__version__} here: use device=auto")
+        raise UserError(f"device={kind} is not available to torch {torch.__version__} here: use device=cpu")
     if kind != "cuda":
         return torch.device(kind)
     index = int(os.environ.get("LOCAL_RANK", 0))
@@ -202,6 +212,26 @@ def all_sum(values: list[Tensor | float], world: World) -> list[float]:
     return stacked.tolist()
 
 
+def on_all_ranks(world: World, work: Callable[..., T], *arguments: Any) -> T:
+    """Work that needs no other rank. If it fails on one, all raise its error here, and can still save together."""
+    if world.size == 1:
+        return work(*arguments)
+    failure: Any = None
+    try:
+        result = work(*arguments)
+    except (UserError, RunError, OSError) as error:
+        failure = error
+    if all_sum([failure is not None], world)[0]:
+        raise shared(next(filter(None, all_gather(failure, world))))
+    return result
+
+
+def shared(error: Any) -> Any:
+    """Mark an error that every rank raises at the same point."""
+    error.on_all_ranks = True
+    return error
+
+
 def from_rank_zero(work: Callable[[], T], world: World) -> T:
     """Run `work` once. Every rank gets its result or its error, so none waits for one that has left."""
     outcome: list[Any] = [None]
@@ -232,24 +262,30 @@ def explain_failures() -> Iterator[None]:
             raise RunError(
                 f"out of memory: lower micro_batch_size (a resumed run keeps its batch), or the model's size.\n{text}"
             ) from None
+        if "overflow" in text.lower() and "size" in text.lower():
+            raise UserError(f"the model or its batch is too large: {text}") from None
         if isinstance(error, dist.DistError) or "gloo" in text:
-            raise RunError(f"lost contact with another rank. Run the same command again to go on.\n{text}") from None
+            raise RunError(
+                f"lost contact with another rank. Run it again, without over_write, to go on.\n{text}"
+            ) from None
         raise
 
 
 class StopFlag:
     """Whether this process has been asked to stop. TorchEngine.update makes the ranks agree."""
 
-    SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+    SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
 
-    def __init__(self, stop_file: Path | None, max_minutes: float | None) -> None:
-        self.stop_file = stop_file
+    def __init__(self, stop_file: Path | None, max_minutes: float | None, folder: Any = None) -> None:
+        self.stop_file, self.folder = stop_file, folder
         self.deadline = None if max_minutes is None else time.monotonic() + 60 * max_minutes
         self.launcher = os.getppid() if dist.is_torchelastic_launched() else None
         self.signal: str | None = None
 
     def __enter__(self) -> "StopFlag":
-        signals = self.SIGNALS if threading.current_thread() is threading.main_thread() else ()
+        nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        signals = [number for number in self.SIGNALS if not (nohup and number == signal.SIGHUP)]
+        signals = signals if threading.current_thread() is threading.main_thread() else []
         self._handlers = {number: signal.signal(number, self._catch) for number in signals}
         return self
 
@@ -271,5 +307,21 @@ class StopFlag:
             return "max_minutes"
         if is_rank_zero() and self.stop_file and self.stop_file.exists():
             return "the stop file"
+        if self.folder and self.folder.path != self.folder.first_path:
+            return "its folder was moved or deleted"
         # SIGUSR1 kills torchrun without being passed on to its workers.
         return "torchrun has gone" if self.launcher not in (None, os.getppid()) else None
+
+    def watching(self, items: Iterable[T], world: World) -> Iterator[T]:
+        """The items of a validation. If that is long and a stop is asked for, all ranks raise Interrupted together."""
+        began, iterator = time.monotonic(), iter(items)
+        while True:
+            item = on_all_ranks(world, next, iterator, None)
+            reason = self.reason() if time.monotonic() - began > SHORT_VALIDATION_SECONDS else None
+            left, stops = all_sum([item is not None, bool(reason)], world)
+            if not left:
+                return
+            if stops:
+                raise shared(Interrupted(self.reason() or "asked by another rank"))
+            if item is not None:
+                yield item

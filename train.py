@@ -1,22 +1,34 @@
 """Train one model: `python train.py --config FILE [key=value ...]`, or the same under torchrun."""
 
 import contextlib
+import dataclasses
 import sys
 import time
 
 from checkpoint_utils import Checkpointer, maybe_load_checkpoint
 from experiment.cli import parse_train_command, run_command
-from experiment.overview import note_circumstances, print_overview
+from experiment.overview import note_circumstances, print_ending, print_overview
 from experiment.record import Job
 from experiment.resume import name_branch, plan_start
-from experiment.run_folder import PLOT, STOP, TRACE, RunFolder, run_path
+from experiment.run_files import STOP, TRACE, run_path
+from experiment.run_folder import RunFolder
 from experiment.run_log import RunLog
 from memory.training import Amortizing
 from modes.pretraining import Pretraining
 from settings.config_file import checked
 from settings.keys import Settings
 from support.messages import notice
-from torch_utils import StopFlag, World, destroy_ddp, explain_failures, from_rank_zero, profiler, pytorch_setup
+from torch_utils import (
+    StopFlag,
+    World,
+    destroy_ddp,
+    explain_failures,
+    from_rank_zero,
+    on_all_ranks,
+    profiler,
+    pytorch_setup,
+)
+from transfer import plainlm
 
 MODES: dict[str, type[Pretraining | Amortizing]] = {"pretrain": Pretraining, "amortize": Amortizing}
 
@@ -24,53 +36,59 @@ MODES: dict[str, type[Pretraining | Amortizing]] = {"pretrain": Pretraining, "am
 def train(given: Settings, job: Job | None = None) -> None:
     given = name_branch(checked(given, notes=job is None))  # A job's notes came when it was read.
     folder = RunFolder(run_path(given))
-    with StopFlag(folder.path / STOP, given.max_minutes) as stop, explain_failures(), contextlib.closing(folder):
+    with (
+        StopFlag(folder.path / STOP, given.max_minutes, folder) as stop,
+        explain_failures(),
+        contextlib.closing(folder),
+    ):
         run(given, pytorch_setup(given), folder, stop, job or Job())
         destroy_ddp()  # Not after an error: it would wait for ranks that may be gone.
 
 
 def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: Job) -> None:
     mode = MODES[given.mode](given)
-    start = from_rank_zero(lambda: plan_start(given, mode.facts(), world.size, folder, job), world)
+    start = from_rank_zero(
+        lambda: plan_start(given, mode.facts(), world.size, folder, job, plainlm.open_checkpoint), world
+    )
     cfg = start.record.settings
     if start.finished:
         notice(f"{folder.path} is already finished, at step {cfg.steps_budget}; over_write=true would start afresh")
         return
     note_circumstances(given, start, world.device.type, world.size, mode.token_dtypes)
     engine = mode.build(start.record, world, fresh=not start.checkpoint)
+    start = dataclasses.replace(start, record=mode.record)  # It now knows the first weights too.
     progress = maybe_load_checkpoint(start, engine)
     print_overview(start, engine.facts(), mode.describe(progress))
     if cfg.print_parameters:
         notice(engine.parameter_table())
 
+    def validate() -> dict[str, float]:
+        return mode.validate(engine, stop) if cfg.is_due(progress.step, cfg.eval_every_steps) else {}
+
     with (
         RunLog(folder, start, engine.facts(), job) as log,
-        Checkpointer(engine, start.record) as checkpoints,
+        Checkpointer(engine, start.record, folder) as checkpoints,  # Whatever ends the loop, sound weights are saved.
         profiler(cfg.profile_steps, folder.path / TRACE, world) as mark_step,
     ):
-        while progress.step < cfg.last_step:
+        if start.unlogged:
+            log.after_update(progress, start.unlogged, start.unlogged.seconds, validate())
+        while progress.step < cfg.last_step and not log.stop_reason:
             began = time.perf_counter()
-            batches = mode.micro_batches(progress.rows_seen)
+            batches = on_all_ranks(world, mode.micro_batches, progress.rows_seen)
             for batch in batches:
                 engine.step(batch, last=batch is batches[-1])
             stats = engine.update(progress.step, stop=bool(stop.reason()))
+            stats = dataclasses.replace(stats, seconds=time.perf_counter() - began)
             progress = progress.advance(cfg.batch_size, stats.tokens)
-            seconds = time.perf_counter() - began
             mark_step()
 
-            valid = mode.validate(engine) if cfg.is_due(progress.step, cfg.eval_every_steps) else {}
-            log.after_update(progress, stats, seconds, valid)
-            checkpoints.after_update(progress, stopping=stats.stop or progress.step == cfg.last_step)
-            if stats.stop:
-                log.stop_reason = stop.reason() or "asked by another rank"
-                break
+            log.reached(progress, stats, stats.stop and (stop.reason() or "asked by another rank"))
+            checkpoints.after_update(progress, stats.stop or progress.step == cfg.last_step, stats)
+            on_all_ranks(world, log.after_update, progress, stats, stats.seconds, validate())
 
-    if progress.step < cfg.steps_budget:
-        again = "Run the same command" if log.stop_reason else "Raise stop_at_step or leave it out"
-        notice(f"stopped at step {progress.step} ({log.stop_reason or 'stop_at_step'}). {again} to go on.")
-    elif world.rank == 0:
+    if log.finished and world.rank == 0:
         mode.show(engine)
-        print(f"finished at step {progress.step}. The loss curves are in {folder.path / PLOT}")
+    print_ending(given, log, folder.path)
 
 
 def main(argv: list[str]) -> None:

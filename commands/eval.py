@@ -4,7 +4,7 @@ Print the validation loss, perplexity, bits per byte and next-token accuracy as 
 folder, a checkpoint, or a Hugging Face name or folder. Under torchrun the processes share the work.
 
 Keys: validset_path, valid_tokens, seq_len, intra_doc_masking, separator_id and token_dtype, which default to the
-run's; plugins, dtype, device, tokenizer, trust_remote_code and import_packages."""
+run's; plugins, micro_batch_size, dtype, device, tokenizer, trust_remote_code and import_packages."""
 
 import dataclasses
 import json
@@ -17,7 +17,16 @@ from experiment.cli import parse_model_command
 from experiment.run_log import perplexity
 from support.messages import RunError, UserError
 
-KEYS = ("validset_path", "valid_tokens", "seq_len", "intra_doc_masking", "separator_id", "token_dtype", "dtype")
+KEYS = (
+    "validset_path",
+    "valid_tokens",
+    "seq_len",
+    "intra_doc_masking",
+    "separator_id",
+    "token_dtype",
+    "dtype",
+    "micro_batch_size",
+)
 BATCH_TOKENS = 2048  # Accuracy needs the logits whole, so batches are small.
 
 
@@ -39,7 +48,8 @@ def main(argv: list[str]) -> None:
     datasets = open_validation(cfg, source.vocabulary)
     source.check_fits(datasets.vocabulary, cfg.validset_path)
     world = pytorch_setup(cfg)
-    rows = math.ceil(BATCH_TOKENS / cfg.seq_len)
+    given = any(text.lower().startswith("micro_batch_size=") for text in overrides)
+    rows = cfg.micro_batch_size if given else math.ceil(BATCH_TOKENS / cfg.seq_len)
     loader = ValidLoader(datasets, dataclasses.replace(cfg, micro_batch_size=rows, batch_size=rows * world.size), world)
 
     sums = [0.0, 0.0, 0.0]

@@ -19,25 +19,25 @@ def main(argv: list[str]) -> None:
     name, overrides = parse_model_command(values, argv, __doc__)
     if not values.out:
         raise UserError("export needs --out DIR")
-    out = Path(values.out).expanduser().resolve()
+    out = Path(os.path.realpath(files.user_path(values.out)))
+    if any(path.is_symlink() for path in (out, *out.parents)):
+        raise UserError(f"{values.out} is a loop of links: choose another --out")
     if out.exists() and (not out.is_dir() or os.listdir(out)):
         raise UserError(f"{values.out} exists and is not empty: choose another --out")
 
+    from transfer.exporting import write_export
     from transfer.source import open_with_overrides
-    from transfer.stock import stock_model, stock_tokenizer
 
     source = open_with_overrides(name, overrides)
-    model = stock_model(source.load(), source.vocabulary.eot_id if source.vocabulary else None)
-    tokenizer = stock_tokenizer(source.vocabulary) if source.vocabulary else None
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
-        model.save_pretrained(partial := Path(scratch, "model"))
-        if tokenizer is not None:
-            tokenizer.save_pretrained(partial)
+        model, has_tokenizer = write_export(source, partial := Path(scratch, "model"))
         for path in partial.iterdir():
+            if path.is_file():
+                path.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask.
             files.sync(path)
         files.rename(partial, out)
-    if tokenizer is None:
+    if not has_tokenizer:
         notice(
             "warning: no tokenizer was written. If it has a Hugging Face form and the data named none, set tokenizer"
         )

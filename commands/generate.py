@@ -15,6 +15,7 @@ from corpus.documents import checked_text, json_object
 from corpus.tokenizers import load_tokenizer, printable
 from experiment.cli import parse_model_command
 from inference.scores import score
+from support import files
 from support.messages import UserError, notice
 
 REFERENCE_FIELDS = ("reference", "references", "answer", "answers")
@@ -36,7 +37,11 @@ def main(argv: list[str]) -> None:
     temperature = (0.0 if values.input else 0.8) if values.temperature is None else values.temperature
     if not (values.top_p > 0 and temperature >= 0):
         raise UserError("--top_p must be above 0, and --temperature at least 0")
-    records = read_prompts(Path(values.input).expanduser()) if values.input else [(values.prompt, [])]
+    try:
+        checked_text(values.prompt or "", "prompt")
+    except ValueError as error:
+        raise UserError(f"--prompt is {error}") from None
+    records = read_prompts(files.user_path(values.input)) if values.input else [(values.prompt, [])]
 
     from inference.decoding import Sampling, generate
     from torch_utils import pytorch_setup
@@ -47,17 +52,18 @@ def main(argv: list[str]) -> None:
         raise UserError(f"{name} doesn't name its tokenizer: set tokenizer")
     tokenizer, eot_id = load_tokenizer(source.vocabulary.name), source.vocabulary.eot_id
     source.check_fits(tokenizer.vocabulary, f"what is now at {source.vocabulary.name}")
-    prompts = [tokenizer.encode(prompt).tolist() or [eot_id] for prompt, _ in records]
+    prompts = [[*source.vocabulary.start_ids, *tokenizer.encode(prompt).tolist()] or [eot_id] for prompt, _ in records]
     if n_long := sum(len(prompt) > source.settings.seq_len for prompt in prompts):
         notice(f"warning: {n_long} prompt(s) of over {source.settings.seq_len} tokens: the model sees only their end")
     model = source.load().to(pytorch_setup(source.settings).device)
     chances = (temperature, values.top_k, values.top_p, values.seed)
-    how = Sampling(values.max_new_tokens, source.vocabulary.size, *chances, eot_id, BATCH_ROWS)
+    how = Sampling(values.max_new_tokens, source.vocabulary.size, *chances, eot_id, BATCH_ROWS, source.stop_ids)
+    start_ids = source.vocabulary.start_ids
     answers: list[list[int]] = [[] for _ in prompts]
 
     def answer(number: int, final: bool) -> str:
         """Decoded after the prompt's end, since some tokenizers drop a leading space. A split character waits."""
-        context = [id for id in prompts[number][-4:] if id != eot_id]
+        context = [id for id in prompts[number][-4:] if id not in (eot_id, *start_ids)]
         raw = tokenizer.to_bytes(context + answers[number]).removeprefix(tokenizer.to_bytes(context))
         text = raw.decode(errors="replace")
         return text if final else text.rstrip("\ufffd")

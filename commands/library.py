@@ -8,7 +8,7 @@ from typing import Any
 from corpus import tokenizers
 from experiment.jobs import job_planner
 from experiment.record import Job
-from experiment.run_folder import read_summary, run_path
+from experiment.run_files import read_summary, run_path
 from experiment.runs import Run
 from settings.config_file import single_values, sweep_of
 from settings.reading import Entry, python_entries
@@ -27,7 +27,7 @@ class Tokenizer:
         return self.inner.vocabulary.eot_id
 
     def encode(self, text: str) -> list[int]:
-        return self.inner.encode(text).tolist()
+        return [*self.inner.vocabulary.start_ids, *self.inner.encode(text).tolist()]
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.inner.to_text(list(map(int, ids)))
@@ -43,7 +43,7 @@ def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     sweep = sweep_of(name, _entries(settings))
     cfg = job_planner(sweep)(index)
     with seeded(0):  # A loop around this call may be drawing its next settings.
-        train(cfg, Job(swept=sweep.swept(index)))
+        train(cfg, Job(None, sweep.swept(index), sweep.size(index)))
     result = Run(run_path(cfg), read_summary(run_path(cfg)) or {})
     if result.summary.get("stop_reason") == "SIGINT":
         raise KeyboardInterrupt  # The run is saved, and that loop must not go on to the next.

@@ -8,7 +8,6 @@ A FILE is JSONL (plain or gzip) or SQuAD's JSON; for add, a .txt or .md file is 
 import dataclasses
 import json
 import statistics
-from pathlib import Path
 
 from absl import flags
 from tqdm import tqdm
@@ -17,6 +16,7 @@ from experiment.cli import parse_flags
 from inference.scores import score
 from memory.records import read_documents, read_texts
 from settings.config_file import read_overrides
+from support import files
 from support.messages import UserError, notice
 
 KEYS = ("plugins", "base", "encoder", "device", "trust_remote_code", "import_packages")
@@ -33,7 +33,7 @@ def main(argv: list[str]) -> None:
     wanted = {"add": values.input, "ask": (values.question or "").strip(), "eval": values.input}
     if not name or not values.bank or not wanted.get(action) or (values.input and values.question):
         raise UserError("memory needs add, ask or eval, MODEL, --bank, and --input or --question (see --help)")
-    changes, folder = read_overrides(list(filter(None, overrides)), KEYS), Path(values.bank).expanduser()
+    changes, folder = read_overrides(list(filter(None, overrides)), KEYS), files.user_path(values.bank)
     texts = [text for path in values.input for text in read_texts(path)] if action == "add" else []
     documents = (
         [d for path in values.input for d in read_documents(path, ("question", "answers"))] if action == "eval" else []
@@ -49,7 +49,7 @@ def main(argv: list[str]) -> None:
     from torch_utils import pytorch_setup
     from transfer.source import find_checkpoint, inherited_settings
 
-    checkpoint = find_checkpoint(Path(name).expanduser())
+    checkpoint = find_checkpoint(files.user_path(name))
     if not checkpoint or checkpoint.record.settings.mode != "amortize":
         raise UserError(f"{name} is no run or checkpoint of mode=amortize")
     cfg = dataclasses.replace(inherited_settings(checkpoint), **changes)
@@ -76,7 +76,7 @@ def main(argv: list[str]) -> None:
     if n_cut := sum(len(model.prompt_ids(text, cut=False)) > cfg.seq_len for text in questions):
         notice(f"warning: {n_cut} question(s) truncated to {cfg.seq_len} tokens")
     paths = {"": values.bank, "_wrong_bank": values.wrong_bank}
-    banks = {suffix: read_bank(Path(path).expanduser(), maker).to(device) for suffix, path in paths.items() if path}
+    banks = {suffix: read_bank(files.user_path(path), maker).to(device) for suffix, path in paths.items() if path}
     if action == "ask":
         print(*model.answer(questions, banks[""], values.group_size))
         return

@@ -4,8 +4,6 @@ Turn text into token shards in DIR/train and DIR/valid. An INPUT is a file, fold
 JSONL, Parquet or Arrow, a `datasets` folder, or a data set on the hub (owner/name[:config]).
 If it is interrupted, the same command continues it."""
 
-from pathlib import Path
-
 from absl import flags
 
 from corpus.inputs import find_inputs
@@ -13,6 +11,7 @@ from corpus.preparation import Recipe, prepare
 from corpus.shards import MANIFEST, read_manifest
 from experiment.cli import parse_flags, usable_cores
 from settings.values import number
+from support import files
 from support.messages import UserError
 
 
@@ -34,7 +33,7 @@ def main(argv: list[str]) -> None:
     if not 0 <= values.valid_fraction < 1:
         raise UserError(f"--valid_fraction takes a share of at least 0 and below 1, not {values.valid_fraction}")
 
-    out = Path(values.out).expanduser()
+    out = files.user_path(values.out)
     recipe = Recipe(values.tokenizer, values.text_field, values.valid_fraction, _count(values.max_tokens))
     prepare(find_inputs(arguments), recipe, out, values.workers, values.skip_bad_records)
 

@@ -7,7 +7,6 @@ import csv
 import io
 import math
 from collections import Counter
-from pathlib import Path
 
 from absl import flags
 
@@ -26,7 +25,7 @@ def main(argv: list[str]) -> None:
     values = flags.FlagValues()
     flags.DEFINE_list("predict", [], "sizes to predict the loss of (default: twice the largest)", flag_values=values)
     arguments = parse_flags(values, argv, __doc__)
-    if len(arguments) != 1 or not (path := Path(arguments[0]).expanduser()).exists():
+    if len(arguments) != 1 or not (path := files.user_path(arguments[0])).exists():
         raise UserError(f"report needs one folder of runs or one CSV file that exists, not {arguments}")
     wanted = [_size(text) for text in values.predict]
     if not path.is_dir():
@@ -68,7 +67,7 @@ def rows(results: Results, precision: str) -> list[list[str]]:
     found = [["rank", *results.axes, results.metric, "std", "status", "params", "tokens", "runs"]]
     for rank, group in enumerate(results.groups, 1):
         figures = (group.loss, group.spread) if group.complete else (None, None)
-        statuses = Counter(run.status for run in group.runs)
+        statuses = Counter(run.status for run in group.runs) + Counter(pending=group.pending)
         found.append(
             [
                 str(rank) if group.complete else "",

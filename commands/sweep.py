@@ -7,6 +7,7 @@ import hashlib
 import io
 import itertools
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -19,8 +20,8 @@ from absl import flags
 from corpus.datasets import open_datasets
 from experiment.cli import parse_flags, usable_cores
 from experiment.jobs import UNFINISHED, describe, job_planner, job_status
-from experiment.record import Job
-from experiment.run_folder import read_summary, run_path
+from experiment.record import DataFacts, Job
+from experiment.run_files import read_summary, run_path
 from memory.records import fingerprint, read_documents
 from settings.config_file import Sweep, read_sweep
 from settings.keys import Settings
@@ -70,11 +71,18 @@ def check_jobs(sweep: Sweep) -> tuple[list[Settings], list[tuple[str, int]]]:
     if sweep.n_jobs > MAX_JOBS:
         raise UserError(f"{sweep.name} has {sweep.n_jobs:,} jobs, and the limit is {MAX_JOBS:,}")
     jobs, statuses, plan = [], [], job_planner(sweep)
+    known: dict[str, DataFacts | dict[str, float]] = {}
+
+    def data_of(cfg: Settings) -> DataFacts | dict[str, float]:
+        if (key := repr((cfg.trainset_path, cfg.token_dtype, cfg.tokenizer, cfg.init_from))) not in known:
+            known[key] = data_weights(cfg) if cfg.mode == "amortize" else _training_facts(cfg)
+        return known[key]
+
     with contextlib.redirect_stderr(io.StringIO()) as notes:
         for index in range(sweep.n_jobs):
             try:
                 jobs.append(plan(index))
-                statuses.append(job_status(jobs[-1], Job(swept=sweep.swept(index)), data_weights))
+                statuses.append(job_status(jobs[-1], Job(swept=sweep.swept(index)), data_of))
             except UserError as error:
                 raise UserError(f"job {index}: {error}") from None
     for line in dict.fromkeys(notes.getvalue().splitlines()):
@@ -90,12 +98,17 @@ def data_weights(cfg: Settings) -> dict[str, float]:
     return open_datasets(cfg).facts.weights
 
 
+def _training_facts(cfg: Settings) -> DataFacts:
+    recorded = (read_summary(run_path(cfg)) or {})["data"]
+    own = cfg.replace(eval=False, intra_doc_masking=False, vocab_size=recorded["vocab_size"])
+    datasets = open_datasets(own, lambda: (recorded["tokenizer"] or {}).get("name"))
+    return datasets.with_digests(datasets.facts)
+
+
 def freeze(sweep: Sweep, first: Settings) -> Path:
     """Jobs read a copy of the settings that is named after its contents, so no later edit reaches them."""
     text = sweep.to_yaml()
-    folder = (
-        Path(first.out_dir).expanduser() / "sweeps" / first.exp_name / hashlib.sha256(text.encode()).hexdigest()[:8]
-    )
+    folder = files.user_path(first.out_dir) / "sweeps" / first.exp_name / hashlib.sha256(text.encode()).hexdigest()[:8]
     folder.mkdir(parents=True, exist_ok=True)
     files.write_text(folder / "sweep.yaml", text)
     notice(f"the frozen settings and the logs are in {folder}")
@@ -103,18 +116,33 @@ def freeze(sweep: Sweep, first: Settings) -> Path:
 
 
 def submit(indices: list[int], arguments: list[str], folder: Path, options: list[str]) -> None:
-    runs = ([index for _, index in run] for _, run in itertools.groupby(enumerate(indices), lambda p: p[1] - p[0]))
-    array = ",".join(f"{run[0]}-{run[-1]}" for run in runs)
     # `-- %8` is the usual limit on tasks at once, for which sbatch has no option of its own.
     limits = [option for option in options if option[:1] == "%" and option[1:].isdigit()]
     if any(option.startswith(("-a", "--arr")) for option in options):
         raise UserError("the sweep sets --array itself; to run at most 8 tasks at once, pass %8 after --")
-    log = f"{str(folder).replace('%', '%%')}/job_%a.log"
-    ours = [f"--array={array}{''.join(limits[-1:])}", f"--job-name={folder.parent.name}", f"--output={log}"]
     theirs = [option for option in options if option not in limits]
-    command = ["sbatch", *ours, *theirs, str(ROOT / "slurm" / "array.sbatch"), *arguments]
-    if subprocess.run(command, env=os.environ | {"KILNLM_DIR": str(ROOT), "KILNLM_PYTHON": sys.executable}).returncode:
-        raise UserError("sbatch refused the array. Its options go after --, such as `-- --partition=gpu --gres=gpu:1`")
+    if any(option.startswith(("--gpus", "-G")) for option in theirs):
+        theirs.insert(0, "--gres=none")  # Only --gres overrides the script's one GPU, which would win over these.
+    size = max_array_size()
+    for piece, members in itertools.groupby(indices, lambda index: index // size):
+        offset, tasks = piece * size, enumerate(index % size for index in members)
+        runs = ([task for _, task in run] for _, run in itertools.groupby(tasks, lambda pair: pair[1] - pair[0]))
+        array = ",".join(f"{run[0]}-{run[-1]}" for run in runs) + "".join(limits[-1:])
+        log = f"{str(folder).replace('%', '%%')}/job_{f'{offset}+' * bool(offset)}%a.log"
+        ours = [f"--array={array}", f"--job-name={folder.parent.name}", f"--output={log}"]
+        script = [str(ROOT / "slurm" / "array.sbatch"), *[f"--first_job={offset}"] * bool(offset)]
+        env = os.environ | {"KILNLM_DIR": str(ROOT), "KILNLM_PYTHON": sys.executable}
+        if subprocess.run(["sbatch", *ours, *theirs, *script, *arguments], env=env).returncode:
+            raise UserError(
+                "sbatch refused the array. Its options go after --, such as `-- --partition=gpu --gres=gpu:1`"
+            )
+
+
+def max_array_size() -> int:
+    """It limits a task's index, so a longer sweep goes in as several arrays."""
+    shown = shutil.which("scontrol") and subprocess.run(["scontrol", "show", "config"], capture_output=True).stdout
+    found = re.search(rb"^MaxArraySize\s*=\s*([1-9][0-9]*)", shown or b"", re.MULTILINE)
+    return int(found[1]) if found else 1001
 
 
 def local_slots(jobs: list[Settings]) -> list[dict[str, str]]:

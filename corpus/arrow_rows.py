@@ -39,6 +39,17 @@ class ArrowRows(TokenStream):
         return np.cumsum(lengths)
 
 
+def has_ids(path: Path) -> bool:
+    arrow = import_extra("pyarrow", "reading Arrow")
+    try:
+        with arrow.memory_map(str(path)) as file:
+            reader = arrow.ipc.open_file if file.read_at(6, 0) == b"ARROW1" else arrow.ipc.open_stream
+            file.seek(0)
+            return "input_ids" in reader(file).schema.names
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+
+
 def open_arrow_rows(name: str, paths: list[Path]) -> ArrowRows:
     """Within a record batch the ids lie end to end in the file, so each batch is a shard like any other."""
     arrow = import_extra("pyarrow", "reading Arrow rows")

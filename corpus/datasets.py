@@ -2,19 +2,27 @@
 
 import dataclasses
 import math
+import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from corpus.demo import DEMO_PATHS, open_demo
-from corpus.foreign import open_foreign
+from corpus.foreign import names_text, open_foreign
 from corpus.order import rows_read
 from corpus.shards import MANIFEST, open_shards
 from corpus.stream import TokenStream
+from corpus.text_cache import open_text
 from corpus.tokenizers import Vocabulary, load_vocabulary
 from experiment.record import DataFacts, Progress, Record
 from settings.keys import Settings
 from settings.resolve import Resolved
+from support import files
 from support.messages import UserError, notice
+
+VOCABULARY_PADDING = 257  # ids that a model may have beyond those in its files
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,12 @@ class Datasets:
     @property
     def streams(self) -> list[TokenStream]:
         return [*self.train, self.valid] if self.valid else self.train
+
+    def with_digests(self, facts: DataFacts) -> DataFacts:
+        """This reads other tools' files through, so only one rank asks for it."""
+        digests = {source.fingerprint(): source.digest()[:16] for source in self.train}
+        valid = self.valid.digest(of_ids=True)[:16] if self.valid else None
+        return dataclasses.replace(facts, digests=digests, valid_digest=valid)
 
     def n_valid_targets(self, cfg: Settings) -> int:
         return min(self.valid.n_targets(), cfg.valid_tokens or self.valid.n_tokens) if self.valid else 0
@@ -56,21 +70,28 @@ class Datasets:
         return lines
 
 
-def open_datasets(cfg: Settings) -> Datasets:
+def open_datasets(cfg: Settings, tokenizer_of_start: Callable[[], str | None] = lambda: None) -> Datasets:
     assert cfg.trainset_path
     mixture = cfg.trainset_path if isinstance(cfg.trainset_path, dict) else {cfg.trainset_path: 1.0}
     mixture = {name: weight for name, weight in mixture.items() if weight}
-    train = [_open("trainset_path", name, cfg) for name in mixture]
-    valid = _open("validset_path", cfg.validset_path, cfg) if cfg.validset_path and cfg.eval is not False else None
-    if valid and valid.name in DEMO_PATHS and not set(mixture) & set(DEMO_PATHS):
-        raise UserError("validset_path is still the demo's text: set it too, or eval=false")
-    streams = [*train, valid] if valid else train
+    names = [("trainset_path", name) for name in mixture]
+    if cfg.validset_path and cfg.eval is not False:
+        if cfg.validset_path in DEMO_PATHS and not set(mixture) & set(DEMO_PATHS):
+            for key, name in names:  # A path that is wrong is the first thing to hear of.
+                _open(key, name, cfg)
+            raise UserError("validset_path is still the demo's text: set it too, or eval=false")
+        names.append(("validset_path", cfg.validset_path))
+    streams = _open_all(names, cfg, tokenizer_of_start)
+    train, valid = streams[: len(mixture)], next(iter(streams[len(mixture) :]), None)
 
     vocabulary = _shared_vocabulary(streams, cfg)
     vocab_size = cfg.vocab_size or (vocabulary.size if vocabulary else 0)
     if not vocab_size:
         raise UserError(f"{train[0].name} doesn't name its tokenizer: set tokenizer or vocab_size")
     separator_id = vocabulary.eot_id if vocabulary and cfg.separator_id is None else cfg.separator_id
+    n_ids = vocabulary.size if vocabulary else vocab_size
+    if cfg.intra_doc_masking and separator_id is not None and separator_id >= n_ids:
+        raise UserError(f"separator_id is {separator_id}, outside the vocabulary of {n_ids}, so no document would end")
     for stream in streams:
         _check(stream, cfg, vocab_size, separator_id, for_training=stream is not valid)
 
@@ -81,15 +102,17 @@ def open_datasets(cfg: Settings) -> Datasets:
         weights[fingerprint] = weight
     if valid and valid.fingerprint() in weights:
         notice(f"warning: {valid.name} is also trained on, so the validation loss is a training loss")
+    elif valid and (both := _shared_file(train, valid)):
+        notice(f"warning: {both} of validset_path is also trained on, so the validation loss is partly a training loss")
     n_rows = sum(source.n_rows(cfg.seq_len) for source in train)
-    facts = DataFacts(weights, n_rows, vocab_size, dataclasses.asdict(vocabulary) if vocabulary else None)
+    facts = DataFacts(weights, n_rows, vocab_size, vocabulary.to_json() if vocabulary else None)
     return Datasets(train, valid, vocabulary, separator_id, facts)
 
 
 def open_validation(cfg: Resolved, assumed: Vocabulary | None) -> Datasets:
     """Validation tokens alone. Files that don't name their tokenizer are taken to have the separator of `assumed`."""
     assert cfg.validset_path
-    valid = _open("validset_path", cfg.validset_path, cfg)
+    (valid,) = _open_all([("validset_path", cfg.validset_path)], cfg, lambda: getattr(assumed, "name", None))
     vocabulary = _shared_vocabulary([valid], cfg)
     known = vocabulary or assumed
     separator_id = known.eot_id if known and cfg.separator_id is None else cfg.separator_id
@@ -98,16 +121,45 @@ def open_validation(cfg: Resolved, assumed: Vocabulary | None) -> Datasets:
     return Datasets([], valid, vocabulary, separator_id, DataFacts({}, 0, cfg.vocab_size, None))
 
 
-def _open(key: str, name: str, cfg: Settings) -> TokenStream:
+def _open_all(names: list[tuple[str, str]], cfg: Settings, models_own: Callable[[], str | None]) -> list[TokenStream]:
+    """Text takes the tokenizer that is set, or that of the other data, or the model's, or gpt2 as in prepare."""
+    streams = [_open(key, name, cfg) for key, name in names]
+    if None in streams:
+        others = next((stream.vocabulary.name for stream in streams if stream and stream.vocabulary), None)
+        tokenizer = cfg.tokenizer or others or models_own() or "gpt2"
+        streams = [stream or _open(*pair, cfg, tokenizer) for stream, pair in zip(streams, names, strict=True)]
+    return list(filter(None, streams))
+
+
+def _open(key: str, name: str, cfg: Settings, tokenizer: str | None = None) -> TokenStream | None:
+    """None for text, until there is a tokenizer."""
     if name in DEMO_PATHS:
         return open_demo(name)
-    path = Path(name).expanduser()
     try:
-        if (path / "train" / MANIFEST).exists():
+        if ((path := files.user_path(name)) / "train" / MANIFEST).exists():
             raise UserError(f"name one part of {name}, such as {path / 'train'}")
-        return open_shards(path) if (path / MANIFEST).exists() else open_foreign(path, cfg.token_dtype)
+        if (path / MANIFEST).exists():
+            return open_shards(path)
+        if names_text(path):
+            return open_text(name, tokenizer) if tokenizer else None
+        return open_foreign(path, cfg.token_dtype)
     except (UserError, OSError) as error:
         raise UserError(f"{key}: {error}") from None
+
+
+def _shared_file(train: list[TokenStream], valid: TokenStream) -> Path | None:
+    """The same file under any name, or a copy of it."""
+
+    def marks(stream: TokenStream) -> dict[object, Path]:
+        found: dict[object, Path] = {os.path.realpath(path): path for path in stream.made_from}
+        for shard, start in zip(stream.shards, stream.starts, strict=False):
+            if shard.n_tokens in sizes:
+                found[shard.n_tokens, stream.read(start, start + min(shard.n_tokens, 4096)).tobytes()] = shard.path
+        return found
+
+    sizes = {shard.n_tokens for shard in valid.shards}
+    held_out = marks(valid)
+    return next((held_out[mark] for source in train for mark in marks(source) if mark in held_out), None)
 
 
 def _check(stream: TokenStream, cfg: Settings, vocab_size: int, separator_id: int | None, for_training: bool) -> None:
@@ -115,6 +167,10 @@ def _check(stream: TokenStream, cfg: Settings, vocab_size: int, separator_id: in
         needed = cfg.seq_len + 1 if for_training else 2
         raise UserError(f"{stream.name} has {stream.n_tokens} token(s), and one row needs {needed}")
     for shard in stream.shards:
+        if shard.raw and vocab_size > np.iinfo(shard.dtype).max + VOCABULARY_PADDING:
+            raise UserError(
+                f"token_dtype={shard.dtype} can't hold a vocabulary of {vocab_size}: {shard.path} must be wider"
+            )
         if shard.max_id is not None and shard.max_id >= vocab_size:
             raise UserError(f"{shard.path} has ids up to {shard.max_id}, but vocab_size is {vocab_size}: raise it")
     if stream.vocabulary:

@@ -141,6 +141,8 @@ def encode_blocks(blocks: list[Block], tokenizer_name: str, field: str, skip_bad
             n_skipped += 1
             continue
         ids = _encode(piece, tokenizer)
+        if not piece.context and tokenizer.vocabulary.start_id not in (None, separator[0]):
+            ids = np.concatenate([np.array(tokenizer.vocabulary.start_ids, np.uint32), ids])
         parts += [ids, separator] if piece.last else [ids]
         n_tokens.append(len(ids) + piece.last)
         good.append(piece)

@@ -1,6 +1,8 @@
 """Token files that other trainers' tools wrote. Each is read in place, and checked against its own header."""
 
+import dataclasses
 import glob
+import os
 import re
 import struct
 from collections.abc import Callable
@@ -8,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from corpus.arrow_rows import open_arrow_rows
-from corpus.inputs import dataset_files
+from corpus.arrow_rows import has_ids, open_arrow_rows
+from corpus.inputs import dataset_files, is_hub_name
 from corpus.shards import UNFINISHED
 from corpus.stream import Shard, TokenStream
 from support.messages import UserError
@@ -18,7 +20,7 @@ LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number an
 LLMC_HEADER_BYTES = 1024
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-HELD_OUT_NAME = re.compile(r"(?<![a-z])(val|valid|validation|test|eval)(?![a-z])", re.IGNORECASE)
+HELD_OUT_NAME = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|testing|eval|evaluation)(?![a-z])", re.IGNORECASE)
 
 
 def open_foreign(path: Path, token_dtype: str | None) -> TokenStream:
@@ -36,6 +38,20 @@ def open_foreign(path: Path, token_dtype: str | None) -> TokenStream:
         raise UserError(f"tokenizers differ within {path}: {', '.join(sorted(names))}")
     stream.tokenizer_name = next(iter(names), None)
     return stream
+
+
+def names_text(path: Path) -> bool:
+    """Whether this is for `prepare` to read, and no token files."""
+    found = [path] if path.exists() else list(map(Path, glob.glob(str(path), recursive=True)))
+    if path.is_dir():
+        found = dataset_files(path / "train" if (path / "dataset_dict.json").exists() else path) or list(path.iterdir())
+    if Path(f"{path}.idx").exists() or UNFINISHED in [file.name for file in (*found, *path.parent.glob(UNFINISHED))]:
+        return False
+    if arrow := next((file for file in found if file.suffix.lower() == ".arrow"), None):
+        return not has_ids(arrow)
+    return not any(file.suffix.lower() in (*READERS, ".idx") for file in found) and (
+        bool(found) or is_hub_name(str(path))
+    )
 
 
 def _find(path: Path) -> list[Path]:
@@ -60,7 +76,8 @@ def _find(path: Path) -> list[Path]:
         raise UserError(f"{paths[0].parent} is unfinished: run its `kilnlm prepare` command again")
     if len(suffixes := {file.suffix.lower() for file in paths}) > 1:
         raise UserError(f"{path} holds {' and '.join(sorted(suffixes))} files: choose one kind with a glob")
-    held_out = [file for file in paths if HELD_OUT_NAME.search(file.name)]
+    root = os.path.commonpath([file.absolute().parent for file in paths])
+    held_out = [file for file in paths if HELD_OUT_NAME.search(os.path.relpath(file, root))]
     if 0 < len(held_out) < len(paths):
         raise UserError(
             f"{path} mixes {held_out[0].name} with training files: name a file, or a glob such as "
@@ -90,7 +107,7 @@ def _raw(path: Path, token_dtype: str | None) -> Shard:
     head = np.fromfile(path, dtype, count=1024)
     if len(head) >= 64 and head[1::2].max() <= 3 < head[::2].max():
         raise UserError(f"every other id in {path} is about 0, so its tokens are wider than token_dtype={token_dtype}")
-    return shard
+    return dataclasses.replace(shard, raw=True)
 
 
 def _bin(path: Path, token_dtype: str | None) -> Shard:
@@ -122,6 +139,9 @@ def _megatron(path: Path) -> Shard:
 
 
 def _npy(path: Path, token_dtype: str | None) -> Shard:
+    with path.open("rb") as file:
+        if file.read(len(np.lib.format.MAGIC_PREFIX)) != np.lib.format.MAGIC_PREFIX:  # OLMo's files are raw ids.
+            return _raw(path, token_dtype)
     array = np.lib.format.open_memmap(path, mode="r")
     if array.ndim != 1 or array.dtype.kind not in "iu":
         raise UserError(f"{path} holds {array.dtype} of shape {array.shape}, not one row of integers")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from corpus.shards import UNFINISHED
+from corpus.splits import held_out_files
 from support.messages import UserError, notice
 
 KINDS = {
@@ -36,7 +37,7 @@ def find_inputs(arguments: list[str]) -> list[Input]:
     for argument in arguments:
         name = os.path.expanduser(argument)
         matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
-        if not matches and not _is_hub_name(name):
+        if not matches and not is_hub_name(name):
             raise UserError(f"{argument}: no such file or folder")
         if not matches:
             found[name] = Input(name.removeprefix(HUB_PREFIX), "hub")
@@ -54,7 +55,7 @@ def dataset_files(folder: Path) -> list[Path]:
         return []
 
 
-def _is_hub_name(name: str) -> bool:
+def is_hub_name(name: str) -> bool:
     """owner/name or owner/name:config, unless it looks more like a mistyped path."""
     shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", name)
     return name.startswith(HUB_PREFIX) or bool(shaped and not Path(name).parent.exists() and not _kind(Path(name)))
@@ -83,7 +84,14 @@ def _files_in(folder: Path) -> list[Path]:
         raise UserError(f"{folder} has no file ending in {', '.join(KINDS)}: name other text files with a glob")
     if left := sorted(set(paths) - taken):
         notice(f"note: leaving out {len(left)} file(s) of {folder}, such as {left[0].name}; a glob would take them")
-    return sorted(taken)
+    if (held_out := held_out_files(folder, taken)) == taken:
+        raise UserError(f"{folder} has only held-out files, such as {min(taken).name}: name those you want with a glob")
+    if held_out:
+        example = min(held_out).relative_to(folder)
+        notice(
+            f"note: leaving out {len(held_out)} held-out file(s) of {folder}, such as {example}; a glob would take them"
+        )
+    return sorted(taken - held_out)
 
 
 def _refuse(error: OSError) -> None:

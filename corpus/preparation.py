@@ -29,6 +29,12 @@ from support import files
 from support.messages import UserError, notice
 
 PROGRESS = "progress.json"
+COUNTS_SHAPE = {"n_tokens": int, "n_bytes": int}
+PROGRESS_SHAPE = {
+    "identity": dict,
+    "state": {"held_out": str, "n_documents": int, "n_skipped": int, "train": COUNTS_SHAPE, "valid": COUNTS_SHAPE}
+    | {"cursor": {"input": int, "blocks": int, "n_bytes": int}},
+}
 SAVE_SECONDS = 2
 MIN_HELD_OUT_DOCUMENTS = 4
 NOTHING, BY_CONTENT, TAIL = "nothing", "documents, by content", "the tail"
@@ -56,7 +62,7 @@ def prepare(inputs: list[Input], recipe: Recipe, out: Path, workers: int = 1, sk
     tokenizer = load_tokenizer(recipe.tokenizer)
     listing = [(os.path.realpath(s.name) if s.kind != "hub" else s.name, s.size, s.mtime_ns) for s in inputs]
     identity = dataclasses.asdict(recipe) | {
-        "tokenizer": dataclasses.asdict(tokenizer.vocabulary),
+        "tokenizer": tokenizer.vocabulary.to_json(),
         "inputs": hashlib.sha256(repr(listing).encode()).hexdigest(),
     }
     try:
@@ -102,7 +108,10 @@ def _restore(work: Path, identity: dict[str, object]) -> State | None:
         if work.exists() and set(os.listdir(work)) - {f".{PROGRESS}.partial"}:
             raise UserError(f"{work} exists and was not written by prepare: choose another --out")
         return None
-    saved = files.read_json(work / PROGRESS, FORMAT_VERSION)
+    try:
+        saved = files.read_json(work / PROGRESS, FORMAT_VERSION, PROGRESS_SHAPE)
+    except ValueError as error:
+        raise UserError(f"{work} is damaged ({error}): delete it, and prepare starts again") from None
     if saved["identity"] != identity:
         notice(f"note: starting again, since {work} is of other inputs or options")
         for part in ("train", "valid"):

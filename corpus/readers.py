@@ -30,6 +30,11 @@ def read_blocks(source: Input, field: str) -> Iterator[tuple[Block, int]]:
         with open(source.name, "rb") as file:
             yield from ((block, file.tell()) for block in READERS[source.kind](source, file, field))
     except (OSError, EOFError, ValueError, zlib.error) as error:
+        if "too much memory" in str(error):
+            raise UserError(
+                f"{source.name} was packed with a window of over 128 MB (zstd --long), which can't be read here. "
+                "Repack it: zstd -d --long=31 -c OLD.zst | zstd -o NEW.zst"
+            ) from None
         raise UserError(f"cannot read {source.name}: {first_line(error)}") from None
 
 

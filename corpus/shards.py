@@ -4,19 +4,29 @@ import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from corpus.stream import Shard, TokenStream
 from corpus.tokenizers import Vocabulary
+from experiment.record import VOCABULARY_SHAPE
 from support import files
 from support.messages import UserError
+from support.shapes import list_of
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"  # where prepare works
 DTYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
+SHAPE = {
+    "tokenizer": VOCABULARY_SHAPE,
+    "dtype": Literal["uint16", "uint32"],
+    "n_tokens": int,
+    "n_bytes": int,
+    "shards": list_of({"file": str, "n_tokens": int, "max_id": int, "sha256": str}),
+    "made_from?": dict,
+}
 SHARD_TOKENS = 1 << 28
 VERIFY_BYTES = 1 << 28  # Up to this size, checksums cost a start too little to leave out.
 
@@ -73,7 +83,7 @@ class ShardWriter:
             entries = list(pool.map(_describe, self.shards()))
         manifest = {
             "format_version": FORMAT_VERSION,
-            "tokenizer": dataclasses.asdict(self.vocabulary),
+            "tokenizer": self.vocabulary.to_json(),
             "dtype": self.dtype,
             **dataclasses.asdict(self.counts),
             "max_id": max((entry["max_id"] for entry in entries), default=0),
@@ -94,7 +104,7 @@ def _describe(shard: Shard) -> dict[str, Any]:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     try:
-        return files.read_json(folder / MANIFEST, FORMAT_VERSION)
+        return files.read_json(folder / MANIFEST, FORMAT_VERSION, SHAPE)
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {folder / MANIFEST} ({error}): prepare the data again") from None
 
@@ -110,6 +120,8 @@ def open_shards(folder: Path) -> TokenStream:
         stream = TokenStream(str(folder), shards, Vocabulary(**manifest["tokenizer"]), manifest["n_bytes"])
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder / MANIFEST} is damaged ({error!r}): prepare the data again") from None
+    if stream.n_tokens != manifest["n_tokens"]:
+        raise UserError(f"{folder / MANIFEST} is damaged (its shards don't add up): prepare the data again")
     for shard in shards:
         size, expected = shard.path.stat().st_size if shard.path.exists() else None, shard.n_tokens * dtype.itemsize
         if size is None:

@@ -4,17 +4,22 @@ import bisect
 import functools
 import hashlib
 import itertools
-import mmap
+import math
+import os
+import threading
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from corpus.tokenizers import Vocabulary
-from support.messages import UserError
+from support.messages import UserError, notice
 
 MAX_OPEN_SHARDS = 128
 PROBES, PROBE_TOKENS = 64, 1024
+DIGEST_BLOCK, DIGEST_BYTES = 1 << 20, 1 << 31
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +31,13 @@ class Shard:
     sha256: str = ""
     max_id: int | None = None
     content: bytes = b""  # for the demo, which has no file
+    raw: bool = False  # whether dtype is only what token_dtype says
 
 
 class TokenStream:
     tokenizer_name: str | None = None  # where files give a name, but not the vocabulary
     marks_documents = False  # whether it knows its documents' ends without a separator
+    made_from: Sequence[Path] = ()  # the text, if that is what was named
 
     def __init__(
         self, name: str, shards: list[Shard], vocabulary: Vocabulary | None = None, n_bytes: int | None = None
@@ -39,6 +46,9 @@ class TokenStream:
         self.shards = [shard for shard in shards if shard.n_tokens]
         self.starts = [0, *itertools.accumulate(shard.n_tokens for shard in self.shards)]
         self.n_tokens = self.starts[-1]
+        self._fingerprint = ""
+        self._stamps = {shard: _stamp(shard.path) for shard in self.shards if not shard.content}
+        self._checking = threading.RLock()
 
     def n_rows(self, seq_len: int) -> int:
         return self.n_targets() // seq_len
@@ -64,7 +74,7 @@ class TokenStream:
         while start < stop:
             index = bisect.bisect_right(self.starts, start) - 1
             shard, first = self.shards[index], self.starts[index]
-            part = _map(shard)[start - first : stop - first].astype(np.int64)
+            part = np.frombuffer(self._bytes(shard, start - first, stop - first), shard.dtype).astype(np.int64)
             if vocab_size is not None and (bad := (part < 0) | (part >= vocab_size)).any():
                 at = int(bad.argmax())
                 raise UserError(
@@ -83,18 +93,59 @@ class TokenStream:
 
     def fingerprint(self) -> str:
         """Made of the contents alone, so moved data keeps it."""
+        self._fingerprint = self._fingerprint or self._sample_hash()
+        return self._fingerprint
+
+    def digest(self, of_ids: bool = False) -> str:
+        """Of every token, or beyond DIGEST_BYTES of that many from all over. Unless `of_ids`, checksums will do."""
+        if not of_ids and all(shard.sha256 for shard in self.shards):
+            return self.fingerprint()
+        digest, total = hashlib.sha256(), sum(shard.n_tokens * shard.dtype.itemsize for shard in self.shards)
+        # Blocks of the stream and not of its files, in one width, so that another layout of the same ids is equal.
+        for start in range(0, self.n_tokens, DIGEST_BLOCK * math.ceil(total / DIGEST_BYTES)):
+            digest.update(self.read(start, start + DIGEST_BLOCK).astype("<u4").data)
+        return digest.hexdigest()
+
+    def _sample_hash(self) -> str:
         checksums = "".join(shard.sha256 for shard in self.shards)
         return hashlib.sha256(f"{self.n_tokens} {checksums}".encode() + self.probe().tobytes()).hexdigest()
 
+    def _bytes(self, shard: Shard, start: int, stop: int) -> bytes:
+        """Read and not mapped, since a mapped file that is cut short kills the process."""
+        width = shard.dtype.itemsize
+        offset, size = shard.offset + start * width, (min(stop, shard.n_tokens) - start) * width
+        if shard.content:
+            return shard.content[offset : offset + size]
+        file = _open(shard)
+        content = os.pread(file.descriptor, size, offset)
+        if len(content) < size:
+            raise UserError(f"{shard.path} has been cut short since the run started")
+        with self._checking:
+            if (stamp := _stamp(file.descriptor)) != self._stamps[shard]:
+                self._stamps[shard] = stamp
+                if self._fingerprint and self._sample_hash() != self._fingerprint:
+                    self._stamps[shard] = None  # Every later read must fail as well.
+                    raise UserError(f"{shard.path} has changed since the run started")
+                notice(
+                    f"warning: {shard.path} was touched or written to during the run, so its tokens may have changed"
+                )
+        return content
 
-@functools.lru_cache(MAX_OPEN_SHARDS)
-def _map(shard: Shard) -> np.ndarray:
-    """A map holds a file descriptor until it leaves this cache."""
-    if shard.content:
-        return np.frombuffer(shard.content, shard.dtype)
-    with shard.path.open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    if len(mapped) < shard.offset + shard.n_tokens * shard.dtype.itemsize:
-        raise UserError(f"{shard.path} has been cut short since the run started")
-    mapped.madvise(mmap.MADV_RANDOM)  # Read-ahead would fetch many times the few kilobytes of a shuffled row.
-    return np.frombuffer(mapped, shard.dtype, shard.n_tokens, shard.offset)
+
+def _stamp(file: Path | int) -> tuple[int, int] | None:
+    try:
+        stat = os.stat(file)
+    except FileNotFoundError:
+        return None
+    return stat.st_ino, stat.st_mtime_ns
+
+
+class _File:
+    def __init__(self, shard: Shard) -> None:
+        self.descriptor = os.open(shard.path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor)  # Not before every thread that reads it has let go.
+        if hasattr(os, "posix_fadvise"):  # Read-ahead would fetch many times the few kilobytes of a shuffled row.
+            os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+
+
+_open = functools.lru_cache(MAX_OPEN_SHARDS)(_File)

@@ -1,4 +1,4 @@
-"""Tokenizers by name. Each turns text into ids and adds nothing: the caller appends the separator."""
+"""Tokenizers by name. Each turns text into ids and adds nothing: the caller adds any start token, and the separator."""
 
 import functools
 import hashlib
@@ -10,13 +10,14 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tiktoken
 import tiktoken.load
 from tiktoken_ext.openai_public import r50k_pat_str
 
+from support import files
 from support.messages import UserError, did_you_mean, first_line, import_extra
 
 GPT2_NAME = "openai-community/gpt2"
@@ -24,6 +25,7 @@ GPT2_FILES = f"https://huggingface.co/{GPT2_NAME}/resolve/main"
 # Hugging Face's gpt2 and an exported `bytes` give the ids of the built-in ones, so they may be mixed.
 KNOWN_DIGESTS = {"9f8411c44d54eb39": "gpt2", "a1d7c30a2508f9f8": "bytes"}
 DOWNLOAD_SECONDS = 120
+PRIVATE = 0x10FE00
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,14 @@ class Vocabulary:
     size: int
     eot_id: int
     digest: str = ""  # of a Hugging Face vocabulary, which can go by many names and paths
+    start_id: int | None = None  # what its model expects in front of every text
+
+    @property
+    def start_ids(self) -> list[int]:
+        return [] if self.start_id is None else [self.start_id]
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None}
 
     @property
     def identity(self) -> str:
@@ -47,7 +57,7 @@ class Tokenizer:
     to_bytes: Callable[[Sequence[int]], bytes]
 
     def count_bytes(self, ids: np.ndarray) -> int:
-        return len(self.to_bytes(ids[ids != self.vocabulary.eot_id].tolist()))
+        return len(self.to_bytes(ids[~np.isin(ids, [self.vocabulary.eot_id, *self.vocabulary.start_ids])].tolist()))
 
     def to_text(self, ids: Sequence[int]) -> str:
         """For a terminal: documents become paragraphs, and control characters are dropped."""
@@ -77,7 +87,7 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 def _hugging_face(name: str) -> Tokenizer:
     transformers = import_extra("transformers", f"the tokenizer {name}, which is none of tiktoken's,")
-    folder = Path(name).expanduser()
+    folder = files.user_path(name)
     source = str(folder.resolve()) if folder.is_dir() else name
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
@@ -98,8 +108,36 @@ def _hugging_face(name: str) -> Tokenizer:
         return encoded
 
     digest = hashlib.sha256(json.dumps([sorted(ids.items()), eot]).encode()).hexdigest()[:16]
-    vocabulary = Vocabulary(source, max(ids.values()) + 1, ids[eot], KNOWN_DIGESTS.get(digest, digest))
-    return Tokenizer(vocabulary, encode, lambda ids: tokenizer.decode(ids, clean_up_tokenization_spaces=False).encode())
+    # An encoder's tokenizer frames a text with CLS, which is no habit of a language model.
+    starts = tokenizer.cls_token is None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
+    size, digest = max(ids.values()) + 1, KNOWN_DIGESTS.get(digest, digest)
+    vocabulary = Vocabulary(source, size, ids[eot], digest, tokenizer.bos_token_id if starts else None)
+    return Tokenizer(vocabulary, encode, functools.partial(_exact_bytes, tokenizer))
+
+
+def byte_letters() -> dict[str, int]:
+    """Byte-level vocabularies spell a printable byte as itself, and number the others from 256."""
+    shown = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
+    others = [byte for byte in range(256) if byte not in shown]
+    return {chr(byte): byte for byte in shown} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+def _exact_bytes(tokenizer: Any, ids: Sequence[int]) -> bytes:
+    """A tokenizer's own decoder turns a character that is cut in two, and at times its neighbours, into U+FFFD."""
+    text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    if "\ufffd" not in text and "\u2581" not in text:
+        return text.encode()
+    pieces, letters = tokenizer.convert_ids_to_tokens(list(ids)), byte_letters()
+    if tokenizer.convert_tokens_to_string(["a", "\u0120"]) == "a ":
+        added = tokenizer.get_added_vocab()
+        return b"".join(
+            piece.encode() if piece in added else bytes(map(letters.__getitem__, piece)) for piece in pieces
+        )
+    # A piece that stands for one byte goes through the decoder as a private-use character.
+    marked = [chr(PRIVATE + int(p[3:5], 16)) if re.fullmatch("<0x[0-9A-F]{2}>", p) else p for p in pieces]
+    chars = tokenizer.convert_tokens_to_string(marked)
+    raw = b"".join(bytes([ord(c) - PRIVATE]) if 0 <= ord(c) - PRIVATE < 256 else c.encode() for c in chars)
+    return raw.replace("\u2581".encode(), b" ")
 
 
 def _tiktoken(name: str) -> Tokenizer:

@@ -49,7 +49,9 @@ def parse_train_command(argv: list[str], usage: str = TRAIN_USAGE) -> tuple[Sett
     if overrides and "=" not in overrides[0] and Path(overrides[0]).suffix in (".yaml", ".yml"):
         raise UserError(f"a settings file needs its flag: --config {overrides[0]}")
     sweep = read_sweep(values.config, overrides)
-    return job_planner(sweep)(values.job_idx), Job(values.job_cluster, sweep.swept(values.job_idx))
+    return job_planner(sweep)(values.job_idx), Job(
+        values.job_cluster, sweep.swept(values.job_idx), sweep.size(values.job_idx)
+    )
 
 
 def parse_model_command(values: flags.FlagValues, argv: list[str], usage: str) -> tuple[str, list[str]]:

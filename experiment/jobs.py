@@ -6,10 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from experiment import plainlm_folder
 from experiment.checkpoint_folder import checkpoint_steps
-from experiment.record import Job, Record
+from experiment.plainlm_folder import pth_steps
+from experiment.record import DataFacts, Job, Record
 from experiment.resume import check_same_job, compare, name_branch
-from experiment.run_folder import read_summary, run_path
+from experiment.run_files import read_summary, run_path
 from settings.config_file import Sweep
 from settings.keys import MODEL, Settings, all_keys, spell
 from support import files
@@ -27,7 +29,11 @@ def job_planner(sweep: Sweep) -> Callable[[int | None], Settings]:
 
 
 def _jobs_in(folder: Path) -> Runs:
-    return {path.name: summary for path in sorted(folder.glob("job_idx_*")) if (summary := read_summary(path))}
+    paths = sorted(folder.glob("job_idx_*"))
+    theirs = {path.name: plainlm_folder.read_settings(path).to_dict() for path in paths if pth_steps(path)}
+    swept = [key for key in plainlm_folder.KEYS.split() if len({one[key] for one in theirs.values()}) > 1]
+    runs = {name: {"settings": one, "swept": {key: one[key] for key in swept}} for name, one in theirs.items()}
+    return runs | {path.name: summary for path in paths if (summary := read_summary(path))}
 
 
 def _with_parent(sweep: Sweep, index: int | None, jobs_in: Callable[[Path], Runs]) -> Settings:
@@ -72,21 +78,28 @@ def describe(values: dict[str, Any]) -> str:
     return " ".join(f"{name}={spell(value)}" for name, value in values.items())
 
 
-def job_status(cfg: Settings, job: Job, data_weights: Callable[[Settings], dict[str, float]]) -> tuple[str, int]:
+def job_status(
+    cfg: Settings, job: Job, data_weights: Callable[[Settings], dict[str, float] | DataFacts]
+) -> tuple[str, int]:
     """The status and the step. Raises what starting the job would raise about its folder or its parent."""
     path = run_path(cfg)
     summary = read_summary(path)
     if cfg.resume_exp_name and not checkpoint_steps(path):
-        steps = checkpoint_steps(parent := run_path(cfg, cfg.resume_exp_name))
+        steps = checkpoint_steps(parent := run_path(cfg, cfg.resume_exp_name)) or pth_steps(parent)
         if not (cfg.resume_step in steps if cfg.resume_step else steps) and not summary:
             raise UserError(f"{parent} has no checkpoint at step {cfg.resume_step} to branch from")
     if not summary or not (summary["step"] or checkpoint_steps(path) or summary["status"] == "diverged"):
         return "running" if files.is_locked(path) else "pending", 0
     check_same_job(summary, job, path)
     old = Record.from_json(summary)
-    data = old.data
-    if cfg.trainset_path != old.settings.trainset_path:
-        data = dataclasses.replace(data, weights=data_weights(cfg))
+    try:
+        found = data_weights(cfg)
+    except UserError:  # The data may be on a disk that only the jobs' own nodes have.
+        if cfg.trainset_path != old.settings.trainset_path:
+            raise
+        found = old.data
+    weights, digests = (found.weights, found.digests) if isinstance(found, DataFacts) else (found, {})
+    data = dataclasses.replace(old.data, weights=weights, digests=digests)
     extended = compare(old, cfg, data, summary["hardware"]["processes"], path)[2] is not None
     status = current_status(path, summary)
     return "stopped" if extended and status == "finished" else status, summary["step"]

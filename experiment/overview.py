@@ -1,15 +1,17 @@
-"""The summary that a run prints before its first step."""
+"""What a run prints before its first step and after its last."""
 
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from experiment.resume import Start
-from experiment.run_folder import run_path
+from experiment.run_files import PLOT, run_path
 from settings.checks import note_idle_keys
 from settings.effects import Circumstances
 from settings.keys import Settings, spell
-from support.messages import notice
+from support.messages import is_rank_zero, notice, say
 
 
 @dataclass(frozen=True)
@@ -49,3 +51,21 @@ def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, st
         changes = (f"{name} {spell(old)} -> {spell(new)}" for name, (old, new) in start.changes.items())
         lines.append(("changed", ", ".join(changes)))
     notice("\n".join(f"{label:<12}{text}" for label, text in lines))
+
+
+def print_ending(given: Settings, log: Any, folder: Path) -> None:
+    if not is_rank_zero():
+        return
+    if log.finished:
+        say(f"finished at step {log.progress.step}. The loss curves are in {folder / PLOT}", sys.stdout)
+        return
+    advice = "Run the same command" if log.stop_reason else "Raise stop_at_step or leave it out"
+    if given.over_write and not given.resume:
+        advice = (
+            "over_write would start afresh, so add resume=true"
+            if log.stop_reason
+            else f"{advice}, and add resume=true,"
+        )
+    if folder != run_path(given):
+        advice = f"It is saved in {folder}: point out_dir and exp_name there, with resume=true,"
+    notice(f"stopped at step {log.progress.step} ({log.stop_reason or 'stop_at_step'}). {advice} to go on.")

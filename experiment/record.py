@@ -10,6 +10,40 @@ from settings.keys import KEYS, MODEL, Settings, all_keys
 from settings.plugins import LOADED
 from settings.registry import listed
 from settings.resolve import Resolved
+from support.shapes import Nullable
+
+# Resolving fills these in, so two runs may differ in them although the user wrote the same.
+OPEN_KEYS = (
+    *("vocab_size", "n_kv_heads", "steps_budget", "tokens_budget", "epochs", "warmup_steps", "cooldown_steps"),
+    *("cooldown_ratio", "lr_start", "lr_end", "lr_end_pct"),
+)
+VOCABULARY_SHAPE = {"name": str, "size": int, "eot_id": int, "digest": str, "start_id?": int | None}
+RECORD_SHAPE: dict[str, Any] = {
+    "settings": {f"{field.name}?": field.type for field in dataclasses.fields(Resolved)}
+    | {"exp_name": str, "steps_budget": int, "batch_size": int},
+    "data": {
+        "weights": dict[str, float],
+        "n_rows": int,
+        "vocab_size": int,
+        "tokenizer": Nullable(VOCABULARY_SHAPE),
+        "hf_config?": dict | None,
+        "digests?": dict[str, str],
+        "valid_digest?": str | None,
+    },
+    "given_accumulation": int | None,
+    "given_warmup": float | None,
+    "parent": Nullable({"exp_name": str, "step": int}),
+    "earlier_data": list[list[dict[str, float] | int]],
+    "plugins?": dict[str, str],
+    "own_kinds?": dict[str, str],
+    "given?": dict,
+    "init_digest?": str | None,
+    "parent_digest?": str | None,
+    "inherited?": list[int] | None,
+    "ancestry?": list[dict],
+    "roles_by_use?": bool,
+    "plainlm_shuffle?": list[int | str] | None,
+}
 
 
 @dataclass(frozen=True)
@@ -33,7 +67,8 @@ class UpdateStats:
     lr: float
     grad_norm: float | None  # before clipping; None where the float16 scaler skipped the update
     stop: bool
-    numbers: dict[str, float] = dataclasses.field(default_factory=dict)  # the layers' own
+    numbers: dict[str, float | None] = dataclasses.field(default_factory=dict)  # the layers' own
+    seconds: float = 0.0  # on this rank
 
 
 @dataclass(frozen=True)
@@ -45,6 +80,8 @@ class DataFacts:
     vocab_size: int
     tokenizer: dict[str, Any] | None
     hf_config: dict[str, Any] | None = None  # None for kilnlm's own transformer; a memory has its base's digest here
+    digests: dict[str, str] = dataclasses.field(default_factory=dict)  # by fingerprint, of more than its sample
+    valid_digest: str | None = None
 
     @property
     def fingerprint(self) -> str:
@@ -52,6 +89,11 @@ class DataFacts:
         total = sum(Fraction(str(weight)) for weight in self.weights.values())
         shares = " ".join(f"{source} {Fraction(str(weight)) / total}" for source, weight in self.weights.items())
         return hashlib.sha256(shares.encode()).hexdigest()[:12]
+
+    @property
+    def digest(self) -> str:
+        """The same, and also different where tokens outside the fingerprint's sample are."""
+        return hashlib.sha256(repr((self.fingerprint, list(self.digests.values()))).encode()).hexdigest()[:12]
 
 
 @dataclass(frozen=True)
@@ -66,6 +108,7 @@ class Job:
 
     cluster: str | None = None
     swept: dict[str, Any] = dataclasses.field(default_factory=dict)  # this job's values of the keys that vary
+    sweep_size: tuple[int, int] = (1, 1)  # all jobs, and those that differ from this one in their seeds alone
 
 
 @dataclass(frozen=True)
@@ -81,34 +124,42 @@ class Record:
     earlier_data: list[tuple[dict[str, float], int]] = dataclasses.field(default_factory=list)
     plugins: dict[str, str] = dataclasses.field(default_factory=dict)  # each one's SHA-256, by its name in `plugins`
     own_kinds: dict[str, str] = dataclasses.field(default_factory=dict)  # MODEL or TRAINING, of the plugins' keys
+    given: dict[str, Any] = dataclasses.field(default_factory=dict)  # OPEN_KEYS, before they were resolved
+    init_digest: str | None = None  # of the weights that init_from gave
+    parent_digest: str | None = None  # of the checkpoint that it branched from
+    inherited: list[int] | None = None  # the parent's step, its rows, and its rows of this run's data
+    ancestry: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each ancestor's step and other settings
+    roles_by_use: bool = False  # If not, as in format version 1, all that has two dimensions is a matrix.
+    plainlm_shuffle: list[Any] | None = None  # its seed, the ranks that each shuffled a part, and the source
 
     @classmethod
     def new(cls, given: Settings, settings: Resolved, data: DataFacts, parent: Parent | None = None) -> "Record":
-        return cls(settings, data, given.grad_accumulation_steps, given.warmup_steps, parent).with_plugins()
+        record = cls(settings, data, given.grad_accumulation_steps, given.warmup_steps, parent, roles_by_use=True)
+        return record.started_with(given)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Record":
         """Keys that were added since it was written take their defaults."""
-        return cls(
-            Resolved.from_dict(content["settings"]),
-            DataFacts(**content["data"]),
-            content["given_accumulation"],
-            content["given_warmup"],
-            Parent(**content["parent"]) if content["parent"] else None,
-            [(weights, rows) for weights, rows in content["earlier_data"]],
-            dict(content.get("plugins", {})),
-            dict(content.get("own_kinds", {})),
-        )
+        values = {field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content}
+        try:
+            values["settings"], values["data"] = Resolved.from_dict(content["settings"]), DataFacts(**content["data"])
+            values["parent"] = content["parent"] and Parent(**content["parent"])
+            values["earlier_data"] = [(weights, rows) for weights, rows in content["earlier_data"]]
+            return cls(**values)
+        except TypeError as error:
+            raise ValueError(str(error)) from None
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"settings": self.settings.to_dict()}
 
-    def with_plugins(self) -> "Record":
-        """As they were loaded for this start."""
+    def started_with(self, given: Settings) -> "Record":
+        """With the plugins as they were loaded for this start."""
         cfg, keys = self.settings, all_keys(self.settings.plugins)
         plugins = {name: LOADED[name].sha256 for name in listed(cfg.plugins) if name in LOADED}
         kinds = {name: keys[name].kind for name in cfg.own if name in keys}
-        return dataclasses.replace(self, plugins=plugins, own_kinds=kinds)
+        return dataclasses.replace(
+            self, plugins=plugins, own_kinds=kinds, given={key: getattr(given, key) for key in OPEN_KEYS}
+        )
 
     @property
     def plugins_hint(self) -> str:

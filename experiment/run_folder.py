@@ -1,70 +1,62 @@
-"""The run folder: who may use it, what it says about its run, and how things in it are set aside."""
+"""The run folder: who may use it, where it is, and how it is taken over."""
 
-import contextlib
 import itertools
-import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import IO, Any
 
 from experiment.checkpoint_folder import checkpoint_path, checkpoint_steps
-from experiment.record import Record
-from settings.keys import Settings
+from experiment.over_write import set_aside
+from experiment.plainlm_folder import pth_steps
+from experiment.run_files import (
+    CONFIG,
+    FORMAT_VERSION,
+    METRICS,
+    PLOT as PLOT,
+    PLUGINS,
+    PREVIOUS as PREVIOUS,
+    SET_ASIDE,
+    STOP,
+    SUMMARY,
+    SUPERSEDED,
+    TRACE as TRACE,
+    read_metrics,
+    read_summary,
+    run_path as run_path,
+    runs_below,
+)
 from settings.plugins import LOADED
 from support import files
 from support.messages import UserError, notice
 
-FORMAT_VERSION = 2
-SUMMARY, CONFIG, METRICS, PLOT, STOP = "summary.json", "config.yaml", "metrics.jsonl", "loss.png", "STOP"
-TRACE, SUPERSEDED, PREVIOUS, PLUGINS = "trace.json", "superseded", ".previous", "plugins"
 LEFTOVERS = {files.LOCK, STOP, f".{SUMMARY}.partial"}  # of a start that was killed at once
-
-
-def run_path(cfg: Settings, exp_name: str | None = None) -> Path:
-    return Path(cfg.out_dir).expanduser() / (exp_name or cfg.exp_name)
-
-
-def read_summary(path: Path) -> dict[str, Any] | None:
-    """None if the folder is not a run's."""
-    try:
-        summary = files.read_json(path / SUMMARY, FORMAT_VERSION)
-        Record.from_json(summary)
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-        return None
-    return summary
-
-
-def read_metrics(path: Path) -> list[dict[str, Any]]:
-    """Whole lines only: a running or killed job may have written part of one."""
-    rows = []
-    with contextlib.suppress(FileNotFoundError), (path / METRICS).open("rb") as file:
-        for line in file:
-            with contextlib.suppress(ValueError):
-                rows.append(json.loads(line))
-    return rows
-
-
-def runs_below(root: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    for folder, children, names in os.walk(root):
-        children[:] = sorted(name for name in children if not name.startswith(("ckpt_step_", ".")) and name != "wandb")
-        with contextlib.suppress(PermissionError, UserError):  # A colleague's run, or a newer kilnlm's.
-            if SUMMARY in names and (summary := read_summary(Path(folder))):
-                yield Path(folder), summary
-
-
-def is_set_aside(path: Path) -> bool:
-    return any(part == SUPERSEDED or part.endswith(PREVIOUS) for part in path.parts)
 
 
 class RunFolder:
     """Rank 0 alone uses this. Nothing on disk changes before `claim`, but for the lock."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self._path = self.first_path = path
         self.summary: dict[str, Any] | None = None
         self._lock: IO[bytes] | None = None
+        self._following = threading.Lock()
+
+    @property
+    def path(self) -> Path:
+        """Where it is now. It may be renamed or deleted while the run trains, and the run must still be saved."""
+        with self._following:
+            if self._lock and not files.is_at(self._lock, self._path / files.LOCK):
+                if moved := files.current_path(self._lock):
+                    self._path = moved.parent
+                else:
+                    names = (self._path.with_name(f"{self.first_path.name}.rescued{n}") for n in itertools.count(1))
+                    self._path = next(path for path in names if not path.exists())
+                    self.close()
+                    self._acquire()
+            return self._path
 
     def inspect(self) -> None:
         """Lock and read the run that is here. A folder that holds anything else is refused."""
@@ -74,7 +66,8 @@ class RunFolder:
             self._acquire()
             self.summary = read_summary(self.path)
         elif self.path.exists() and (others := sorted(set(os.listdir(self.path)) - LEFTOVERS)):
-            raise UserError(f"{self.path} is not a run folder, and holds {others[0]}: choose another exp_name")
+            hint = ", and branch from plainLM's run with resume=true and resume_exp_name" * bool(pth_steps(self.path))
+            raise UserError(f"{self.path} is not a run folder, and holds {others[0]}: choose another exp_name{hint}")
 
     @property
     def holds_run(self) -> bool:
@@ -83,28 +76,18 @@ class RunFolder:
         return logged or any(checkpoint_steps(self.path)) or (self.path / SUPERSEDED).exists()
 
     def check_replaceable(self) -> None:
-        previous = self._previous()
         if not self.summary:
             raise UserError(f"{self.path} has checkpoints but no {SUMMARY}, so over_write won't touch it")
-        if previous.exists() and not read_summary(previous):
-            raise UserError(f"over_write keeps the old run as {previous}, but that is taken and is not a run: move it")
-        for path, summary in itertools.chain(runs_below(self.path), runs_below(previous)):
-            if path not in (self.path, previous) and not summary["parent"]:
+        for path, summary in runs_below(self.path):
+            if path != self.path and not summary["parent"] and SUPERSEDED not in path.relative_to(self.path).parts:
                 raise UserError(f"over_write would take the run {path} with it: move that, or choose another exp_name")
             if path != self.path:
                 files.lock(path).close()
 
-    def set_aside(self) -> None:
-        previous = self._previous()
-        doomed = previous.with_name(f".{previous.name}.deleting")
-        shutil.rmtree(doomed, ignore_errors=True)
-        if previous.exists():
-            previous.rename(doomed)  # A half-deleted folder must not keep a name that says it is a run.
-        files.rename(self.path, previous)
+    def set_aside(self, out_dir: Path | None = None) -> None:
+        set_aside(self.path, out_dir or self.path.parent)
         self.close()
         self.summary = None
-        shutil.rmtree(doomed, ignore_errors=True)
-        notice(f"over_write: the old run is now {previous}")
 
     def claim(self, step: int) -> list[dict[str, Any]]:
         """Make the folder that of a run at `step`, and return its metrics up to there.
@@ -115,10 +98,11 @@ class RunFolder:
             self._acquire()
             if read_summary(self.path):
                 raise UserError(f"another kilnlm process has just started {self.path}")
+        (self.path / SET_ASIDE).unlink(missing_ok=True)
         for partial in self.path.glob(".ckpt_step_*"):
             if partial.suffix == ".partial":
                 notice(f"warning: removing {partial}, an unfinished save")
-            shutil.rmtree(partial)
+            files.remove(partial)
         if later := [checkpoint_path(self.path, n) for n in checkpoint_steps(self.path) if n > step]:
             aside = next(path for n in itertools.count(1) if not (path := self.path / SUPERSEDED / str(n)).exists())
             aside.mkdir(parents=True)
@@ -126,8 +110,9 @@ class RunFolder:
                 if (self.path / name).exists():
                     shutil.copy(self.path / name, aside)
             for path in reversed(later):
-                files.rename(path, aside / path.name)
-            files.sync(self.path)
+                path.replace(aside / path.name)
+            for folder in (aside, self.path):
+                files.sync(folder)
             notice(f"moved {', '.join(path.name for path in later)} to {aside}")
         return [row for row in read_metrics(self.path) if row["step"] <= step]
 
@@ -146,12 +131,9 @@ class RunFolder:
             self._lock.close()
         self._lock = None
 
-    def _previous(self) -> Path:
-        return self.path.with_name(self.path.name + PREVIOUS)
-
     def _acquire(self) -> None:
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = files.lock(self.path)
+            self._path.mkdir(parents=True, exist_ok=True)
+            self._lock = files.lock(self._path)
         except OSError as error:
-            raise UserError(f"cannot write to {self.path} ({error.strerror}): choose another out_dir") from None
+            raise UserError(f"cannot write to {self._path} ({error.strerror}): choose another out_dir") from None

@@ -17,11 +17,12 @@ from experiment.plot import plot_losses
 from experiment.progress import ProgressDisplay
 from experiment.record import Job, Progress, UpdateStats
 from experiment.resume import Start
-from experiment.run_folder import CONFIG, METRICS, PLOT, STOP, RunFolder, read_metrics
+from experiment.run_files import CONFIG, METRICS, PLOT, STOP, read_metrics
+from experiment.run_folder import RunFolder
 from experiment.wandb_log import WandbLog, refuse_existing_run
 from settings.config_file import to_yaml
 from support import files
-from support.messages import Diverged, is_rank_zero, notice
+from support.messages import Diverged, Interrupted, is_rank_zero, notice
 from support.moved import ROOT
 
 LOSSES = ("train/loss", "valid/loss")
@@ -34,6 +35,8 @@ class RunLog:
     def __init__(self, folder: RunFolder, start: Start, facts: RunFacts, job: Job) -> None:
         self.folder, self.start, self.facts, self.job = folder, start, facts, job
         self.stop_reason: str | None = None
+        self.finished = False
+        self._pending = start.unlogged  # an update that has not been validated and logged yet
         self.cfg, self.progress = start.record.settings, start.progress
         self._active = is_rank_zero()
         self._losses: dict[str, float | None] = dict.fromkeys(LOSSES)
@@ -49,8 +52,8 @@ class RunLog:
         if cfg.use_wandb and cfg.check_existing_wandb_run and step == 0:
             refuse_existing_run(self.start.record)
         if self.start.afresh:
-            folder.set_aside()
-        rows = folder.claim(step)
+            folder.set_aside(files.user_path(cfg.out_dir))
+        rows = [row for row in folder.claim(step) if row["step"] < step or not self._pending]
         self._losses |= {key: row[key] for row in rows for key in LOSSES if key in row}
         before = folder.summary or {}
         wandb_id = before.get("wandb_id") or uuid.uuid4().hex[:16]
@@ -64,6 +67,7 @@ class RunLog:
             versions={"python": platform.python_version(), "torch": metadata.version("torch")},
             job_cluster=self.job.cluster,
             swept=before.get("swept", {}) | self.job.swept,
+            sweep_size=list(self.job.sweep_size),
             wandb_id=wandb_id,
             starts=[*before.get("starts", []), {"time": now, "step": step, **setting, "changes": self.start.changes}],
             **self.start.record.to_json(),
@@ -77,8 +81,14 @@ class RunLog:
             self._display = ProgressDisplay(step, cfg.steps_budget)
         return self
 
+    def reached(self, progress: Progress, stats: UpdateStats, stop_reason: str | bool) -> None:
+        self.progress, self._pending, self._losses["train/loss"] = progress, stats, stats.loss
+        self.stop_reason = str(stop_reason) if stop_reason else None
+
     def after_update(self, progress: Progress, stats: UpdateStats, seconds: float, valid: dict[str, float]) -> None:
-        self.progress, self._losses["train/loss"] = progress, stats.loss
+        self.progress, self._pending, self._losses["train/loss"] = progress, None, stats.loss
+        if progress.step == self.cfg.steps_budget and not valid:
+            self._losses["valid/loss"] = None  # One from an earlier step would pass for the final loss.
         self._tokens, self._seconds = self._tokens + stats.tokens, self._seconds + seconds
         if not self._active or not (valid or self.cfg.is_due(progress.step, self.cfg.log_every_steps)):
             return
@@ -93,14 +103,23 @@ class RunLog:
         if time.monotonic() - self._summary_time > SUMMARY_SECONDS:
             self._write_summary("running")
 
-    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         """Leave only once the last checkpoint is on disk: `stopped` and `finished` promise that it is."""
-        if not self._active:
-            return
+        self.finished = error is None and self.progress.step == self.cfg.steps_budget
+        if interrupted := isinstance(error, Interrupted):
+            self.stop_reason, error = str(error), None
+        if self._active:
+            self._close(error)
+        return interrupted
+
+    def _close(self, error: BaseException | None) -> None:
+        if self._pending:  # Its validation is missing, and the next start makes up for that.
+            with contextlib.suppress(OSError):
+                self.after_update(self.progress, self._pending, self._pending.seconds, {})
         if self._display:
             self._display.close()
         if error is None:
-            status = "finished" if self.progress.step == self.cfg.steps_budget else "stopped"
+            status = "finished" if self.finished else "stopped"
             (self.folder.path / STOP).unlink(missing_ok=True)
         else:
             status = "diverged" if isinstance(error, Diverged) else "running"
@@ -123,9 +142,9 @@ class RunLog:
             "train/loss": stats.loss,
             "train/ppl": perplexity(stats.loss),
             "grad_norm": stats.grad_norm,
-            "tokens_per_s": (rate := self._tokens / self._seconds),
+            "tokens_per_s": (rate := self._tokens / max(self._seconds, 1e-9)),
         }
-        row |= {f"train/{name}": value if math.isfinite(value) else None for name, value in stats.numbers.items()}
+        row |= {f"train/{name}": value for name, value in stats.numbers.items()}
         if self.facts.peak_tokens_per_s:
             row["mfu"] = rate / self.facts.peak_tokens_per_s
         if valid:

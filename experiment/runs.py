@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from experiment.jobs import current_status
-from experiment.run_folder import is_set_aside, read_metrics, runs_below
+from experiment.run_files import is_set_aside, read_metrics, runs_below
+from support import files
 from support.messages import UserError
 
 
@@ -27,7 +28,7 @@ class Run:
 
 def read_runs(folder: str | os.PathLike[str]) -> list[Run]:
     """The runs in and below a folder, but for those that were set aside. It imports no plugin, and no torch."""
-    if not (root := Path(folder).expanduser()).is_dir():
+    if not (root := files.user_path(folder)).is_dir():
         raise UserError(f"{folder} is not a folder")
     found = ((path, summary) for path, summary in runs_below(root) if not is_set_aside(path.relative_to(root)))
     return [Run(path, summary | {"status": current_status(path, summary)}) for path, summary in found]

@@ -2,12 +2,14 @@
 
 import contextlib
 import hashlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from experiment.record import Record
 from settings.keys import KEYS, MODEL, TRAINING, keys_of_kind
+from support import files
 from support.messages import UserError, notice
 
 # They count only where they are set, so that a run which wandb has from before they existed is still recognised.
@@ -41,6 +43,8 @@ class WandbLog:
         cfg = record.settings
         self._run: Any = None
         with self._survive():
+            # By default finish() waits for uploads for ever, and SLURM's requeue waits for that.
+            os.environ.setdefault("WANDB_FINISH_TIMEOUT", "60")
             import wandb
 
             self._run = wandb.init(
@@ -48,7 +52,7 @@ class WandbLog:
                 name=cfg.wandb_run_name or cfg.exp_name,
                 group=cfg.exp_name.partition("/job_idx_")[0] if "/job_idx_" in cfg.exp_name else None,
                 notes=f"from {record.parent.exp_name} at step {record.parent.step}" if record.parent else None,
-                dir=Path(cfg.wandb_dir or folder).expanduser(),
+                dir=files.user_path(cfg.wandb_dir or folder),
                 id=run_id,
                 resume="allow",
                 config=cfg.to_dict() | {"settings_hash": settings_hash(record), "job_cluster": job_cluster},

@@ -1,7 +1,7 @@
 """Continue prompts with a cache."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ class Sampling:
     seed: int = 0
     stop_id: int | None = None
     batch_rows: int = 16
+    more_stop_ids: Collection[int] = ()
 
     def choose(self, logits: Tensor, generator: torch.Generator) -> int:
         logits = logits[: self.n_ids]
@@ -100,8 +101,8 @@ def decode(
                 row.append(prompts[number][length] if number in active else 0)
                 continue
             row.append(how.choose(scores, generators[number]))
-            if row[-1] != how.stop_id:
+            if not (ended := row[-1] == how.stop_id or row[-1] in how.more_stop_ids):
                 yield number, row[-1]
-            if row[-1] == how.stop_id or len(row) == len(prompts[number]) + how.max_new_tokens:
+            if ended or len(row) == len(prompts[number]) + how.max_new_tokens:
                 active.remove(number)
         length += 1

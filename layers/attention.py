@@ -1,12 +1,13 @@
 """Causal self-attention with rotary positions and grouped KV heads. Shape letters are in models.py."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-from layers.context import Context, or_rope_and_mask
-from layers.context import KVCache as KVCache
+from layers.context import Context, KVCache as KVCache, or_rope_and_mask
 from layers.roles import Linear, ResidualOutput
 from settings.keys import Settings
 
@@ -33,7 +34,7 @@ def document_mask(positions: Tensor, block_sparse: bool) -> Mask:
     """Each token sees back to its document's start. Only values change between batches, so nothing recompiles."""
     rows, length = positions.shape
 
-    def allowed(row: Tensor, head: Tensor | None, query: Tensor, key: Tensor) -> Tensor:
+    def allowed(row: Tensor, head: Any, query: Tensor, key: Tensor) -> Tensor:
         # flex_attention rounds T up to whole blocks, and asks about those indices too.
         return (key <= query) & (key >= query - positions[row, query.clamp(max=length - 1)])
 
@@ -59,6 +60,11 @@ def banded_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Te
         scores = q[:, :, start:end] @ k[:, :, :end].mT
         bands.append(scores.masked_fill_(~mask[..., start:end, :end], -torch.inf).softmax(-1) @ v[:, :, :end])
     return torch.cat(bands, dim=2)
+
+
+def has_grouped_kernel(q: Tensor, mask: Mask) -> bool:
+    """On CUDA only flash attention takes grouped heads. Without it SDPA would keep every score."""
+    return not q.is_cuda or (mask is None and q.dtype != torch.float32 and torch.cuda.get_device_capability()[0] >= 8)
 
 
 class Attention(nn.Module):
@@ -90,5 +96,7 @@ class Attention(nn.Module):
         elif q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) <= MAX_BANDED_LENGTH:
             y = banded_attention(q, k, v, mask)
         else:
-            y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=self.grouped)
+            if self.grouped and not has_grouped_kernel(q, mask):
+                k, v = (part.repeat_interleave(q.size(1) // part.size(1), dim=1) for part in (k, v))
+            y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=k.size(1) != q.size(1))
         return self.o_proj(y.transpose(1, 2).flatten(2))

@@ -3,10 +3,10 @@
 import copy
 import importlib
 import json
-from pathlib import Path
 from typing import Any
 
 from settings.keys import Settings
+from support import files
 from support.messages import UserError, first_line, import_extra
 
 # Width, layers and heads. The rest are GPT-NeoX's defaults.
@@ -22,6 +22,7 @@ PYTHIA = {
     "pythia-6.9b": (4096, 32, 32),
     "pythia-12b": (5120, 36, 40),
 }
+GENERATION, ORIGIN = "_generation_config", "_pretrained_from"  # what a pretrained model's config gains here
 REMEDY = "If it needs code of its own, and you trust that, set import_packages or trust_remote_code=true"
 
 
@@ -37,7 +38,7 @@ def load_transformers(cfg: Settings) -> Any:
 
 
 def read_config(name: str, cfg: Settings) -> dict[str, Any]:
-    transformers, path = load_transformers(cfg), Path(name).expanduser()
+    transformers, path = load_transformers(cfg), files.user_path(name)
     if name.lower() in PYTHIA:
         width, layers, heads = PYTHIA[name.lower()]
         config = transformers.GPTNeoXConfig(
@@ -54,9 +55,17 @@ def read_config(name: str, cfg: Settings) -> dict[str, Any]:
     return _plain(json.loads(config.to_json_string(use_diff=False))) | {"_name_or_path": config.name_or_path}
 
 
+def read_generation(name: str, cfg: Settings) -> dict[str, Any]:
+    try:
+        return json.loads(load_transformers(cfg).GenerationConfig.from_pretrained(name).to_json_string())
+    except (OSError, ValueError):
+        return {}
+
+
 def build_config(values: dict[str, Any], cfg: Settings) -> Any:
     """`values` may come from a stranger's checkpoint, so only `cfg` can allow code to be fetched or imported."""
     transformers, values = load_transformers(cfg), _plain(copy.deepcopy(values))
+    values = {key: value for key, value in values.items() if key not in (GENERATION, ORIGIN)}
     if cfg.trust_remote_code and "auto_map" in values:
         kind = type(transformers.AutoConfig.from_pretrained(values["_name_or_path"], trust_remote_code=True))
     elif values["model_type"] in transformers.CONFIG_MAPPING:

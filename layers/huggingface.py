@@ -3,6 +3,7 @@
 What an architecture can do is found by trying it once, so there is no list of them to fall out of date.
 """
 
+import re
 from typing import Any
 
 import torch
@@ -11,17 +12,20 @@ from torch import Tensor, nn
 
 from layers.hf_config import build_config, load_transformers
 from layers.loss import IGNORE, head_loss
+from layers.uses import elementwise_slots
 from settings.resolve import Resolved
 from support.messages import UserError, first_line
 from torch_utils import derive_seed
 
+EXPERTS = re.compile(r"(moe_)?(n|num)_(local_|routed_)?experts")
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class CausalLM(nn.Module):
     def __init__(self, values: dict[str, Any], cfg: Resolved) -> None:
         super().__init__()
-        self.cfg, self.compiled, config = cfg, False, build_config(values, cfg)
+        self.cfg, self.compiled = cfg, False
+        config = build_config({key: value for key, value in values.items() if key != "quantization_config"}, cfg)
         torch.manual_seed(derive_seed(cfg.seed, "init"))
         try:
             self.lm: Any = load_transformers(cfg).AutoModelForCausalLM.from_config(
@@ -31,41 +35,56 @@ class CausalLM(nn.Module):
             raise UserError(f"cannot build {config.model_type} as a causal LM: {first_line(error)}") from None
         self.lm.get_input_embeddings().padding_idx = None  # Often it is the end-of-text id, whose row must train.
         text = config.get_text_config()
-        self.aux_weight = getattr(text, "router_aux_loss_coef", 0) if hasattr(text, "output_router_logits") else 0
+        self._routed = {"output_router_logits": True} if hasattr(text, "output_router_logits") else {}
         limit = None if getattr(text, "rope_parameters", None) else getattr(text, "max_position_embeddings", None)
         if limit and cfg.seq_len > limit:
             raise UserError(f"seq_len is {cfg.seq_len}, but this {config.model_type} has {limit} positions")
 
-        self.eval()
-        self.fused = self._head_is_last()
-        if self._depends(output=slice(0, 2), on=slice(2, 4)):
-            raise UserError(f"this {config.model_type} looks ahead, so it is not a causal language model")
-        if cfg.intra_doc_masking and (leak := self.document_leak()):
-            raise UserError(f"{leak}: set intra_doc_masking=false")
+        self._probe()
         if cfg.activation_checkpointing:
             if not self.lm.supports_gradient_checkpointing:
                 raise UserError(f"{config.model_type} has no activation_checkpointing: set it to false")
             # Early releases of transformers 5 have only the second name.
             (getattr(self.lm, "activation_checkpointing_enable", None) or self.lm.gradient_checkpointing_enable)()
 
+    def _probe(self) -> None:
+        """On the CPU, where a large model fits. One whose kernels need a GPU moves there."""
+        try:
+            self.eval()
+            self.fused, self.aux_weight = self._head_is_last(), self._aux_weight()
+            self.elementwise = elementwise_slots(self, lambda: self.logits(self._row()))
+            ahead = self._depends(output=slice(0, 2), on=slice(2, 4))
+            leak = self.cfg.intra_doc_masking and self.document_leak()
+        except Exception as error:
+            if self.head_weight.is_cpu and self.cfg.device in ("auto", "cuda") and torch.cuda.is_available():
+                return self.to(torch.cuda.current_device())._probe()
+            where = f"on four tokens on the {self.head_weight.device.type}"
+            raise UserError(f"this {self.lm.config.model_type} fails {where}: {first_line(error)}") from None
+        if ahead:
+            raise UserError(f"this {self.lm.config.model_type} looks ahead, so it is not a causal language model")
+        if leak:
+            raise UserError(f"{leak}: set intra_doc_masking=false")
+
     def forward(self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None) -> Tensor:
         """The summed cross-entropy. An auxiliary loss adds its gradient but not its value, to keep losses alike."""
         hidden: list[Tensor] = []
+        if balancing := self.aux_weight and self.training:  # Filler rows come last, and have no say in the load.
+            rows = max(int((targets != IGNORE).any(1).sum()), 1)
+            inputs, targets, positions = inputs[:rows], targets[:rows], None if positions is None else positions[:rows]
 
         def divert(_: nn.Module, arguments: tuple[Tensor]) -> Tensor | None:
             hidden.append(arguments[0])
             return arguments[0][:, -1:] if self.fused else None
 
-        routed = {"output_router_logits": True} if self.aux_weight and self.training else {}
         with self.lm.get_output_embeddings().register_forward_pre_hook(divert):
-            output = self._run(inputs, positions, **routed)
+            output = self._run(inputs, positions, **self._routed if balancing else {})
         if self.fused:
             loss = head_loss(hidden[0], self.head_weight, targets, self.compiled)
         else:
             logits = output.logits.float().flatten(0, 1)
             loss = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE, reduction="sum")
-        if isinstance(aux := output.get("aux_loss"), Tensor):
-            loss = loss + (self.aux_weight or 1) * (aux - aux.detach()) * (targets != IGNORE).sum()
+        if balancing and isinstance(aux := output.get("aux_loss"), Tensor):
+            loss = loss + self.aux_weight * (aux - aux.detach()) * (targets != IGNORE).sum()
         return loss
 
     def logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
@@ -96,7 +115,7 @@ class CausalLM(nn.Module):
         return None  # It isn't known for just any architecture, so MFU is left out.
 
     def document_leak(self) -> str | None:
-        leaks = self.eval()._depends(slice(2, 4), slice(0, 2), torch.tensor([[0, 1, 0, 1]]))
+        leaks = self.eval()._depends(slice(2, 4), slice(0, 2), self._row() % 2)
         return f"{self.lm.config.model_type} can't keep packed documents apart" if leaks else None
 
     def _run(self, inputs: Tensor, positions: Tensor | None, **options: Any) -> Any:
@@ -104,17 +123,37 @@ class CausalLM(nn.Module):
         packing = {} if positions is None else {"position_ids": positions}
         return self.lm(input_ids=inputs, use_cache=False, **packing, **options)
 
+    def _row(self) -> Tensor:
+        return torch.arange(4, device=self.head_weight.device)[None] % len(self.head_weight)
+
+    @torch.enable_grad()
+    def _aux_weight(self) -> float:
+        """The weight that the model's own class gives its balance loss."""
+        if not self._routed:
+            return 0.0
+        output = self._run(self._row(), None, labels=self._row(), **self._routed)
+        if not isinstance(aux := output.get("aux_loss"), Tensor) or not aux.requires_grad:
+            return 0.0
+        return torch.autograd.grad(output.loss, aux, allow_unused=True, materialize_grads=True)[0].item()
+
+    @property
+    def has_unbalanced_experts(self) -> bool:
+        counts = (value for key, value in self.lm.config.get_text_config().to_dict().items() if EXPERTS.fullmatch(key))
+        return not self.aux_weight and any(isinstance(count, int) and count > 1 for count in counts)
+
     @torch.no_grad()
     def _head_is_last(self) -> bool:
         """Whether the logits are a plain product with the head's weight, with no bias, scale or cap."""
         head, planted = self.lm.get_output_embeddings(), torch.linspace(-90, 90, len(self.head_weight))[None, None]
+        planted = planted.to(self.head_weight.device)
         with head.register_forward_hook(lambda *_: planted.clone()):
-            logits = self.logits(torch.zeros(1, 1, dtype=torch.long))
+            logits = self.logits(self._row()[:, :1])
         return type(head) is nn.Linear and head.bias is None and torch.equal(logits, planted)
 
     def _depends(self, output: slice, on: slice, positions: Tensor | None = None) -> bool:
         """Whether, in a row of four tokens, any gradient gets from some logits to some inputs."""
-        nudge = torch.zeros(1, 4, self.lm.get_input_embeddings().weight.size(1), requires_grad=True)
+        table = self.lm.get_input_embeddings().weight
+        nudge = table.new_zeros(1, 4, table.size(1)).requires_grad_()
         with torch.enable_grad(), self.lm.get_input_embeddings().register_forward_hook(lambda _, __, x: x + nudge):
-            logits = self.logits(torch.arange(4)[None] % len(self.head_weight), positions)
+            logits = self.logits(self._row(), positions)
             return bool(torch.autograd.grad(logits[:, output].square().sum(), nudge)[0][:, on].any())

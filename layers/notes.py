@@ -1,5 +1,6 @@
 """Layers' own losses and numbers on their way into the gradient and the log."""
 
+import math
 from collections import Counter, defaultdict
 
 import torch
@@ -18,12 +19,13 @@ class Tally:
         self.sums: dict[str, Tensor | float] = defaultdict(float)
         self.rows: dict[str, Tensor | float] = defaultdict(float)  # for numbers that are only logged
 
-    def means(self, n_rows: float, world: World) -> dict[str, float]:
+    def means(self, n_rows: float, world: World) -> dict[str, float | None]:
         """Every rank must call it. They needn't have the same names."""
         own = {name: (float(total), float(self.rows.get(name, 0))) for name, total in self.sums.items()}
         ranks = all_gather(own, world)
         parts = {name: [rank[name] for rank in ranks if name in rank] for rank in ranks for name in rank}
-        return {name: sum(s for s, _ in one) / (sum(n for _, n in one) or n_rows) for name, one in parts.items()}
+        means = {name: sum(s for s, _ in one) / (sum(n for _, n in one) or n_rows) for name, one in parts.items()}
+        return {name: mean if math.isfinite(mean) else None for name, mean in means.items()}  # JSON has no NaN.
 
 
 def with_notes(loss: Tensor, notes: list[Note], targets: Tensor, tally: Tally | None) -> Tensor:

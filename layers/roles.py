@@ -32,11 +32,17 @@ class ResidualOutput(Linear):
     """A hidden matrix that writes into the residual stream, and so starts smaller."""
 
 
+def slot_of(owner: nn.Module, leaf: str) -> tuple[str, str]:
+    """What the same parameter of every layer has in common."""
+    return type(owner).__name__.removeprefix("FSDP"), leaf
+
+
 def parameter_roles(model: nn.Module) -> dict[str, Role]:
     roles = {}
     for name, param in model.named_parameters():
-        owner = model.get_submodule(name.rpartition(".")[0])
-        if param.ndim < 2:
+        path, _, leaf = name.rpartition(".")
+        owner = model.get_submodule(path)
+        if param.ndim < 2 or slot_of(owner, leaf) in getattr(model, "elementwise", ()):
             roles[name] = Role.VECTOR
         elif isinstance(owner, nn.Embedding):
             roles[name] = Role.EMBEDDING

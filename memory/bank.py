@@ -12,9 +12,11 @@ from torch import Tensor
 
 from support import files
 from support.messages import UserError
+from support.shapes import list_of
 
 FORMAT_VERSION = 1
 INDEX = "bank.json"
+SHAPE = {"checkpoint": str, "parts": list_of({"sha256": str, "documents": list[str]})}
 
 
 def add_documents(folder: Path, maker: str, texts: list[str], encode: Callable[[list[str]], Tensor]) -> tuple[int, int]:
@@ -59,7 +61,7 @@ def _part(folder: Path, number: int) -> Path:
 
 def _read_index(folder: Path, maker: str) -> dict[str, Any]:
     try:
-        index = files.read_json(folder / INDEX, FORMAT_VERSION)
+        index = files.read_json(folder / INDEX, FORMAT_VERSION, SHAPE)
     except (OSError, ValueError) as error:
         raise UserError(f"{folder} is not a bank that `kilnlm memory add` made ({error})") from None
     if index.get("checkpoint") != maker:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from corpus.documents import checked_text, json_object
+from support import files
 from support.messages import UserError
 
 MAX_CHARS = 1 << 30
@@ -54,7 +55,7 @@ def read_texts(name: str) -> list[str]:
 def _read(name: str) -> str:
     opener: Any = gzip.open if name.lower().endswith(".gz") else open
     try:
-        with opener(Path(name).expanduser(), "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        with opener(files.user_path(name), "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             text = file.read(MAX_CHARS + 1)
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"cannot read {name}: {error}") from None

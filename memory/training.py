@@ -1,5 +1,6 @@
 """`mode: amortize` for train.py. A row is an episode: bank_size neighbouring documents, which form its bank."""
 
+import functools
 import math
 import random
 from collections.abc import Collection, Iterator
@@ -18,8 +19,8 @@ from memory.base import MAX_ANSWER_TOKENS
 from memory.model import Episode, MemoryModel
 from memory.records import Document, fingerprint, read_documents
 from settings.keys import Settings
-from support.messages import UserError
-from torch_utils import World, all_sum, derive_seed
+from support.messages import UserError, notice
+from torch_utils import StopFlag, World, all_sum, derive_seed
 
 SCORES = ("exact_match", "f1")
 
@@ -81,27 +82,28 @@ class Amortizing:
             batches.append(_batch(episodes, derive_seed(self.cfg.seed, self._inherited + positions.start)))
         return batches
 
-    def validate(self, engine: TorchEngine) -> dict[str, float]:
+    def validate(self, engine: TorchEngine, stop: StopFlag | None = None) -> dict[str, float]:
         """Each episode's questions with its own bank, and with the next episode's as a control."""
         if not self.valid:
             return {}
         size, world = self.cfg.bank_size, engine.world
         groups = [self.valid[start : start + size] for start in range(0, len(self.valid), size)]
-        metrics = {}
+        metrics, watched = {}, functools.partial(stop.watching, world=world) if stop else iter
         for suffix, banks in (("", groups), ("_wrong_bank", groups[1:] + groups[:1])):
             cases = list(zip(groups, banks, strict=True))[world.rank :: world.size]
             episodes = (
-                self._episode(bank, len(bank), [q for one in asked for q in one.questions]) for asked, bank in cases
+                self._episode(bank, len(bank), [q for one in asked for q in one.questions])
+                for asked, bank in watched(cases)
             )
             metrics[f"valid/loss{suffix}"] = engine.evaluate(_batch([episode]) for episode in episodes)
             with engine.evaluating(), engine.autocast():
-                found = [figures for asked, bank in cases for figures in self._scores(asked, bank)]
+                found = [figures for asked, bank in watched(cases) for figures in self._scores(asked, bank)]
             *sums, count = all_sum([*(sum(one[key] for one in found) for key in SCORES), len(found)], world)
             metrics |= {f"valid/{key}{suffix}": total / count for key, total in zip(SCORES, sums, strict=True)}
         return metrics
 
     def show(self, engine: TorchEngine) -> None:
-        print("`kilnlm memory` adds documents to a bank with this model, and answers from it.")
+        notice("`kilnlm memory` adds documents to a bank with this model, and answers from it.")
 
     def _draw(self, position: int, scored: bool = True) -> Episode:
         cfg = self.cfg

@@ -1,5 +1,9 @@
 """Next-token prediction."""
 
+import dataclasses
+import functools
+import sys
+
 import torch
 
 from corpus.datasets import open_datasets
@@ -13,18 +17,20 @@ from probes.leaks import refuse_leaks
 from probes.shards import refuse_wrong_on_shards
 from settings.keys import Settings
 from settings.registry import listed
-from support.messages import UserError, notice
-from torch_utils import World
-from transfer.init_from import load_initial_weights, with_architecture
+from support.messages import UserError, notice, say
+from torch_utils import StopFlag, World
+from transfer.init_from import load_initial_weights, tokenizer_of_start, with_architecture
 
 
 class Pretraining:
     def __init__(self, given: Settings) -> None:
-        self.given, self.datasets = given, open_datasets(given)
-        self.token_dtypes = {shard.dtype.name for stream in self.datasets.streams for shard in stream.shards}
+        self.given, self.datasets = given, open_datasets(given, functools.partial(tokenizer_of_start, given))
+        self.token_dtypes = {
+            shard.dtype.name for stream in self.datasets.streams for shard in stream.shards if shard.raw
+        }
 
     def facts(self) -> DataFacts:
-        return with_architecture(self.given, self.datasets)
+        return self.datasets.with_digests(with_architecture(self.given, self.datasets))
 
     def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
         self.record, cfg = record, record.settings
@@ -34,12 +40,16 @@ class Pretraining:
         if isinstance(model, Transformer):
             # What is to be sharded may not fit whole, so its first blocks stand in for it.
             few = min(cfg.n_layers, 2 * len(listed(cfg.mixers)))
-            refuse_leaks(Transformer(cfg.replace(n_layers=few)) if sharded else model, world)
+            model.elementwise = refuse_leaks(Transformer(cfg.replace(n_layers=few)) if sharded else model, world)
+        elif model.has_unbalanced_experts:
+            notice("warning: nothing balances this model's experts: it has no balance loss, and no bias is moved")
+        if not record.roles_by_use:
+            model.elementwise = set()
         engine = TorchEngine(model, cfg, world)
         if sharded:
             refuse_wrong_on_shards(model, cfg)
         if fresh:
-            load_initial_weights(engine)
+            self.record = dataclasses.replace(record, init_digest=load_initial_weights(engine))
         return engine
 
     def describe(self, progress: Progress) -> list[tuple[str, str]]:
@@ -48,8 +58,11 @@ class Pretraining:
     def micro_batches(self, rows_seen: int) -> list[Batch]:
         return self.train_data.micro_batches(rows_seen)
 
-    def validate(self, engine: TorchEngine) -> dict[str, float]:
-        return self.datasets.valid_metrics(engine.evaluate(self.valid_data)) if self.valid_data else {}
+    def validate(self, engine: TorchEngine, stop: StopFlag | None = None) -> dict[str, float]:
+        if not self.valid_data:
+            return {}
+        batches = stop.watching(self.valid_data, engine.world) if stop else self.valid_data
+        return self.datasets.valid_metrics(engine.evaluate(batches))
 
     def show(self, engine: TorchEngine) -> None:
         vocabulary, cfg = self.datasets.vocabulary, engine.cfg
@@ -64,4 +77,4 @@ class Pretraining:
         how = Sampling(cfg.sample_tokens, vocabulary.size, temperature=0.7, seed=cfg.seed)
         with engine.evaluating(), torch.compiler.set_stance("force_eager"):  # Each length would be compiled anew.
             ids = [id for _, id in generate(engine.model, {0: prompt}, how)]
-        print(f"\nA sample from the model:\n\n{tokenizer.to_text(prompt + ids)}\n")
+        say(f"\nA sample from the model:\n\n{tokenizer.to_text(prompt + ids)}\n", sys.stdout)

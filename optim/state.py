@@ -23,6 +23,10 @@ from support.messages import UserError
 TRAIN_WEIGHT = "train_weight"  # `model.` holds the weights to evaluate; this slot, where they differ, those in training
 
 
+class Unsavable(UserError):
+    pass
+
+
 def own_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The state dict, with a tied weight once, under its first name."""
     names: dict[Tensor, str] = {}
@@ -78,7 +82,7 @@ def optimizer_tensors(optimizer: Optimizer, names: dict[Tensor, str]) -> dict[st
     try:
         text = json.dumps({"parameters": order, "content": pack(content, "state_dict()", keep)})
     except Unpackable as error:
-        raise UserError(
+        raise Unsavable(
             f"the optimizer {type(optimizer).__name__} can't be saved: {error}. Keep its state in tensors, numbers, "
             "text, lists and dicts."
         ) from None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from layers.roles import Linear
+from layers.uses import elementwise_slots
 from models import Block, Transformer
 from support.messages import UserError
 from torch_utils import World, seeded
@@ -22,7 +23,8 @@ SHORTEST, LONGEST, CPU_FLOPS = 16, 2048, 3e9
 KINDS = {"attn": "mixer", "mlp": "MLP"}
 
 
-def refuse_leaks(model: Transformer, world: World) -> None:
+def refuse_leaks(model: Transformer, world: World) -> set[tuple[str, str]]:
+    """Returns what the same look found of the parameters' uses."""
     model, length = without_zeros(model.to(world.device)), affordable_length(model, world, CPU_FLOPS)
     if problem := however_it_runs(functools.partial(looks_ahead, model), length, model.cfg.seq_len, world):
         raise UserError(f"{problem}, so its loss would mean nothing")
@@ -30,6 +32,13 @@ def refuse_leaks(model: Transformer, world: World) -> None:
         problem := however_it_runs(functools.partial(crosses_documents, model), length, model.cfg.seq_len, world)
     ):
         raise UserError(f"{problem}: make it obey context.positions, or set intra_doc_masking=false")
+
+    def uses(length: int, dtype: torch.dtype) -> set[tuple[str, str]]:
+        ids = torch.arange(length, device=world.device)[None] % model.cfg.vocab_size
+        with torch.autocast(world.device.type, dtype, enabled=dtype != torch.float32):
+            return elementwise_slots(model, lambda: twin(model).train().hidden_states(ids))
+
+    return however_it_runs(uses, min(length, SHORTEST), model.cfg.seq_len, world)
 
 
 def looks_ahead(model: Transformer, length: int, dtype: torch.dtype) -> str | None:

@@ -13,12 +13,12 @@ from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 
 from experiment.jobs import describe
-from experiment.run_folder import read_metrics
+from report.curves import MAX_POINTS as MAX_POINTS, read_curves
 from report.results import Group, Results
 from report.scaling import Fit
 from settings.keys import spell
 
-MAX_LEGEND, MAX_POINTS = 20, 300
+MAX_LEGEND = 20
 STYLE = """body { font: 15px/1.5 system-ui, sans-serif; margin: 2em auto; max-width: 72em; padding: 0 1em }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums } img { max-width: 100% }
 th, td { white-space: nowrap;
@@ -59,29 +59,24 @@ def _image(figure: Figure) -> str:
 
 
 def _run_figures(results: Results) -> Iterator[Figure]:
-    logs = {run.name: read_metrics(run.path) for group in results.groups for run in group.runs}
+    logs = {run.name: read_curves(run.path) for group in results.groups for run in group.runs}
     for key in ("valid/loss", "train/loss"):
-        if any(sum(key in row for row in rows) > 1 for rows in logs.values()):
-            yield _curves(results, logs, key)
+        if any(len(curves[key]) > 1 for curves in logs.values()):
+            yield _curves(results, {name: curves[key] for name, curves in logs.items()}, key)
     if results.ranked:
-        yield from (_against(results, axis) for axis in results.axes)
+        yield from (_against(results, axis) for axis in results.free_axes)
 
 
-def _curves(results: Results, logs: dict[str, list[dict[str, Any]]], key: str) -> Figure:
+def _curves(results: Results, logs: dict[str, np.ndarray], key: str) -> Figure:
     figure, axes = _figure("Loss curves; dashed lines are branches", "tokens", key)
     by_name = {run.summary["settings"]["exp_name"]: run.name for group in results.groups for run in group.runs}
-    late, window = [], max(map(len, logs.values())) // MAX_POINTS + 1
+    late = []
     for index, group in enumerate(results.groups):
         for run in group.runs:
-            rows = [row for row in logs[run.name] if key in row]
-            points = np.array([(row["tokens"], row[key]) for row in rows]).reshape(-1, 2)
-            if key == "train/loss" and len(points) > window:
-                points = np.array([part.mean(axis=0) for part in np.array_split(points, len(points) // window)])
+            points = logs[run.name][:, 1:]
             if (parent := run.summary["parent"]) and parent["exp_name"] in by_name:
-                stem = [
-                    row for row in logs[by_name[parent["exp_name"]]] if key in row and row["step"] <= parent["step"]
-                ]
-                points = np.vstack([*((row["tokens"], row[key]) for row in stem[-1:]), points])
+                stem = logs[by_name[parent["exp_name"]]]
+                points = np.vstack([stem[stem[:, 0] <= parent["step"]][-1:, 1:], points])
             label = describe(group.values) or run.name if run is group.runs[0] else None
             color = colormaps["tab10" if len(results.groups) <= 10 else "tab20"](index % 20)
             axes.plot(*points.T, "--" if parent else "-", color=color, linewidth=1, label=label)
@@ -96,9 +91,10 @@ def _against(results: Results, axis: str) -> Figure:
     figure, axes = _figure(f"Final loss against {axis}; bars are the std over seeds", axis, results.metric)
     values = [group.values[axis] for group in results.ranked]
     numeric = all(type(value) in (int, float) for value in values)
+    others = set(results.free_axes) - {axis}
     lines: dict[str, list[Group]] = defaultdict(list)
     for group in sorted(results.ranked, key=lambda group: _order(group.values[axis])):
-        lines[describe({name: value for name, value in group.values.items() if name != axis})].append(group)
+        lines[describe({name: value for name, value in group.values.items() if name in others})].append(group)
     for label, groups in sorted(lines.items()):
         x = [group.values[axis] if numeric else spell(group.values[axis]) for group in groups]
         spreads = [group.spread or 0 for group in groups]

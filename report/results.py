@@ -1,21 +1,19 @@
 """The runs in a folder, grouped by their settings with the seeds together."""
 
-import dataclasses
 import statistics
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from experiment.jobs import current_status, describe
-from experiment.record import Record
-from experiment.run_folder import is_set_aside, runs_below
-from settings.keys import EXECUTION
+from experiment.run_files import is_set_aside, runs_below
+from report.axes import choose_axes, tell_data_apart, values_of
+from settings.config_file import SEEDS
 from support.messages import UserError
 
-SEEDS = ("seed", "sampler_seed")
 SIZES = ("d_model", "n_layers", "n_heads", "n_kv_heads", "steps_budget", "tokens_budget", "epochs", "resume_step")
-# These often follow from others, and then are no axis. The first to go comes first.
+# These often move with others. The table shows them, and plots don't take them for axes of their own.
 DERIVED = ("lr_start", "lr_end", "warmup_steps", "cooldown_steps", "n_kv_heads", "n_heads", "vocab_size")
 
 
@@ -33,11 +31,12 @@ class Group:
     values: dict[str, Any]  # of the axes
     runs: list[Run]
     losses: list[float]  # of its finished runs
+    pending: int = 0  # seeds of its sweep that have no run yet
 
     @property
     def complete(self) -> bool:
         """Only these are ranked: a mean over the seeds that didn't diverge would flatter."""
-        return len(self.losses) == len(self.runs)
+        return len(self.losses) == len(self.runs) and not self.pending
 
     @property
     def loss(self) -> float:
@@ -58,6 +57,8 @@ class Results:
     metric: str
     axes: list[str]
     groups: list[Group]  # the best first, and incomplete ones last
+    free_axes: list[str] = field(default_factory=list)  # those that don't just follow the others
+    notes: list[str] = field(default_factory=list)  # on what was left out
 
     @property
     def ranked(self) -> list[Group]:
@@ -67,19 +68,30 @@ class Results:
         return dict(sorted({group.size: group for group in reversed(self.ranked)}.items()))
 
     def warnings(self) -> list[str]:
-        lines = []
+        lines = list(self.notes)
         runs = [run for group in self.groups for run in group.runs]
-        for key in ("validset_path", "valid_tokens") if self.metric == "valid/loss" else ():
-            if len({run.summary["settings"][key] for run in runs}) > 1:
-                lines.append(f"the runs differ in {key}, so their losses may not be comparable")
+        if self.metric == "valid/loss":
+            scored = [run.summary for run in runs if run.status == "finished"]
+            digests = [one["data"].get("valid_digest") for one in scored]
+            differences = {
+                "validset_path's tokens": set(digests) - {None},
+                "validset_path": {one["settings"].get("validset_path") for one in scored if None in digests},
+                "valid_tokens": {one["settings"].get("valid_tokens") for one in scored},
+                "seq_len": {one["settings"].get("seq_len") for one in scored},
+            }
+            names = (name for name, values in differences.items() if len(values) > 1)
+            lines += [f"the runs differ in {name}, so their losses may not be comparable" for name in names]
+        if "data" in self.axes:
+            lines.append("the runs differ in their training data")
         if self.metric == "train/loss":
             lines.append("not every run was validated, so this compares the noisy loss of the last update")
         for best in self.best_by_size().values():
-            lines += filter(None, (self._edge(best, axis) for axis in self.axes if axis not in SIZES))
+            lines += filter(None, (self._edge(best, axis) for axis in self.free_axes if axis not in SIZES))
         return lines
 
     def _edge(self, best: Group, axis: str) -> str | None:
-        line = [g.values[axis] for g in self.groups if g.values | {axis: None} == best.values | {axis: None}]
+        others = [name for name in self.free_axes if name != axis]
+        line = [g.values[axis] for g in self.groups if all(g.values[name] == best.values[name] for name in others)]
         if len(line) < 2 or not all(type(value) in (int, float) for value in line):
             return None
         side = {min(line): "lowest", max(line): "highest"}.get(best.values[axis])
@@ -88,58 +100,70 @@ class Results:
         return f"the best {axis} is the {side} tried, at the grid's edge ({describe(best.values)})"
 
 
+def final_loss(summary: dict[str, Any], metric: str) -> float | None:
+    """In format version 1, a run that was extended without validation kept its earlier loss."""
+    return None if metric == "valid/loss" and summary["settings"].get("eval") is False else summary[metric]
+
+
 def collect(root: Path) -> Results:
-    runs = []
-    for path, summary in runs_below(root):
-        parts = path.relative_to(root).parts
-        if not is_set_aside(path.relative_to(root)):
-            name = "/".join(parts) or root.resolve().name
-            runs.append(Run(name, path, current_status(path, summary), summary, {}))
-    if not runs:
-        raise UserError(f"there are no runs in {root}")
-    swept = {key: None for run in runs for key in run.summary.get("swept", {})}
-    runs = [dataclasses.replace(run, values=_values(run, list(swept))) for run in runs]
-    axes = _axes(runs, list(swept))
-    finished = [run for run in runs if run.status == "finished"]
-    metric = "valid/loss" if all(run.summary["valid/loss"] is not None for run in finished) else "train/loss"
+    notes: list[str] = []
+    found = dict(runs_below(root, lambda path, reason: notes.append(f"left out {path}: {reason}")))
+    if aside := [path for path in found if is_set_aside(path.relative_to(root))]:
+        notes.append(f"left out as set aside: {', '.join(str(path.relative_to(root)) for path in aside)}")
+    if not (found := {path: found[path] for path in found if path not in aside}):
+        raise UserError("\n".join([f"there are no runs {'that can be compared ' * bool(notes)}in {root}", *notes]))
+    swept = list({key: None for summary in found.values() for key in summary.get("swept", {})})
+    pairs = [(summary, values_of(summary, swept)) for summary in found.values()]
+    tell_data_apart(pairs)
+    axes = choose_axes(pairs, swept)
+    runs = [
+        Run("/".join(path.relative_to(root).parts) or root.resolve().name, path, current_status(path, pair[0]), *pair)
+        for path, pair in zip(found, pairs, strict=True)
+    ]
+    validated = all(final_loss(run.summary, "valid/loss") is not None for run in runs if run.status == "finished")
+    metric = "valid/loss" if validated else "train/loss"
 
     members: dict[tuple[str, int], list[Run]] = defaultdict(list)
     copies: Counter[str] = Counter()
     for run in runs:
-        # A second run of the same seed is no new seed: it differs in something unseen, such as its parent.
-        copies[twin := _key(run, axes) + repr([run.summary["settings"][name] for name in SEEDS])] += 1
+        # A second run of the same seed is no new seed: it differs in something unseen.
+        copies[twin := _key(run, axes) + repr([run.summary["settings"].get(name) for name in SEEDS])] += 1
         members[_key(run, axes), copies[twin]].append(run)
+    expected = _seeds_expected(runs, notes)
     groups = [
-        Group({a: same[0].values[a] for a in axes}, same, [r.summary[metric] for r in same if r.status == "finished"])
+        Group(
+            {axis: same[0].values[axis] for axis in axes},
+            same,
+            [run.summary[metric] for run in same if run.status == "finished"],
+            max(max(expected[run.name] for run in same) - len(same), 0),
+        )
         for same in members.values()
     ]
-    return Results(metric, axes, sorted(groups, key=lambda group: group.loss if group.complete else float("inf")))
+    groups.sort(key=lambda group: group.loss if group.complete else float("inf"))
+    return Results(metric, axes, groups, _free(runs, axes, swept), notes)
 
 
-def _values(run: Run, swept: list[str]) -> dict[str, Any]:
-    record = Record.from_json(run.summary)
-    stored = record.settings.to_dict(dotted=True)
-    names = [*swept, *(name for name in stored if record.kind_of(name) != EXECUTION)]
-    values = defaultdict(lambda: None, {name: stored.get(name) for name in names if name not in SEEDS})
-    values["plugin files"] = " ".join(sorted(digest[:8] for digest in record.plugins.values())) or None
-    values["data"] = record.data.fingerprint
-    return values | {name: value for name, value in run.summary.get("swept", {}).items() if name not in SEEDS}
+def _seeds_expected(runs: list[Run], notes: list[str]) -> dict[str, int]:
+    """A job of format version 1 doesn't know its sweep's size, so there the seeds of the other jobs have to tell."""
+    sweeps, expected = defaultdict(list), dict.fromkeys((run.name for run in runs), 1)
+    for run in (run for run in runs if run.path.name.startswith("job_idx_")):
+        sweeps[run.path.parent].append(run)
+    for folder, jobs in sweeps.items():
+        seen = len({repr([job.summary.get("swept", {}).get(name) for name in SEEDS]) for job in jobs})
+        sizes = [job.summary.get("sweep_size") or [0, seen] for job in jobs]
+        expected |= {job.name: size[-1] for job, size in zip(jobs, sizes, strict=True)}
+        if (n_jobs := max(size[0] for size in sizes)) > len(jobs):
+            notes.append(f"{n_jobs - len(jobs)} of the {n_jobs} jobs of {folder} have no run here yet")
+    return expected
 
 
 def _key(run: Run, axes: list[str]) -> str:
     return repr([run.values[axis] for axis in axes])
 
 
-def _axes(runs: list[Run], swept: list[str]) -> list[str]:
-    axes = [
-        name
-        for name in {name: None for run in runs for name in run.values}
-        if len({repr(run.values[name]) for run in runs}) > 1
-    ]
+def _free(runs: list[Run], axes: list[str], swept: list[str]) -> list[str]:
     n_groups = len({_key(run, axes) for run in runs})
-    for name in (
-        name for name in (*DERIVED, "steps_budget", "data", "plugin files") if name not in swept or "heads" in name
-    ):
+    for name in (name for name in (*DERIVED, "steps_budget") if name not in swept or "heads" in name):
         fewer = [axis for axis in axes if axis != name]
         if len({_key(run, fewer) for run in runs}) == n_groups:
             axes = fewer

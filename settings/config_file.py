@@ -21,6 +21,7 @@ from support.messages import UserError, notice
 from support.moved import ROOT
 
 PRESETS = ROOT / "config"
+SEEDS = ("seed", "sampler_seed")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,16 @@ class Sweep:
             name: chosen.get(name, declared[name].default if name in declared else defaults.get(name))
             for name in self.axes
         }
+
+    def size(self, job_idx: int | None) -> tuple[int, int]:
+        """The number of jobs, and of those that differ from this one in their seeds alone."""
+        seeds = math.prod(len(self.values.get(name, [0])) for name in SEEDS)
+        if VARIANTS not in self.values:
+            return self.n_jobs, seeds
+        after = list(self.values)[list(self.values).index(VARIANTS) + 1 :]
+        variants = [_without(variant, set(SEEDS)) for variant in self.values[VARIANTS]]
+        own = variants[(job_idx or 0) // math.prod(len(self.values[name]) for name in after) % len(variants)]
+        return self.n_jobs, seeds * variants.count(own)
 
     def job(self, job_idx: int | None = None) -> Settings:
         cfg = _with_own_keys(Settings.from_dict(self.chosen(job_idx)))

@@ -1,6 +1,7 @@
 """Settings as the run uses them: budgets as steps, fractions as counts, alternatives as one key."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -34,12 +35,15 @@ class Resolved(Settings):
         return step == self.steps_budget or (interval is not None and step % interval == 0)
 
 
-def resolve(cfg: Settings, vocab_size: int, train_rows: int, world_size: int) -> Resolved:
+def resolve(
+    cfg: Settings, vocab_size: int, train_rows: int, world_size: int, inherited: Sequence[int] | None = None
+) -> Resolved:
+    """A branch has `inherited` its parent's steps, rows, and rows of this data, which count towards its budget."""
     batch_size = cfg.batch_size or cfg.micro_batch_size * (cfg.grad_accumulation_steps or 1) * world_size
-    budget = _budget(cfg, batch_size, train_rows)
+    budget = _budget(cfg, batch_size, train_rows, *inherited or (0, 0, 0))
     schedule, cooldown = find("schedule", cfg.scheduler, cfg.plugins), 0
     if cfg.scheduler == "linear_cooldown":
-        cooldown = _branch_cooldown(cfg, budget)
+        cooldown = _branch_cooldown(cfg, budget, Fraction(inherited[1], batch_size) if inherited else cfg.resume_step)
         budget = (cfg.resume_step or 0) + cooldown
     elif schedule.may_read("cooldown_steps"):
         cooldown = _count(cfg.cooldown_ratio or cfg.cooldown_steps, budget)
@@ -84,22 +88,22 @@ def _count(steps: float | None, budget: int) -> int:
     return 0 if not steps else math.floor(_exact(steps) * budget) if steps < 1 else int(steps)
 
 
-def _budget(cfg: Settings, batch_size: int, train_rows: int) -> int:
+def _budget(cfg: Settings, batch_size: int, train_rows: int, steps: int, all_rows: int, own_rows: int) -> int:
     if cfg.tokens_budget is not None:
-        name, rows = "tokens_budget", Fraction(cfg.tokens_budget, cfg.seq_len)
+        name, rows, done = "tokens_budget", Fraction(cfg.tokens_budget, cfg.seq_len), all_rows
     elif cfg.epochs is not None:
-        name, rows = "epochs", _exact(cfg.epochs) * train_rows
+        name, rows, done = "epochs", _exact(cfg.epochs) * train_rows, own_rows
     else:
         return cfg.steps_budget or 0
     if rows < batch_size:
         raise UserError(f"{name}={getattr(cfg, name)} is {math.floor(rows)} rows, less than one update of {batch_size}")
-    return rows // batch_size
+    return steps + (rows - done) // batch_size
 
 
-def _branch_cooldown(cfg: Settings, budget: int) -> int:
+def _branch_cooldown(cfg: Settings, budget: int, updates_before: Fraction | int | None) -> int:
     if cfg.cooldown_ratio:
         share = _exact(cfg.cooldown_ratio)
-        steps = math.floor((cfg.resume_step or 0) * share / (1 - share))
+        steps = math.floor((updates_before or 0) * share / (1 - share))
     else:
         steps = _count(cfg.cooldown_steps, budget)
     if steps == 0:

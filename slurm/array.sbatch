@@ -8,5 +8,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
+first=0 # A sweep that is longer than MaxArraySize comes in pieces.
+[[ ${1:-} =~ ^--first_job=([0-9]+)$ ]] && first=${BASH_REMATCH[1]} && shift
 source "${KILNLM_DIR:-$SLURM_SUBMIT_DIR}/slurm/launch.sh" \
-  --job_idx="${SLURM_ARRAY_TASK_ID:?submit this with --array}" --job_cluster="$SLURM_ARRAY_JOB_ID" "$@"
+  --job_idx=$((first + ${SLURM_ARRAY_TASK_ID:?submit this with --array})) --job_cluster="$SLURM_ARRAY_JOB_ID" "$@"

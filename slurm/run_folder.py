@@ -6,6 +6,6 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
     from experiment.cli import parse_train_command, run_command
-    from experiment.run_folder import run_path
+    from experiment.run_files import run_path
 
     sys.exit(run_command(lambda argv: print(run_path(parse_train_command(argv)[0])), sys.argv[1:]))

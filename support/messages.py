@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable
 from types import ModuleType
+from typing import TextIO
 
 from tqdm import tqdm
 
@@ -16,6 +17,10 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run that started and cannot go on."""
+
+
+class Interrupted(Exception):
+    """A long validation gave way to a request to stop. Its text is the request's reason."""
 
 
 class Diverged(RunError):
@@ -29,7 +34,16 @@ def is_rank_zero() -> bool:
 def notice(text: str) -> None:
     """Print one line on stderr, once for all ranks and above any progress bar."""
     if is_rank_zero():
-        tqdm.write(text, file=sys.stderr)
+        say(text, sys.stderr)
+
+
+def say(text: str, file: TextIO) -> None:
+    """A closed pipe or terminal must not end a run."""
+    try:
+        tqdm.write(text, file=file)
+        file.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), file.fileno())
 
 
 def table(rows: list[list[str]]) -> str:

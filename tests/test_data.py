@@ -9,8 +9,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from helpers import ROOT, call, open_loaders, random_ids, tiny, write_tokens
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from corpus.order import Mixture, shuffled
 from data import TrainLoader

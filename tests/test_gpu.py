@@ -5,12 +5,16 @@ import torch
 
 GPUS = torch.cuda.device_count()
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not GPUS, reason="needs a CUDA device")]
-SHARED = {"d_model": 64, "n_heads": 2, "n_kv_heads": 1, "qk_norm": True, "vocab_size": 67, "lr": 1e-3, "batch_size": 8}
+SHARED = {"d_model": 64, "n_heads": 2, "n_kv_heads": 1, "qk_norm": True, "lr": 3e-3, "batch_size": 8}
+# On random tokens any model's loss stays near log V. Here it falls far, and each word is a document.
+SHARED |= {"trainset_path": "demo:train", "validset_path": "demo:valid", "valid_tokens": 2000, "separator_id": 32}
 
 
 def assert_follows_the_cpu(lab, tolerance, **settings):
     lab.run("cpu", **SHARED | settings)
     assert "cpu" not in lab.summary()["hardware"]["device"]
+    assert lab.column("train/loss", "cpu")[0] - lab.column("valid/loss", "cpu")[-1] > 1.5
+    assert lab.column("grad_norm")[0] == pytest.approx(lab.column("grad_norm", "cpu")[0], rel=tolerance)
     for key in ("train/loss", "valid/loss"):
         assert lab.column(key) == pytest.approx(lab.column(key, "cpu"), abs=tolerance)
 
@@ -23,6 +27,8 @@ def test_precision_compilation_and_masking(lab, compiled, masked, dtype, toleran
     lab.run(device="cuda", dtype=dtype, torch_compile=compiled, intra_doc_masking=masked, **SHARED)
     assert lab.summary()["hardware"]["compiled"] == compiled
     assert_follows_the_cpu(lab, tolerance, intra_doc_masking=masked)
+    lab.run("other", intra_doc_masking=not masked, **SHARED)
+    assert lab.column("train/loss") != pytest.approx(lab.column("train/loss", "other"), abs=tolerance)
 
 
 @pytest.mark.parametrize(("optim", "dtype"), [("adamw", "float16"), ("muon", "bfloat16"), ("nadamw", "float32")])

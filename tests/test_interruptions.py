@@ -184,7 +184,7 @@ def test_running_out_of_memory(lab, capsys):
 def test_a_dead_rank_ends_the_others(lab):
     result = lab.launch(ranks=2, fault="die:8", ok=False, save_every_steps=5)
     assert "error: lost contact with another rank" in result.stderr
-    assert lab.steps() == [5] and lab.summary()["status"] != "finished"
+    assert lab.steps() == [5, 8] and lab.summary()["status"] != "finished"
 
 
 @slow

@@ -140,7 +140,7 @@ def test_a_prefix_acts_as_the_keys_and_values_of_real_tokens(model):
     torch.testing.assert_close(steered, model.base.lm(ids).logits[0, 2:], rtol=0, atol=1e-4)
 
 
-def test_a_bank_of_two_adds_equals_one_built_at_once(lab, parts, memory):
+def test_a_bank_of_two_adds_equals_one_built_at_once(lab, parts, memory, monkeypatch):
     lab.run(save_every_steps=3)
     run, few, fewer = lab.out / "a", parts[0] / "few.jsonl", parts[0] / "fewer.jsonl"
     count = len({one.text for one in read_documents(str(few))})
@@ -150,7 +150,14 @@ def test_a_bank_of_two_adds_equals_one_built_at_once(lab, parts, memory):
     assert "added 0 new" in memory("add", run, "--bank", lab.root / "twice", "--input", fewer)
     maker = json.loads((lab.root / "once" / "bank.json").read_text())["checkpoint"]
     assert torch.equal(read_bank(lab.root / "once", maker), read_bank(lab.root / "twice", maker))
-    assert memory("ask", run, "--bank", lab.root / "once", "--question=Ada likes").count("\n") >= 1
+    seen, answer = [], MemoryModel.answer
+    monkeypatch.setattr(MemoryModel, "answer", lambda *a: seen.append((*a, answer(*a))) or seen[-1][-1])
+    printed = memory("ask", run, "--bank", lab.root / "twice", "--question= Ada likes ")
+    ((trained, questions, bank, _, answers),) = seen
+    assert (questions, printed) == (["Ada likes"], f"{answers[0]}\n") and answers[0]
+    assert torch.equal(bank, read_bank(lab.root / "once", maker))
+    saved = {key.removeprefix("model."): value for key, value in lab.tensors().items() if key.startswith("model.")}
+    torch.testing.assert_close({key: trained.state_dict()[key] for key in saved}, saved, rtol=0, atol=0)
     assert "another checkpoint" in memory(
         "ask", run / "ckpt_step_3", "--bank", lab.root / "once", "--question=x", code=2
     )

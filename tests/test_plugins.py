@@ -64,6 +64,7 @@ def test_runs_with_a_setting_that_nothing_declares_are_listed_and_loading_names_
         lab.run(name, steps_budget=4, stop_at_step=2 if name == "c" else None)
         for path in (path for path in (lab.out / name).rglob("*.json") if beta3):
             content = json.loads(path.read_text()) | {"format_version": 1}
+            content.pop("checksum", None)
             path.write_text(json.dumps(content | {"settings": content["settings"] | {"beta3": beta3}}))
     lines = kilnlm("report", lab.out).splitlines()
     assert "beta3" in lines[0] and sorted(line.split()[-1] for line in lines[1:4]) == ["a", "b", "c"]

@@ -3,8 +3,7 @@ import math
 import pytest
 import torch
 from helpers import tiny
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from optim.schedules import learning_rate
 

@@ -7,8 +7,7 @@ from experiment.config_file import PRESETS, read_sweep, to_yaml
 from experiment.messages import UserError
 from experiment.resolve import resolve
 from helpers import shared_file, tiny
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from models import Transformer
 

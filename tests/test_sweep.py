@@ -122,3 +122,17 @@ def test_in_wandb_a_sweep_is_a_group_and_a_cooldown_names_its_parent(lab, parent
     monkeypatch.setattr(wandb.Run, "log", lambda run, row: runs.append((run.group, run.notes)))
     lab.run("s", "--job_idx=2", *COOLDOWN, use_wandb=True)
     assert runs[-1] == ("s", "from s/job_idx_1 at step 2")
+
+
+def test_a_long_list_in_a_variant_is_not_read_again_for_each_job(lab, monkeypatch):
+    class Counted(list):
+        passes = 0
+
+        def __iter__(self):
+            Counted.passes += 1
+            return super().__iter__()
+
+    lab.write_config(variants=[{"optim": "adamw", "lr": [index / 1000 for index in range(1, 101)]}])
+    sweep = read_sweep(str(lab.config), [])
+    sweep.values["variants"] = Counted(sweep.values["variants"])
+    assert len(command.check_jobs(sweep)[0]) == 100 and Counted.passes < 5

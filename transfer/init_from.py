@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import hashlib
 from typing import Any
 
 import torch
@@ -10,14 +11,14 @@ from checkpoint_utils import check_shapes
 from corpus.datasets import Datasets
 from engine import TorchEngine
 from experiment.record import DataFacts, Record
-from experiment.run_folder import read_summary, run_path
+from experiment.run_files import read_summary, run_path
 from layers.hf_config import read_config
 from optim.sharding import whole
 from optim.state import write_state
 from settings.keys import MODEL, TRANSFORMER_KEYS, Settings, all_keys, spell
 from settings.resolve import resolve
 from support.messages import UserError, did_you_mean, notice
-from torch_utils import derive_seed
+from torch_utils import all_gather, derive_seed
 from transfer.source import open_source
 
 
@@ -41,6 +42,20 @@ def with_architecture(given: Settings, datasets: Datasets) -> DataFacts:
     return dataclasses.replace(datasets.facts, vocab_size=vocab_size, hf_config=hf_config)
 
 
+def tokenizer_of_start(given: Settings) -> str | None:
+    """For raw text: that of the run that this one goes on from, or else that of init_from."""
+    for name in (None if given.over_write and not given.resume else given.exp_name, given.resume_exp_name):
+        if (
+            name
+            and (summary := read_summary(run_path(given, name)))
+            and summary["step"]
+            and summary["data"]["tokenizer"]
+        ):
+            return summary["data"]["tokenizer"]["name"]
+    vocabulary = open_source(given.init_from, given).vocabulary if given.init_from else None
+    return vocabulary.name if vocabulary else None
+
+
 def _architecture(given: Settings, datasets: Datasets) -> tuple[int, dict[str, Any] | None]:
     vocab_size = datasets.facts.vocab_size
     hf_config = None if given.model == "transformer" else read_config(given.model, given)
@@ -52,7 +67,7 @@ def _architecture(given: Settings, datasets: Datasets) -> tuple[int, dict[str, A
         )
         return vocab_size, hf_config
 
-    source = open_source(given.init_from, given)
+    source = open_source(given.init_from, given).as_saved()
     source.check_fits(datasets.vocabulary, "trainset_path")
     theirs = source.settings
     if vocab_size > theirs.vocab_size or given.vocab_size not in (None, theirs.vocab_size):
@@ -70,12 +85,18 @@ def _architecture(given: Settings, datasets: Datasets) -> tuple[int, dict[str, A
     return theirs.vocab_size, hf_config or source.hf_config
 
 
-def load_initial_weights(engine: TorchEngine) -> None:
+def load_initial_weights(engine: TorchEngine) -> str | None:
+    """Returns their digest."""
     cfg = engine.cfg
     if not cfg.init_from:
-        return
+        return None
     weights = open_source(cfg.init_from, cfg).weights()
     check_shapes(weights, engine.model, cfg.init_from)
+    digest = hashlib.sha256()
+    for key in sorted(weights):
+        digest.update(weights[key].contiguous().flatten().view(torch.uint8).numpy().data)
+    if len(set(all_gather(digest.hexdigest(), engine.world))) > 1:
+        raise UserError(f"{cfg.init_from} got a newer checkpoint while the ranks read it: name one of its checkpoints")
     names = {name.removeprefix("lm."): name for name in engine.params}
     for pattern in filter(None, map(str.strip, (cfg.reinit or "").split(","))):
         if not (matched := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):
@@ -89,3 +110,4 @@ def load_initial_weights(engine: TorchEngine) -> None:
                 fresh = torch.nn.init.xavier_normal_(torch.empty(fresh.shape), generator=generator)
             weights[f"model.{name}"] = fresh
     write_state(engine.model, [], weights)
+    return digest.hexdigest()[:16]

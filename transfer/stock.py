@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import torch
 
-from corpus.tokenizers import BUILT_IN, GPT2_NAME, Vocabulary
+from corpus.tokenizers import BUILT_IN, GPT2_NAME, Vocabulary, byte_letters
 from layers.attention import NORM_EPS, Attention
 from layers.hf_config import load_transformers
 from layers.huggingface import CausalLM
@@ -80,14 +80,10 @@ def _convert(model: Transformer, eot_id: int | None) -> Any:
 
 
 def stock_tokenizer(vocabulary: Vocabulary) -> Any:
-    """Like prepare, it adds no token of its own, and takes text that spells a special token for text."""
+    """Like prepare, it adds no token but the start token, and takes text that spells a special token for text."""
     transformers, tokenizers = (import_extra(name, "export") for name in ("transformers", "tokenizers"))
     if vocabulary.identity == BUILT_IN["bytes"].identity:
-        # Byte-level vocabularies spell a printable byte as itself, and number the others from 256.
-        printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
-        others = [byte for byte in range(256) if byte not in printable]
-        ids = {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
-        backend = tokenizers.Tokenizer(tokenizers.models.BPE(ids, []))
+        backend = tokenizers.Tokenizer(tokenizers.models.BPE(byte_letters(), []))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = tokenizers.decoders.ByteLevel()
         backend.add_special_tokens(["<|endoftext|>"])
@@ -102,7 +98,11 @@ def stock_tokenizer(vocabulary: Vocabulary) -> Any:
         backend.post_processor = None
     else:
         return None
-    eot = backend.id_to_token(vocabulary.eot_id)
+    eot = start = backend.id_to_token(vocabulary.eot_id)
+    if vocabulary.start_id is not None:
+        start = backend.id_to_token(vocabulary.start_id)
+        template = {"single": f"{start} $A", "special_tokens": [(start, vocabulary.start_id)]}
+        backend.post_processor = tokenizers.processors.TemplateProcessing(**template)
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, bos_token=eot, eos_token=eot, split_special_tokens=True
+        tokenizer_object=backend, bos_token=start, eos_token=eot, split_special_tokens=True
     )

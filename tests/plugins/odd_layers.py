@@ -152,3 +152,14 @@ class Experts(nn.Module):
         for index in chosen.unique().tolist():
             y[chosen == index] = self.experts[index](x[chosen == index])
         return y * weights[..., None]
+
+
+@kilnlm.mixer("raw")
+class Raw(nn.Module):
+    def __init__(self, cfg, layer_index):
+        super().__init__()
+        self.table = nn.Parameter(torch.zeros(cfg.seq_len, cfg.d_model))
+        self.matrix = nn.Parameter(torch.randn(cfg.d_model, cfg.d_model))
+
+    def forward(self, x, context):
+        return (x * self.table.exp()[context.positions]) @ F.normalize(self.matrix)

@@ -1,0 +1,89 @@
+"""GPUs, clusters and libraries, with stand-ins for what isn't here."""
+
+import fcntl
+import os
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+from helpers import ROOT, call, tiny
+
+import torch_utils
+from commands import sweep
+from layers import attention
+from models import construct_model
+from support import files
+from support.messages import UserError
+
+
+@pytest.mark.parametrize(("slurm", "count", "device"), [("4", 0, "auto"), ("0", 4, "auto"), ("0", 0, "cuda")])
+def test_gpus_that_cannot_be_used_are_not_replaced_by_the_cpu(monkeypatch, slurm, count, device):
+    monkeypatch.setenv("SLURM_GPUS_ON_NODE", slurm)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
+    with pytest.raises(UserError, match=r"CUDA 12\.6.*device=cpu"):
+        torch_utils.pytorch_setup(tiny(device=device))
+    assert torch_utils.pytorch_setup(tiny(device="cpu")).device.type == "cpu"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="OFD locks are Linux's")
+def test_the_lock_is_one_that_a_cluster_file_system_shares(tmp_path):
+    posix = f"import fcntl; fcntl.lockf(open({str(tmp_path / files.LOCK)!r}, 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    with files.lock(tmp_path):
+        assert files.is_locked(tmp_path) and files.is_locked(tmp_path)  # Looking closes a handle, and must not free it.
+        assert call("-c", posix).returncode
+    assert not files.is_locked(tmp_path) and not call("-c", posix).returncode
+    with (tmp_path / files.LOCK).open("ab") as earlier_release, pytest.raises(UserError, match="in use"):
+        fcntl.flock(earlier_release, fcntl.LOCK_EX)
+        files.lock(tmp_path)
+
+
+def test_a_long_sweep_goes_in_as_several_arrays_and_gpu_options_win(tmp_path, monkeypatch):
+    for name, script in (("scontrol", "echo 'MaxArraySize    = 1001'"), ("sbatch", f'echo "$@" >> {tmp_path}/calls')):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    sweep.submit([3, 4, 1000, 1001, 1500], ["--config=x"], tmp_path, ["--gpus-per-node=4"])
+    first, second = (line.split() for line in (tmp_path / "calls").read_text().splitlines())
+    assert (first[0], second[0]) == ("--array=3-4,1000-1000", "--array=0-0,499-499") and "--gres=none" in first
+    (tmp_path / "slurm").mkdir()
+    (tmp_path / "slurm" / "launch.sh").write_text('echo "$@"')
+    env = os.environ | {"KILNLM_DIR": str(tmp_path), "SLURM_ARRAY_TASK_ID": "499", "SLURM_ARRAY_JOB_ID": "7"}
+    launched = subprocess.run(
+        ["bash", *second[second.index(str(ROOT / "slurm" / "array.sbatch")) :]], env=env, capture_output=True
+    )
+    assert launched.stdout == b"--job_idx=1500 --job_cluster=7 --config=x\n"
+
+
+def test_the_document_mask_compiles_as_one_graph():
+    positions = torch.arange(200)[None] % 70
+    compiled = torch.compile(attention.document_mask, backend="eager", fullgraph=True)(positions, True)
+    assert compiled.mask_mod(torch.tensor(0), None, torch.tensor(71), torch.arange(69, 73)).tolist() == [0, 1, 1, 0]
+
+
+def test_grouped_heads_are_repeated_where_cuda_has_no_kernel_for_them(monkeypatch):
+    def kernel(capability, dtype, mask):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+        return attention.has_grouped_kernel(types.SimpleNamespace(is_cuda=True, dtype=dtype), mask)
+
+    cases = [((8, 0), torch.bfloat16, None), ((7, 5), torch.float16, None), ((9, 0), torch.float32, None)]
+    assert [kernel(*case) for case in (*cases, ((9, 0), torch.bfloat16, torch.ones(1)))] == [True, False, False, False]
+    model, ids = construct_model(tiny(n_heads=4, n_kv_heads=2)), torch.arange(16)[None]
+    expected = model.logits(ids)
+    monkeypatch.setattr(attention, "has_grouped_kernel", lambda *_: False)
+    torch.testing.assert_close(model.logits(ids), expected)
+
+
+def test_ranks_wait_an_hour_and_wandb_a_minute(lab, monkeypatch):
+    seen = {}
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    monkeypatch.delenv("WANDB_FINISH_TIMEOUT", raising=False)
+    lab.run(use_wandb=True, steps_budget=1)
+    assert os.environ["WANDB_FINISH_TIMEOUT"] == "60"
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.distributed, "init_process_group", lambda _, **options: seen.update(options) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        torch_utils.pytorch_setup(tiny())
+    assert seen["timeout"].total_seconds() >= 3600

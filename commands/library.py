@@ -1,6 +1,7 @@
 """kilnlm.run and kilnlm.load: the commands' work, from Python."""
 
 import os
+import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -45,8 +46,9 @@ def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     with seeded(0):  # A loop around this call may be drawing its next settings.
         train(cfg, Job(None, sweep.swept(index), sweep.size(index)))
     result = Run(run_path(cfg), read_summary(run_path(cfg)) or {})
-    if result.summary.get("stop_reason") == "SIGINT":
-        raise KeyboardInterrupt  # The run is saved, and that loop must not go on to the next.
+    # The run is saved, and a loop around this call must not go on to its next.
+    if (reason := result.summary.get("stop_reason") or "").startswith("SIG"):
+        raise KeyboardInterrupt if reason == "SIGINT" else SystemExit(128 + signal.Signals[reason])
     return result
 
 

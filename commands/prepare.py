@@ -9,7 +9,7 @@ from absl import flags
 from corpus.inputs import find_inputs
 from corpus.preparation import Recipe, prepare
 from corpus.shards import MANIFEST, read_manifest
-from experiment.cli import parse_flags, usable_cores
+from experiment.cli import parse_flags, take_plugins, usable_cores
 from settings.values import number
 from support import files
 from support.messages import UserError
@@ -27,7 +27,7 @@ def main(argv: list[str]) -> None:
     flags.DEFINE_string("max_tokens", None, "stop after so many tokens, such as 1e9", flag_values=values)
     flags.DEFINE_bool("skip_bad_records", False, "leave out and count what can't be read", flag_values=values)
     flags.DEFINE_integer("workers", cores, "processes (default: all cores)", lower_bound=1, flag_values=values)
-    arguments = parse_flags(values, argv, __doc__)
+    _, arguments = take_plugins(parse_flags(values, argv, __doc__))
     if not arguments or not values.out:
         raise UserError("prepare needs at least one input, and --out DIR (see --help)")
     if not 0 <= values.valid_fraction < 1:

@@ -10,7 +10,7 @@ from collections import Counter
 
 from absl import flags
 
-from experiment.cli import parse_flags
+from experiment.cli import parse_flags, take_plugins
 from experiment.jobs import describe
 from report import scaling
 from report.results import Results, collect
@@ -24,7 +24,7 @@ CSV, PAGE = "report.csv", "report.html"
 def main(argv: list[str]) -> None:
     values = flags.FlagValues()
     flags.DEFINE_list("predict", [], "sizes to predict the loss of (default: twice the largest)", flag_values=values)
-    arguments = parse_flags(values, argv, __doc__)
+    _, arguments = take_plugins(parse_flags(values, argv, __doc__))
     if len(arguments) != 1 or not (path := files.user_path(arguments[0])).exists():
         raise UserError(f"report needs one folder of runs or one CSV file that exists, not {arguments}")
     wanted = [_size(text) for text in values.predict]

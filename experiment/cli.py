@@ -12,10 +12,10 @@ from absl import flags
 
 from experiment.jobs import job_planner
 from experiment.record import Job
-from settings.config_file import read_sweep
+from settings.config_file import read_overrides, read_sweep
 from settings.keys import Settings, reference
 from settings.plugins import passes_through_a_plugin
-from support.messages import RunError, UserError, did_you_mean, is_rank_zero
+from support.messages import RunError, UserError, did_you_mean, is_rank_zero, say
 
 HELP_FLAGS = {"-h", "--help"}
 TRAIN_USAGE = """usage: kilnlm train [--config FILE] [--job_idx K] [--job_cluster ID] [key=value ...]
@@ -45,13 +45,20 @@ def parse_train_command(argv: list[str], usage: str = TRAIN_USAGE) -> tuple[Sett
     flags.DEFINE_string("config", "demo", "a YAML file or a preset's name (default: demo)", flag_values=values)
     flags.DEFINE_integer("job_idx", None, "which job of a sweep file to run, from 0", flag_values=values)
     flags.DEFINE_string("job_cluster", None, "the scheduler's job id, kept with the run", flag_values=values)
-    overrides = parse_flags(values, argv, usage, f"\nSettings, with their defaults:\n{reference()}")
+    plugins = take_plugins(argv)[0] if HELP_FLAGS & set(argv) else None
+    overrides = parse_flags(values, argv, usage, f"\nSettings, with their defaults:\n{reference(plugins)}")
     if overrides and "=" not in overrides[0] and Path(overrides[0]).suffix in (".yaml", ".yml"):
         raise UserError(f"a settings file needs its flag: --config {overrides[0]}")
     sweep = read_sweep(values.config, overrides)
     return job_planner(sweep)(values.job_idx), Job(
         values.job_cluster, sweep.swept(values.job_idx), sweep.size(values.job_idx)
     )
+
+
+def take_plugins(arguments: list[str]) -> tuple[str | None, list[str]]:
+    """For a command that has no other settings: load `plugins=...`, and return it and the other arguments."""
+    named = [argument for argument in arguments if argument.lower().startswith("plugins=")]
+    return read_overrides(named, ("plugins",)).get("plugins"), [one for one in arguments if one not in named]
 
 
 def parse_model_command(values: flags.FlagValues, argv: list[str], usage: str) -> tuple[str, list[str]]:
@@ -72,7 +79,7 @@ def run_command(command: Callable[[list[str]], None], argv: list[str]) -> int:
     try:
         command(argv)
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        say("interrupted", sys.stderr)
         return 130
     except (UserError, RunError, OSError) as error:
         if isinstance(error, OSError) and passes_through_a_plugin(error):
@@ -81,6 +88,6 @@ def run_command(command: Callable[[list[str]], None], argv: list[str]) -> int:
             # Most errors strike every rank. Rank 0 reports those, and torchrun then ends this
             # process; one that is still here afterwards has an error of its own.
             time.sleep(3)
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}", sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     return 0

@@ -20,7 +20,7 @@ OPEN_KEYS = (
 VOCABULARY_SHAPE = {"name": str, "size": int, "eot_id": int, "digest": str, "start_id?": int | None}
 RECORD_SHAPE: dict[str, Any] = {
     "settings": {f"{field.name}?": field.type for field in dataclasses.fields(Resolved)}
-    | {"exp_name": str, "steps_budget": int, "batch_size": int},
+    | {"exp_name": str, "scheduler": str | None, "steps_budget": int, "batch_size": int},
     "data": {
         "weights": dict[str, float],
         "n_rows": int,
@@ -141,6 +141,8 @@ class Record:
     def from_json(cls, content: dict[str, Any]) -> "Record":
         """Keys that were added since it was written take their defaults."""
         values = {field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content}
+        if not all(weight > 0 for weight in content["data"]["weights"].values()):
+            raise ValueError("a source of its data has no weight")
         try:
             values["settings"], values["data"] = Resolved.from_dict(content["settings"]), DataFacts(**content["data"])
             values["parent"] = content["parent"] and Parent(**content["parent"])

@@ -122,7 +122,7 @@ def _origin(record: Record, folder: RunFolder, open_pth: OpenPth | None) -> Chec
         same = checkpoint.digest == record.parent_digest
     else:  # Format version 1 knows only how the parent's settings differed.
         now = differences(checkpoint.record, record.settings, record.data)
-        then = (folder.summary or {})["starts"][0]["changes"]
+        then: dict[str, list[Any]] = next((start["changes"] for start in (folder.summary or {})["starts"]), {})
         same = all(then.get(key, [0])[0] == was for key, (was, _) in now.items() if record.kind_of(key) != EXECUTION)
     if not same:
         raise UserError(
@@ -208,6 +208,8 @@ def _branch(given: Settings, data: DataFacts, world_size: int, open_pth: OpenPth
         if cfg.lr and cfg.lr_start == cfg.lr_end:
             raise UserError(f"the parent's rate at step {step} is {cfg.lr_start} already, so there is nothing to decay")
     changes = differences(old, cfg, data)
+    if checkpoint.reader:  # How another trainer was executed is not known.
+        changes = {name: pair for name, pair in changes.items() if old.kind_of(name) != EXECUTION}
     if refused := [name for name in changes if name in fixed or name.startswith(CONFIG)]:
         raise UserError(f"a branch of {path} can't change {describe(changes, refused)}")
     if cfg.steps_budget <= step:

@@ -54,11 +54,13 @@ def unpack(packed: Any, fetch: Callable[[Any], Tensor]) -> Any:
 
 
 def imprint(value: Any, depth: int = 4) -> Any:
-    """Something that compares unequal once `value` has been changed or replaced. It waits for no device."""
+    """Something that compares unequal once `value` has been changed or replaced."""
     if isinstance(value, torch.nn.Parameter) or depth < 0:
         return id(value)
     if isinstance(value, Tensor):
-        return id(value), value._version
+        # A change through .data leaves the version as it was.
+        plain = type(value) is Tensor and value.layout == torch.strided and not value.is_meta
+        return id(value), value._version, plain and repr(value.detach().sum().item())
     if isinstance(value, np.ndarray):
         return value.tobytes()
     if isinstance(value, torch.Generator):
@@ -73,5 +75,4 @@ def imprint(value: Any, depth: int = 4) -> Any:
         return [imprint(item, depth - 1) for item in value]
     if value is None or isinstance(value, int | float | str | np.generic):
         return repr(value)
-    plain = hasattr(value, "__dict__") and not callable(value)
-    return imprint(vars(value), depth - 1) if plain else id(value)
+    return imprint(vars(value), depth - 1) if hasattr(value, "__dict__") and not callable(value) else id(value)

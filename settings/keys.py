@@ -43,11 +43,11 @@ def key(default: T, kind: str, help: str, low: float = 0, high: float = math.inf
 @dataclass(frozen=True)
 class Settings:
     trainset_path: str | dict[str, float] | None = key(
-        None, EXECUTION, "the training tokens (a folder, file or glob), or a mapping from such paths to weights")
-    validset_path: str | None = key(None, EXECUTION, "the validation tokens")
+        None, EXECUTION, "training tokens or text (a folder, file or glob), or a mapping from such paths to weights")
+    validset_path: str | None = key(None, EXECUTION, "validation tokens or text")
     seq_len: int = key(1024, MODEL, "tokens in a row", low=1, high=1 << 26)
     vocab_size: int | None = key(None, MODEL, "rows of the embedding; null takes it from the data", low=1, high=1e15)
-    tokenizer: str | None = key(None, EXECUTION, "the tokenizer of token files that don't name theirs")
+    tokenizer: str | None = key(None, EXECUTION, "the tokenizer of text, and of token files that name none")
     token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = key(
         None, EXECUTION, "the width of raw token files that don't say theirs", idle_if=idle.DTYPE_IS_KNOWN)
     sampler: Literal["random", "sequential", "stateful_random", "stateful_sequential"] = key(

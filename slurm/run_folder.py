@@ -8,4 +8,5 @@ if __name__ == "__main__":
     from experiment.cli import parse_train_command, run_command
     from experiment.run_files import run_path
 
-    sys.exit(run_command(lambda argv: print(run_path(parse_train_command(argv)[0])), sys.argv[1:]))
+    out, sys.stdout = sys.stdout, sys.stderr  # A plugin may print as it is imported.
+    sys.exit(run_command(lambda argv: print(run_path(parse_train_command(argv)[0]), file=out), sys.argv[1:]))

@@ -124,6 +124,7 @@ def test_rest_optim_keeps_a_class_to_the_hidden_matrices(lab):
         ({"optim_args.eps": 1}, 0, "optim_args has no effect with optim=adamw"),
         ({"rest_optim": "muon"}, 2, "takes only matrices"),
         (ODD | {"optim": "counts_in_self"}, 0, "warning: training changes CountsInSelf.t"),
+        (ODD | {"optim": "counts_in_data"}, 0, "warning: training changes CountsInData.count"),
         (ODD | {"optim": "noisy", "mup_base_width": 8}, 2, "no muP rule for optim=noisy"),
         (ODD | {"scheduler": "halving", "warmup_steps": 2}, 0, "warmup_steps has no effect with scheduler=halving"),
         (ODD | {"scheduler": "sinking"}, 2, "scheduler=sinking gives the rate -0.005 at step 3"),

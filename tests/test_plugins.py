@@ -104,6 +104,14 @@ def test_two_versions_of_an_idea_can_be_swept(lab, plugin):
     lab.run(code=2, plugins=",".join(files))
 
 
+def test_help_lists_a_plugins_keys_and_every_command_takes_plugins(lab, plugin, kilnlm):
+    named = f"plugins={plugin()}"
+    assert "beta3=0.5" in call(ROOT, "train", "--help", named).stdout
+    lab.run(steps_budget=1)
+    kilnlm("report", lab.out, named)
+    kilnlm("prepare", lab.config, named, "--tokenizer=bytes", "--out", lab.root / "t")
+
+
 def test_a_module_is_a_plugin_too(lab, plugin):
     (lab.root / "my_package").mkdir()
     plugin(KEYS, "my_package/keys.py")

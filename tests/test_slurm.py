@@ -140,7 +140,8 @@ def by_hand(lab, script, name, *options, **changes):
 
 
 def test_preemption_requeues_and_divergence_does_not(lab):
-    preempted = by_hand(lab, "one_node.sbatch", "preempted", steps_budget=STEPS)
+    (lab.root / "idea.py").write_text((ROOT / "examples" / "lion.py").read_text() + "print('imported')\n")
+    preempted = by_hand(lab, "one_node.sbatch", "preempted", steps_budget=STEPS, plugins="idea.py", optim="lion")
     diverged = by_hand(lab, "multi_node.sbatch", "diverged", "--nodes=1", lr=1e30)
     until(lambda: lab.metrics("preempted"))
     output("scancel", "--signal=TERM", f"{preempted}.0")  # What a grace time does: the step alone is warned.

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from corpus.tokenizers import load_tokenizer
-from layers.hf_config import GENERATION, load_transformers
+from layers.hf_config import GENERATION, ORIGIN, load_transformers
 from support.messages import UserError, first_line, notice
 from transfer.source import Source
 from transfer.stock import stock_model, stock_tokenizer
 
+FOR_TRANSFORMERS_ALONE = {("arcee", "silu"), ("apertus", "silu"), ("apertus", "relu2")}
 SAMPLE = "In 2024 it's 12,345.67 °C: naïve  Zwölf\n\n\tHE'LL say x_1==y[20] 東京!  \n"
 
 
@@ -28,20 +29,16 @@ def write_export(source: Source, folder: Path) -> tuple[Any, bool]:
             f"warning: only transformers computes this {model.config.model_type} with {model.config.hidden_act}. "
             "llama.cpp and vLLM take the architecture's own activation, and are wrong or refuse."
         )
-    if tokenizer is not None and vocabulary:
+    if tokenizer is not None:
         tokenizer.save_pretrained(folder)
         _rewrite(folder / "tokenizer_config.json", _tokenizer_for_version_4)
-        expected = load_tokenizer(vocabulary.name).encode(SAMPLE).tolist()
         loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if loaded(SAMPLE).input_ids != [*vocabulary.start_ids, *expected]:
+        if loaded(SAMPLE).input_ids != tokenizer(SAMPLE).input_ids:
             notice(
                 f"warning: for a {model.config.model_type}, AutoTokenizer takes {type(loaded).__name__}, "
                 "whose ids are not those of training. Load the tokenizer with PreTrainedTokenizerFast.from_pretrained."
             )
     return model, tokenizer is not None
-
-
-FOR_TRANSFORMERS_ALONE = {("arcee", "silu"), ("apertus", "silu"), ("apertus", "relu2")}
 
 
 def _pretrained_tokenizer(source: Source) -> Any:
@@ -54,7 +51,8 @@ def _pretrained_tokenizer(source: Source) -> Any:
             if (own.identity, own.start_id) == (source.vocabulary.identity, source.vocabulary.start_id) and own.digest:
                 return load_transformers(source.settings).AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except UserError as error:
-            notice(f"warning: the chat template and special tokens of {name} may be missing: {first_line(error)}")
+            if ORIGIN in (source.hf_config or {}):
+                notice(f"warning: the chat template and special tokens of {name} are lost: {first_line(error)}")
     return None
 
 

@@ -12,7 +12,7 @@ from corpus.datasets import Datasets
 from engine import TorchEngine
 from experiment.record import DataFacts, Record
 from experiment.run_files import read_summary, run_path
-from layers.hf_config import read_config
+from layers.hf_config import GENERATION, ORIGIN, read_config
 from optim.sharding import whole
 from optim.state import write_state
 from settings.keys import MODEL, TRANSFORMER_KEYS, Settings, all_keys, spell
@@ -82,6 +82,7 @@ def _architecture(given: Settings, datasets: Datasets) -> tuple[int, dict[str, A
             raise UserError(f"init_from is another model than these settings build: set {needed}")
     elif hf_config:
         hf_config.get("text_config", hf_config)["vocab_size"] = theirs.vocab_size
+        hf_config |= {key: value for key, value in source.hf_config.items() if key in (GENERATION, ORIGIN)}
     return theirs.vocab_size, hf_config or source.hf_config
 
 

@@ -40,6 +40,16 @@ class CountsInSelf(Base):
         return grad / self.t
 
 
+@kilnlm.optimizer("counts_in_data")
+class CountsInData(Base):
+    def __init__(self, groups, cfg):
+        super().__init__(groups, cfg)
+        self.count = torch.zeros(1)
+
+    def direction(self, grad, state):
+        return grad / self.count.data.add_(1)
+
+
 @kilnlm.optimizer("noisy")
 class Noisy(Base):
     def direction(self, grad, state):

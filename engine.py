@@ -17,9 +17,10 @@ from layers.loss import IGNORE
 from layers.notes import Tally
 from models import LanguageModel, Transformer
 from optim import tables
+from optim.ema import Average
 from optim.optimizers import all_evaluation_weights, blaming, construct_optimizers
 from optim.schedules import learning_rate
-from optim.sharding import local, shard
+from optim.sharding import local, reshard, shard
 from optim.state import read_state, under, write_state
 from optim.unreached import Unreached
 from optim.watch import Watch
@@ -36,7 +37,9 @@ class TorchEngine:
         blocks: Any = getattr(model, "layers", ())
         if isinstance(model, Transformer) and model.head_weight.is_meta:
             blocks = model.build()
-        self._ranks_a_copy = shard(model, blocks, world, cfg.shard_within_node) if self.sharded else 1
+        self._ranks_a_copy = (
+            shard(model, blocks, world, cfg.shard_within_node, cfg.fsdp_keep_gathered) if self.sharded else 1
+        )
         for block in () if self.sharded else blocks:
             block.to(world.device)
         self.params = dict(model.to(world.device).named_parameters())
@@ -44,6 +47,7 @@ class TorchEngine:
         # All the rest refers to the parameters as they now are.
         self.optimizers = construct_optimizers(model, cfg)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+        self.ema = Average(self.params, cfg.ema_decay) if cfg.ema_decay else None
         self.compiled = cfg.torch_compile and can_compile(world.device)
         if self.compiled:
             model.compile_parts(world.device)
@@ -65,6 +69,7 @@ class TorchEngine:
             self._settle_buckets(batch)
         if self.sharded:  # Within a copy they are scattered each time, or every rank would hold them whole.
             self.replica.set_requires_all_reduce(last)
+            self.replica.set_reshard_after_backward(last or not self.cfg.fsdp_keep_gathered)
         with contextlib.nullcontext() if last or self.replica is self.model else self.replica.no_sync():
             loss = self._forward(self.replica, batch, self._tally)
             # Gradients are averaged over ranks. update() corrects for tokens that turn out not to be scored.
@@ -118,23 +123,23 @@ class TorchEngine:
         return UpdateStats(loss, round(tokens), lr, None if overflow else norm, stops > 0, numbers)
 
     @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
+    def evaluating(self, average: Average | None = None) -> Iterator[None]:
         self.model.eval()
-        with torch.no_grad(), all_evaluation_weights(self.optimizers):
+        with torch.no_grad(), average.in_place() if average else all_evaluation_weights(self.optimizers):
             try:
                 yield
             finally:
                 if self.sharded:
-                    self.replica.reshard()  # The embedding and the head stay gathered for a backward that won't come.
+                    reshard(self.model)  # What was gathered would wait for a backward that won't come.
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         device, dtype = self.world.device, self.world.dtype
         return torch.autocast(device.type, dtype) if dtype != torch.float32 else contextlib.nullcontext()
 
-    def evaluate(self, batches: Iterable[Batch]) -> float:
+    def evaluate(self, batches: Iterable[Batch], average: Average | None = None) -> float:
         """The mean loss of a token over all ranks' batches. Under FSDP2 each rank must have as many, or it hangs."""
         losses, tokens = [], 0
-        with self.evaluating():
+        with self.evaluating(average):
             for batch in batches:
                 losses.append(self._forward(self.model, batch))
                 tokens += int((batch.targets != IGNORE).sum())
@@ -159,9 +164,8 @@ class TorchEngine:
         tensors = read_state(self.model, self.optimizers, with_optimizer)
         if with_optimizer:
             self._watch.check()
-            tensors = chain(
-                tensors, ((f"buffer.{name}", value) for name, value in self._watch.unsaved_buffers().items())
-            )
+            buffers = ((f"buffer.{name}", value) for name, value in self._watch.unsaved_buffers().items())
+            tensors = chain(tensors, buffers, self.ema.tensors() if self.ema else ())
         state = {
             key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for key, tensor in tensors
@@ -174,6 +178,8 @@ class TorchEngine:
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         write_state(self.model, self.optimizers, state)
         self._watch.load_buffers(under(state, "buffer."))
+        if self.ema:
+            self.ema.load(under(state, "ema."))
         scaler = {slot: value.item() for slot, value in under(state, "scaler.").items()}
         self.scaler.load_state_dict(self.scaler.state_dict() | scaler)
 
@@ -200,6 +206,8 @@ class TorchEngine:
                 group["lr"] = lr * group["lr_scale"]
             with blaming(getattr(optimizer, "kilnlm_name", ""), f"update {step + 1}"):
                 optimizer.step()
+        if self.ema:
+            self.ema.update()
         if not self._has_updated:  # Now there is state, and what can't be saved shouldn't wait for the first save.
             self._watch.check()
             self._has_updated = True

@@ -21,13 +21,14 @@ from layers.huggingface import CausalLM
 from layers.init import INIT_STD as INIT_STD, build_layer, init_weights
 from layers.loss import head_loss
 from layers.notes import Tally, with_notes
+from layers.roles import RMSNorm
 from settings.keys import Settings
 from settings.registry import listed
 from settings.resolve import Resolved
 
 
 def norm(cfg: Settings) -> nn.Module:
-    return nn.RMSNorm(cfg.d_model, NORM_EPS) if cfg.rms_norm else nn.LayerNorm(cfg.d_model, NORM_EPS, bias=False)
+    return RMSNorm(cfg.d_model, NORM_EPS) if cfg.rms_norm else nn.LayerNorm(cfg.d_model, NORM_EPS, bias=False)
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:

@@ -123,6 +123,8 @@ def _device(cfg: Settings) -> torch.device:
 def best_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
+        if not native and torch.cuda.get_device_capability(device)[0] >= 7:
+            return torch.float16  # A V100's or T4's tensor cores take nothing else.
     elif device.type == "mps":
         native = torch.backends.mps.is_macos_or_newer(14, 0)
     else:

@@ -73,13 +73,13 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
         if start.unlogged:
             log.after_update(progress, start.unlogged, start.unlogged.seconds, validate())
         while progress.step < cfg.last_step and not log.stop_reason:
-            began = time.perf_counter()
-            batches = on_all_ranks(world, mode.micro_batches, progress.rows_seen)
+            began, rows = time.perf_counter(), cfg.rows_at(progress.step)
+            batches = on_all_ranks(world, mode.micro_batches, progress.rows_seen, rows)
             for batch in batches:
                 engine.step(batch, last=batch is batches[-1])
             stats = engine.update(progress.step, stop=bool(stop.reason()))
             stats = dataclasses.replace(stats, seconds=time.perf_counter() - began)
-            progress = progress.advance(cfg.batch_size, stats.tokens)
+            progress = progress.advance(rows, stats.tokens)
             mark_step()
 
             log.reached(progress, stats, stats.stop and (stop.reason() or "asked by another rank"))

@@ -27,7 +27,7 @@ def main(argv: list[str]) -> None:
     with explain_failures():
         model = construct_model(cfg, meta=True, hf_config=facts.hf_config)
         lines = [("parameters", f"{sum(param.numel() for param in model.parameters()):,}")]
-        flops, tokens = model.flops_per_token(), cfg.steps_budget * cfg.batch_size * cfg.seq_len
+        flops, tokens = model.flops_per_token(), cfg.rows_in(0, cfg.steps_budget) * cfg.seq_len
         lines.append(("FLOPs", f"{flops:,} a token, {flops * tokens:.3g} in all" if flops else "not known"))
         for label, text in [*lines, *mode.datasets.describe(record, Progress())]:
             print(f"{label:<17}{text}", flush=True)

@@ -6,6 +6,7 @@ If it is interrupted, the same command continues it."""
 
 from absl import flags
 
+from corpus.bpe import LARGEST, SMALLEST, train_tokenizer
 from corpus.inputs import find_inputs
 from corpus.preparation import Recipe, prepare
 from corpus.shards import MANIFEST, read_manifest
@@ -22,6 +23,9 @@ def main(argv: list[str]) -> None:
     flags.DEFINE_string(
         "tokenizer", "gpt2", "bytes, gpt2 (default), a tiktoken or Hugging Face name", flag_values=values
     )
+    flags.DEFINE_integer(
+        "train_tokenizer", None, "train a byte-level BPE of so many ids instead", SMALLEST, LARGEST, flag_values=values
+    )
     flags.DEFINE_string("text_field", "text", "the field of a record to read (default: text)", flag_values=values)
     flags.DEFINE_float("valid_fraction", 0.01, "the share to hold out; 0 for none (default: 0.01)", flag_values=values)
     flags.DEFINE_string("max_tokens", None, "stop after so many tokens, such as 1e9", flag_values=values)
@@ -34,8 +38,14 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--valid_fraction takes a share of at least 0 and below 1, not {values.valid_fraction}")
 
     out = files.user_path(values.out)
-    recipe = Recipe(values.tokenizer, values.text_field, values.valid_fraction, _count(values.max_tokens))
-    prepare(find_inputs(arguments), recipe, out, values.workers, values.skip_bad_records)
+    inputs, tokenizer, max_tokens = find_inputs(arguments), values.tokenizer, _count(values.max_tokens)
+    if values.train_tokenizer:
+        if values["tokenizer"].present:
+            raise UserError("--tokenizer names a tokenizer and --train_tokenizer makes one: keep one of them")
+        how = values.text_field, values.valid_fraction, values.skip_bad_records
+        tokenizer = str(train_tokenizer(inputs, values.train_tokenizer, *how, out))
+    recipe = Recipe(tokenizer, values.text_field, values.valid_fraction, max_tokens)
+    prepare(inputs, recipe, out, values.workers, values.skip_bad_records)
 
     made_from = read_manifest(out / "train")["made_from"]
     skipped = f", {made_from['n_skipped']:,} bad record(s) skipped" if made_from["n_skipped"] else ""

@@ -58,7 +58,9 @@ class Datasets:
         lines = [
             ("batch", f"{cfg.batch_size * cfg.seq_len:,} tokens an update ({cfg.batch_size} rows of {cfg.seq_len})")
         ]
-        read = rows_read(record, start.rows_seen + (cfg.steps_budget - start.step) * cfg.batch_size)
+        if cfg.batch_size_start:
+            lines.append(("ramp", f"{cfg.batch_size_start} rows at first, doubling until step {cfg.batch_ramp_steps}"))
+        read = rows_read(record, start.rows_seen + cfg.rows_in(start.step, cfg.steps_budget))
         for source, (fingerprint, weight) in zip(self.train, self.facts.weights.items(), strict=True):
             n_rows = source.n_rows(cfg.seq_len)
             share = f"{weight / sum(self.facts.weights.values()):.1%} of rows, " if len(self.train) > 1 else ""

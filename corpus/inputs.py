@@ -20,6 +20,7 @@ KINDS = {
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 TABLES = (".csv", ".tsv")
 HUB_PREFIX = "hf:"
+TRAINED_ON = "trained_on.json"  # marks a tokenizer that prepare made
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def _files_in(folder: Path) -> list[Path]:
     for parent, children, names in os.walk(folder, onerror=_refuse, followlinks=True):
         here = Path(parent).resolve()
         children[:] = [n for n in children if not n.startswith(".") and not here.is_relative_to((here / n).resolve())]
-        ours = "shard_000000.bin" in names or (here.name == UNFINISHED and "progress.json" in names)
+        ours = {"shard_000000.bin", TRAINED_ON} & set(names) or (here.name == UNFINISHED and "progress.json" in names)
         if not ours:  # --out may lie inside an input.
             paths += [Path(parent, name) for name in names if not name.startswith(".")]
     records = any(_kind(path) not in (None, "text") for path in paths)

@@ -18,6 +18,7 @@ from support.shapes import list_of
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"  # where prepare works
+TOKENIZER = "tokenizer"  # beside train and valid, if prepare trained one
 DTYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 SHAPE = {
     "tokenizer": VOCABULARY_SHAPE,
@@ -117,7 +118,10 @@ def open_shards(folder: Path) -> TokenStream:
             Shard(folder / entry["file"], dtype, int(entry["n_tokens"]), 0, entry["sha256"], int(entry["max_id"]))
             for entry in manifest["shards"]
         ]
-        stream = TokenStream(str(folder), shards, Vocabulary(**manifest["tokenizer"]), manifest["n_bytes"])
+        vocabulary, beside = Vocabulary(**manifest["tokenizer"]), folder.resolve().parent / TOKENIZER
+        if Path(vocabulary.name).name == TOKENIZER and not Path(vocabulary.name).exists() and beside.exists():
+            vocabulary = dataclasses.replace(vocabulary, name=str(beside))  # It has moved with the shards.
+        stream = TokenStream(str(folder), shards, vocabulary, manifest["n_bytes"])
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder / MANIFEST} is damaged ({error!r}): prepare the data again") from None
     if stream.n_tokens != manifest["n_tokens"]:

@@ -15,7 +15,7 @@ from support.shapes import Nullable
 # Resolving fills these in, so two runs may differ in them although the user wrote the same.
 OPEN_KEYS = (
     *("vocab_size", "n_kv_heads", "steps_budget", "tokens_budget", "epochs", "warmup_steps", "cooldown_steps"),
-    *("cooldown_ratio", "lr_start", "lr_end", "lr_end_pct"),
+    *("cooldown_ratio", "lr_start", "lr_end", "lr_end_pct", "batch_ramp_steps"),
 )
 VOCABULARY_SHAPE = {"name": str, "size": int, "eot_id": int, "digest": str, "start_id?": int | None}
 RECORD_SHAPE: dict[str, Any] = {

@@ -241,6 +241,8 @@ def _resolve_after(
             notice(f"note: keeping the run's batch of {old.settings.batch_size} rows an update")
     if given.warmup_steps == old.given_warmup and old.settings.scheduler != "linear_cooldown":
         kept["warmup_steps"] = old.settings.warmup_steps
+    if given.batch_ramp_steps == old.given.get("batch_ramp_steps"):
+        kept["batch_ramp_steps"] = old.settings.batch_ramp_steps
     return resolve(dataclasses.replace(given, **kept), data.vocab_size, data.n_rows, world_size, inherited)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from layers.context import Context, KVCache as KVCache, or_rope_and_mask
-from layers.roles import Linear, ResidualOutput
+from layers.roles import Linear, ResidualOutput, RMSNorm
 from settings.keys import Settings
 
 NORM_EPS = 1e-6
@@ -78,8 +78,8 @@ class Attention(nn.Module):
         self.k_proj = Linear(cfg.d_model, kv_width)
         self.v_proj = Linear(cfg.d_model, kv_width)
         self.o_proj = ResidualOutput(cfg.d_model, cfg.d_model)
-        self.q_norm = nn.RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
-        self.k_norm = nn.RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
+        self.q_norm = RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
 
     @or_rope_and_mask
     def forward(self, x: Tensor, context: Context) -> Tensor:

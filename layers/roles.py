@@ -3,7 +3,8 @@
 from enum import Enum
 from typing import Any
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 
 class Role(Enum):
@@ -30,6 +31,13 @@ class Linear(nn.Linear):
 
 class ResidualOutput(Linear):
     """A hidden matrix that writes into the residual stream, and so starts smaller."""
+
+
+class RMSNorm(nn.RMSNorm):
+    """FSDP2 may gather its weight in bfloat16, and torch's fused kernel wants that in the input's dtype."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
 def slot_of(owner: nn.Module, leaf: str) -> tuple[str, str]:

@@ -74,7 +74,7 @@ class Amortizing:
             lines.append((label, f"{counts}; truncated: {cut[0]} documents, {cut[1]} questions, {cut[2]} answers"))
         return lines if self.valid else lines[:-1]
 
-    def micro_batches(self, rows_seen: int) -> list[Batch]:
+    def micro_batches(self, rows_seen: int, rows: int | None = None) -> list[Batch]:
         batches = []
         for positions in self.layout.shares(rows_seen):
             # A rank with no row left still runs a forward, or DDP hangs.

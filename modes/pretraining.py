@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import sys
+from collections.abc import Iterable
 
 import torch
 
 from corpus.datasets import open_datasets
 from corpus.tokenizers import load_tokenizer
-from data import Batch, get_dataloaders
+from data import Batch, TrainLoader, get_dataloaders
 from engine import TorchEngine
 from experiment.record import DataFacts, Progress, Record
 from inference.decoding import Sampling, generate
@@ -55,14 +56,22 @@ class Pretraining:
     def describe(self, progress: Progress) -> list[tuple[str, str]]:
         return self.datasets.describe(self.record, progress)
 
-    def micro_batches(self, rows_seen: int) -> list[Batch]:
+    def micro_batches(self, rows_seen: int, rows: int | None = None) -> list[Batch]:
+        if rows not in (None, self.train_data.cfg.batch_size):  # The batch is growing.
+            record = dataclasses.replace(self.record, settings=self.record.settings.replace(batch_size=rows))
+            self.train_data = TrainLoader(self.datasets, record, self.train_data.world)
         return self.train_data.micro_batches(rows_seen)
 
     def validate(self, engine: TorchEngine, stop: StopFlag | None = None) -> dict[str, float]:
         if not self.valid_data:
             return {}
-        batches = stop.watching(self.valid_data, engine.world) if stop else self.valid_data
-        return self.datasets.valid_metrics(engine.evaluate(batches))
+
+        def loss(data: Iterable[Batch], averaged: bool = False) -> float:
+            batches = stop.watching(data, engine.world) if stop else data
+            return engine.evaluate(batches, engine.ema) if averaged else engine.evaluate(batches)
+
+        metrics = self.datasets.valid_metrics(loss(self.valid_data))
+        return metrics | ({"valid/ema_loss": loss(self.valid_data, averaged=True)} if engine.ema else {})
 
     def show(self, engine: TorchEngine) -> None:
         vocabulary, cfg = self.datasets.vocabulary, engine.cfg

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optim.sharding import cut_like, whole
+from optim.owners import on_owners, owners_of
+from optim.sharding import cut_like, local, whole
 from torch_utils import best_dtype
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # Keller Jordan's, for five iterations
@@ -30,8 +31,10 @@ def orthogonalize(matrices: Tensor) -> Tensor:
 
 
 class Muon(torch.optim.Optimizer):
-    def __init__(self, groups: list[dict[str, Any]], momentum: float) -> None:
+    def __init__(self, groups: list[dict[str, Any]], momentum: float, together: bool = False) -> None:
+        """With `together`, all ranks step at once with the same gradients, and share the work."""
         super().__init__(groups, {"momentum": momentum, "transposed": False})
+        self.together = together
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -41,7 +44,7 @@ class Muon(torch.optim.Optimizer):
                 if param.grad is not None:
                     alike[param.shape].append(param)
             for shape, params in alike.items():
-                size = max(BATCH_ELEMENTS // shape.numel(), 1)
+                size = max(BATCH_ELEMENTS // shape.numel(), 1) * (owners_of(params[0]).size() if self.together else 1)
                 for start in range(0, len(params), size):
                     self._update(params[start : start + size], group)
 
@@ -51,8 +54,13 @@ class Muon(torch.optim.Optimizer):
             if not self.state[param]:
                 self.state[param]["momentum_buffer"] = torch.zeros_like(param)
             buffer = self.state[param]["momentum_buffer"].lerp_(param.grad, 1 - group["momentum"])
-            directions.append(whole(param.grad.lerp(buffer, group["momentum"])))
+            directions.append(param.grad.lerp(buffer, group["momentum"]))
         rows, columns = params[0].shape[:: -1 if group["transposed"] else 1]
-        for param, update in zip(params, orthogonalize(torch.stack(directions)), strict=True):
+        if self.together:
+            updates = on_owners(orthogonalize, directions, best_dtype(params[0].device))
+        else:
+            wholes = zip(orthogonalize(torch.stack([*map(whole, directions)])), params, strict=True)
+            updates = [local(cut_like(update, param)) for update, param in wholes]
+        for param, update in zip(map(local, params), updates, strict=True):
             param.mul_(1 - group["lr"] * group["weight_decay"])
-            param.sub_(cut_like(update, param), alpha=group["lr"] * max(1, rows / columns) ** 0.5)
+            param.sub_(update, alpha=group["lr"] * max(1, rows / columns) ** 0.5)

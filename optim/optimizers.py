@@ -43,7 +43,7 @@ def sfo_adamw(groups: Groups, cfg: Settings) -> Optimizer:
 
 
 def muon(groups: Groups, cfg: Settings) -> Optimizer:
-    return Muon(groups, cfg.muon_momentum)
+    return Muon(groups, cfg.muon_momentum, together=torch.distributed.is_initialized())
 
 
 def adafactor(groups: Groups, cfg: Settings) -> Optimizer:

@@ -16,6 +16,7 @@ PRETRAINING_KEYS = (
     *(name for name in TRANSFORMER_KEYS if name != "n_kv_heads"),  # A run's config.yaml always has that one set.
     *("model", "init_from", "dropout", "tokenizer", "token_dtype", "intra_doc_masking", "tokens_budget"),
     *("valid_tokens", "parallel", "activation_checkpointing", "sample_tokens", "head_lr"),
+    *("batch_size_start", "ema_decay"),
 )
 MEMORY_KEYS = " ".join(name for name, key in KEYS.items() if PRETRAINING in key.idle_if)
 MAX_WIDTH = 1 << 26
@@ -67,6 +68,8 @@ def _data(cfg: Settings) -> Iterator[str]:
         yield "a mixture's sources each have their own epochs: set steps_budget or tokens_budget"
     if {cfg.steps_budget, cfg.tokens_budget, cfg.epochs} == {None} and cfg.scheduler != "linear_cooldown":
         yield "the run has no length: set steps_budget, tokens_budget or epochs"
+    if (cfg.batch_size_start is None) != (not cfg.batch_ramp_steps):
+        yield "a batch that grows needs both batch_size_start and batch_ramp_steps"
 
 
 def _model(cfg: Settings) -> Iterator[str]:

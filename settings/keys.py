@@ -116,6 +116,9 @@ class Settings:
     grad_accumulation_steps: int | None = key(
         None, TRAINING, "micro-batches an update on each process", low=1, high=1 << 30)
     batch_size: int | None = key(None, TRAINING, "or rows an update over all processes", low=1, high=1 << 30)
+    batch_size_start: int | None = key(
+        None, TRAINING, "rows of the first updates, which double until they reach the batch", low=1, high=1 << 30)
+    batch_ramp_steps: Steps | None = key(None, TRAINING, "the step from which the batch is whole")
 
     optim: str = key("adamw", MODEL, "one of docs/optimizers.md, a plugin's, or package.Class", names="optimizer")
     optim_args: dict[str, Any] | None = key(
@@ -138,6 +141,9 @@ class Settings:
     muon_momentum: float = key(
         0.95, TRAINING, "Muon's Nesterov momentum", high=1 - 1e-9, idle_if=idle.optimizer_ignores)
     grad_clip: float | None = key(1.0, TRAINING, "largest norm of an update's gradient; null or 0 doesn't clip")
+    ema_decay: float | None = key(
+        None, TRAINING, "keep a moving average of the weights, and log its valid/ema_loss", high=1 - 1e-9,
+        idle_if=idle.NO_VALIDATION)
     fused_optim: bool = key(True, EXECUTION, "use the optimizer's fused kernel")
 
     scheduler: str | None = key(
@@ -166,13 +172,16 @@ class Settings:
     deterministic: bool = key(False, EXECUTION, "use only deterministic kernels")
     device: Literal["auto", "cpu", "cuda", "mps"] = key("auto", EXECUTION, "auto takes CUDA, then MPS, then the CPU")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = key(
-        "auto", EXECUTION, "precision of matrix products; auto is bfloat16 where the hardware has it, else float32")
+        "auto", EXECUTION, "precision of matrix products; auto is the 16 bits that the hardware has, else float32")
     torch_compile: bool = key(True, EXECUTION, "compile the blocks and the loss")
     activation_checkpointing: bool = key(False, EXECUTION, "save memory by running each block again in backward")
     parallel: Literal["ddp", "fsdp"] = key(
         "ddp", EXECUTION, "under torchrun, copy the model to each rank or shard it", idle_if=idle.ONE_PROCESS)
     shard_within_node: bool = key(
         False, EXECUTION, "with fsdp, give each node a copy, sharded over its own ranks",
+        idle_if=(idle.DDP, idle.ONE_PROCESS))
+    fsdp_keep_gathered: bool = key(
+        False, EXECUTION, "gather weights once an update, and hold them whole meanwhile",
         idle_if=(idle.DDP, idle.ONE_PROCESS))
     cuda_matmul_allow_tf32: bool = key(
         False, EXECUTION, "let float32 matrix products use TF32 on CUDA", idle_if=idle.NO_CUDA)
@@ -273,7 +282,8 @@ TRANSFORMER_KEYS = (
     *("tie_embeddings", "mup_base_width", "mup_input_mult", "mup_output_mult", "mixers"),
 )
 
-TAKEN = ("own", "variants", "config", "job_idx", "data", "last_step", "is_due")  # by files, reports and Resolved
+# By files, reports and Resolved.
+TAKEN = ("own", "variants", "config", "job_idx", "data", "last_step", "is_due", "rows_at", "rows_in")
 
 PLAINLM_ONLY = {
     "resume_micro_step": "checkpoints lie between updates, and resume_step names them",

@@ -1,5 +1,7 @@
 """Settings as the run uses them: budgets as steps, fractions as counts, alternatives as one key."""
 
+import bisect
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,6 +36,21 @@ class Resolved(Settings):
     def is_due(self, step: int, interval: Steps | None) -> bool:
         return step == self.steps_budget or (interval is not None and step % interval == 0)
 
+    def rows_at(self, step: int) -> int:
+        """Of update `step`, from 0."""
+        return self.rows_in(step, step + 1)
+
+    def rows_in(self, first: int, end: int) -> int:
+        return _rows_in(first, end, self.batch_size, self.batch_size_start, int(self.batch_ramp_steps or 0))
+
+
+def _rows_in(first: int, end: int, batch_size: int, start_size: int | None, ramp: int) -> int:
+    """The batch doubles in stages of equal length, so that compiled code sees few shapes."""
+    sizes = [start_size << k for k in range(((batch_size - 1) // start_size).bit_length())] if start_size else []
+    edges = [0, *(ramp * (k + 1) // len(sizes) for k in range(len(sizes))), end]
+    stages = zip([*sizes, batch_size], itertools.pairwise(edges), strict=True)
+    return sum(size * max(min(high, end) - max(low, first), 0) for size, (low, high) in stages)
+
 
 def resolve(
     cfg: Settings, vocab_size: int, train_rows: int, world_size: int, inherited: Sequence[int] | None = None
@@ -54,6 +71,12 @@ def resolve(
         phases = f"warmup_steps ({warmup})" + (f" plus cooldown_steps ({cooldown})" if cooldown else "")
         raise UserError(f"{phases} is longer than the budget of {budget} steps")
 
+    ramp = _count(cfg.batch_ramp_steps, budget) if cfg.batch_size_start else None
+    if ramp == 0:
+        raise UserError(f"batch_ramp_steps comes to 0 of {budget} steps: give it as a whole number")
+    if train_rows and (cfg.batch_size_start or 0) > batch_size:
+        raise UserError(f"batch_size_start ({cfg.batch_size_start}) is above the batch of {batch_size} rows")
+
     def interval(steps: Steps | None) -> int | None:
         return max(1, _count(steps, budget)) if steps else None
 
@@ -64,6 +87,7 @@ def resolve(
         "n_kv_heads": cfg.n_kv_heads or cfg.n_heads,
         "steps_budget": budget,
         "batch_size": batch_size,
+        "batch_ramp_steps": ramp,
         "warmup_steps": warmup,
         "cooldown_steps": cooldown,
         "lr_start": cfg.lr_start or 0.0,
@@ -97,7 +121,13 @@ def _budget(cfg: Settings, batch_size: int, train_rows: int, steps: int, all_row
         return cfg.steps_budget or 0
     if rows < batch_size:
         raise UserError(f"{name}={getattr(cfg, name)} is {math.floor(rows)} rows, less than one update of {batch_size}")
-    return steps + (rows - done) // batch_size
+    if not cfg.batch_size_start:
+        return steps + (rows - done) // batch_size
+
+    def read_by(end: int) -> int:
+        return done + _rows_in(steps, end, batch_size, cfg.batch_size_start, _count(cfg.batch_ramp_steps, end))
+
+    return bisect.bisect_right(range(steps + int(rows) + 1), rows, key=read_by) - 1
 
 
 def _branch_cooldown(cfg: Settings, budget: int, updates_before: Fraction | int | None) -> int:

@@ -1,6 +1,7 @@
 """GPUs, clusters and libraries, with stand-ins for what isn't here."""
 
 import fcntl
+import functools
 import os
 import subprocess
 import sys
@@ -87,3 +88,25 @@ def test_ranks_wait_an_hour_and_wandb_a_minute(lab, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         torch_utils.pytorch_setup(tiny())
     assert seen["timeout"].total_seconds() >= 3600
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [((6, 1), "float32"), ((7, 5), "float16"), ((8, 0), "bfloat16")])
+def test_auto_takes_the_16_bits_that_a_gpu_has(monkeypatch, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: capability >= (8, 0))
+    assert torch_utils.best_dtype(torch.device("cuda")) == getattr(torch, dtype)
+
+
+@pytest.mark.slow
+def test_flex_attention_gives_the_dense_masks_gradients_and_compiles_once(monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)  # It refuses a CPU.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    dense, flex = (construct_model(tiny(d_model=64, n_heads=4, n_kv_heads=2, seq_len=200)) for _ in range(2))
+    flex.compile_parts(torch.device("cuda"))
+    flex.compiled, ids = False, torch.arange(400).view(2, 200) % 64
+    for length, stance in ((70, "default"), (33, "fail_on_recompile")):
+        with torch.compiler.set_stance(stance):
+            for model in (dense, flex):
+                model(ids, ids, torch.arange(200).repeat(2, 1) % length).backward()
+    for ours, expected in zip(flex.parameters(), dense.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-4, atol=1e-4)

@@ -37,11 +37,12 @@ class TorchEngine:
         blocks: Any = getattr(model, "layers", ())
         if isinstance(model, Transformer) and model.head_weight.is_meta:
             blocks = model.build()
-        self._ranks_a_copy = (
-            shard(model, blocks, world, cfg.shard_within_node, cfg.fsdp_keep_gathered) if self.sharded else 1
-        )
-        for block in () if self.sharded else blocks:
-            block.to(world.device)
+        self._ranks_a_copy = 1
+        if self.sharded:
+            self._ranks_a_copy = shard(model, blocks, world, cfg.shard_within_node, cfg.fsdp_keep_gathered)
+        else:
+            for block in blocks:
+                block.to(world.device)
         self.params = dict(model.to(world.device).named_parameters())
 
         # All the rest refers to the parameters as they now are.
@@ -55,9 +56,8 @@ class TorchEngine:
         if world.size > 1 and not self.sharded:
             self.replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
         self._unreached = Unreached(model, model.layers if self.sharded else None) if world.size > 1 else None
-        self._watch = Watch(
-            model, model.layers if isinstance(model, Transformer) else [], self.optimizers, self.sharded
-        )
+        own_layers = [model.at_embedding, model.layers] if isinstance(model, Transformer) else []
+        self._watch = Watch(model, own_layers, self.optimizers, self.sharded)
         self._settled, self._has_updated = world.size < 3 or self.sharded, False
         self.sound = True  # not in the middle of an update
         self._clear()
@@ -85,19 +85,12 @@ class TorchEngine:
         grads = [local(param.grad) for param in self.params.values() if param.grad is not None]
         # All ranks take the first copy's norm, so they clip alike. A NaN elsewhere survives being multiplied by 0.
         own = total_norm(grads).square() * (self.world.rank < self._ranks_a_copy)
-        counts = [
-            self._tokens,
-            self._rows,
-            stop,
-            len(self._tally.sums),
-            self._unreached.count() if self._unreached else 0,
-        ]
-        loss, squares, tokens, rows, stops, notes, unreached = all_sum(
-            [torch.stack(self._losses).sum(), own, *counts], self.world
-        )
+        idle: float = self._unreached.count() if self._unreached else 0
+        parts: Any = [torch.stack(self._losses).sum(), own, self._tokens, self._rows, stop, len(self._tally.sums), idle]
+        loss, squares, tokens, rows, stops, notes, idle = all_sum(parts, self.world)
         numbers = self._tally.means(max(rows, 1), self.world) if notes else {}
         if self._unreached:
-            self._unreached.forget(unreached > 0, self.world.device)
+            self._unreached.forget(idle > 0, self.world.device)
         self._clear()
         correction = self._full_update / max(tokens, 1)
         loss, norm = loss / max(tokens, 1), math.sqrt(squares) * correction

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from layers.context import Context
     from layers.roles import Linear, ResidualOutput
     from settings.keys import setting
-    from settings.registry import mixer, mlp, optimizer, schedule
+    from settings.registry import addon, mixer, mlp, optimizer, schedule
     from support.messages import Diverged, RunError, UserError
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Run",
     "RunError",
     "UserError",
+    "addon",
     "load",
     "mixer",
     "mlp",
@@ -37,7 +38,7 @@ __all__ = [
 ]
 _HOMES = {
     "settings.keys": "setting",
-    "settings.registry": "mixer mlp optimizer schedule",
+    "settings.registry": "addon mixer mlp optimizer schedule",
     "layers.roles": "Linear ResidualOutput",
     "layers.context": "Context",
     "commands.library": "run load",

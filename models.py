@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from layers.addons import Addons
 from layers.attention import NORM_EPS, Mask, document_mask, rotation
 from layers.context import Context, KVCache, Note, or_rope_and_mask
 from layers.hf_config import read_config
@@ -45,11 +46,13 @@ class Block(nn.Module):
         self.mlp_norm = norm(cfg)
         self.mlp = build_layer("mlp", self.names["mlp"], cfg, layer_index)
         self.dropout = nn.Dropout(cfg.dropout)
+        self.at_block, self.at_mixer, self.at_mlp = (Addons(at, cfg, layer_index) for at in ("block", "mixer", "mlp"))
 
     @or_rope_and_mask
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        x = x + self.dropout(self.attn(self.attn_norm(x), context))
-        return x + self.dropout(self.mlp(self.mlp_norm(x), context.for_mlp()))
+        x = self.at_block(x, context)
+        x = x + self.dropout(self.attn(self.at_mixer(self.attn_norm(x), context), context))
+        return x + self.dropout(self.mlp(self.at_mlp(self.mlp_norm(x), context), context.for_part("mlp")))
 
 
 class Transformer(nn.Module):
@@ -66,6 +69,7 @@ class Transformer(nn.Module):
         cfg, shape = self.cfg, (self.cfg.vocab_size, self.cfg.d_model)
         self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(shape), freeze=False)
         self.dropout = nn.Dropout(cfg.dropout)
+        self.at_embedding = Addons("embedding", cfg)
         self.layers = nn.ModuleList()
         for index in range(cfg.n_layers):
             self.layers.append(block := Block(cfg, index))
@@ -107,14 +111,16 @@ class Transformer(nn.Module):
             start = start or (cache[0].length if cache else 0)
             positions = torch.arange(start, start + inputs.size(1), device=inputs.device)[None]
         rope, positions = rotation(positions, self.head_dim, self.cfg.rope_theta), positions.expand_as(inputs)
-        x = self.dropout(scaled(self.embed_tokens(inputs), self.cfg.mup_input_mult))
+        first = Context(inputs, positions.contiguous(), rope, mask, cache[0] if cache else None)
+        x = self.dropout(self.at_embedding(scaled(self.embed_tokens(inputs), self.cfg.mup_input_mult), first))
         recompute = self.cfg.activation_checkpointing and self.training
         for block, past in zip_longest(self.layers, cache or ()):
-            context = Context(inputs, positions.contiguous(), rope, mask, past)
+            context = first.for_block(past)
             x = checkpoint(block, x, context, use_reentrant=False) if recompute else block(x, context)
-            if notes is not None:
-                notes += context.notes
+            first.notes += context.notes
             context.notes.clear()
+        if notes is not None:
+            notes += first.notes
         return scaled(self.norm(x), self.cfg.mup_output_mult / self.cfg.width_ratio)
 
     @property
@@ -132,9 +138,10 @@ class Transformer(nn.Module):
 
     def flops_per_token(self) -> int:
         """Forward and backward, as PaLM counts them: 6 for each matrix weight, plus what layers say they add."""
-        tables = {module.weight for module in self.layers.modules() if isinstance(module, nn.Embedding)}
-        matrices = sum(param.numel() for param in self.layers.parameters() if param.ndim > 1 and param not in tables)
-        extra = sum(getattr(module, "extra_flops", 0) for module in self.layers.modules())
+        body = nn.ModuleList([self.at_embedding, self.layers])
+        tables = {module.weight for module in body.modules() if isinstance(module, nn.Embedding)}
+        matrices = sum(param.numel() for param in body.parameters() if param.ndim > 1 and param not in tables)
+        extra = sum(getattr(module, "extra_flops", 0) for module in body.modules())
         return 6 * (matrices + self.head_weight.numel()) + extra
 
 

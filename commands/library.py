@@ -47,7 +47,8 @@ def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
         train(cfg, Job(None, sweep.swept(index), sweep.size(index)))
     result = Run(run_path(cfg), read_summary(run_path(cfg)) or {})
     # The run is saved, and a loop around this call must not go on to its next.
-    if (reason := result.summary.get("stop_reason") or "").startswith("SIG"):
+    reason = result.summary.get("stop_reason") or ""
+    if reason.startswith("SIG") and result.summary["status"] == "stopped":
         raise KeyboardInterrupt if reason == "SIGINT" else SystemExit(128 + signal.Signals[reason])
     return result
 
@@ -72,6 +73,6 @@ def _entries(settings: dict[str, Any]) -> list[Entry]:
     joined = {
         name: ",".join(map(str, value))
         for name, value in settings.items()
-        if name in ("plugins", "mixers") and isinstance(value, list | tuple)
+        if name in ("plugins", "mixers", "addons") and isinstance(value, list | tuple)
     }
     return python_entries(settings | joined)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
+from layers.addons import Addons
 from layers.context import Context, KVCache as KVCache, or_rope_and_mask
 from layers.roles import Linear, ResidualOutput, RMSNorm
 from settings.keys import Settings
@@ -78,13 +79,15 @@ class Attention(nn.Module):
         self.k_proj = Linear(cfg.d_model, kv_width)
         self.v_proj = Linear(cfg.d_model, kv_width)
         self.o_proj = ResidualOutput(cfg.d_model, cfg.d_model)
+        self.at_keys, self.at_values = (Addons(place, cfg, layer_index) for place in ("keys", "values"))
         self.q_norm = RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
 
     @or_rope_and_mask
     def forward(self, x: Tensor, context: Context) -> Tensor:
         rope, mask, cache = context.rope, context.mask, context.cache
-        q, k, v = (proj(x).unflatten(-1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
+        q, k, v = self.q_proj(x), self.at_keys(self.k_proj(x), context), self.at_values(self.v_proj(x), context)
+        q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in (q, k, v))
         q = rotate(self.q_norm(q.float()), rope).type_as(v)
         k = rotate(self.k_norm(k.float()), rope).type_as(v)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))  # [B, T, H, K] -> [B, H, T, K]

@@ -19,11 +19,11 @@ class Note(NamedTuple):
 
 
 class KVCache(dict[str, Any]):
-    """A block's state while decoding: its mixer's dict, its MLP's, and room for attention's keys and values."""
+    """A block's state while decoding: its mixer's dict, its other layers', and room for attention's keys and values."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity, self.length = capacity, 0
-        self.of_mlp: dict[str, Any] = {}
+        self.of_parts: dict[str, dict[str, Any]] = {}
 
     def extend(self, k: Tensor, v: Tensor) -> Tensor:
         if not self.length:
@@ -42,6 +42,7 @@ class Context:
         self.rope, self.mask = rope, mask  # as attention needs them
         self.cache = cache  # this layer's own dict while decoding, else None
         self.notes: list[Note] = []
+        self.shared: dict[str, Tensor] = {}  # what the addons at the embedding have left for all blocks
 
     def add_loss(self, name: str, values: Tensor, weight: float | Tensor) -> None:
         """Train on one value for each row. Summed over layers, their mean is logged as train/<name>."""
@@ -51,11 +52,18 @@ class Context:
         """Log one value for each row. Averaged over layers, their mean is train/<name>."""
         self.notes.append(Note(name, self._checked(name, values).detach(), None))
 
-    def for_mlp(self) -> "Context":
+    def for_block(self, cache: KVCache | None) -> "Context":
+        """Each block has its own notes, so that one compiled graph serves them all."""
+        other = copy.copy(self)
+        other.cache, other.notes = cache, []
+        return other
+
+    def for_part(self, name: str) -> "Context":
+        """The same, with the cache of another of the block's layers."""
         if self.cache is None:
             return self
         other = copy.copy(self)
-        other.cache = self.cache.of_mlp
+        other.cache = self.cache.of_parts.setdefault(name, {})
         return other
 
     def _checked(self, name: str, values: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Initial weights. Everything is drawn on the CPU under a seed from its name, so it is the same on any layout."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +19,12 @@ INIT_STD = 0.02
 
 
 def build_layer(kind: str, name: str, cfg: Settings, layer_index: int) -> nn.Module:
-    """A registered mixer or MLP. Only its kilnlm.Linear matrices are drawn here; the rest is its constructor's."""
-    build = find(kind, name, cfg.plugins)
     path = f"layers.{layer_index}.{'attn' if kind == 'mixer' else 'mlp'}"
+    return build_module(find(kind, name, cfg.plugins), path, cfg, layer_index)
+
+
+def build_module(build: Callable[..., Any], path: str, cfg: Settings, layer_index: int) -> nn.Module:
+    """Only its kilnlm.Linear matrices are drawn here; the rest is its constructor's."""
     with seeded(derive_seed(cfg.seed, path)):
         try:
             layer = build(cfg, layer_index)
@@ -30,7 +34,7 @@ def build_layer(kind: str, name: str, cfg: Settings, layer_index: int) -> nn.Mod
             with torch.device("cpu"):  # Its constructor reads values, which tensors without memory don't have.
                 return build(cfg, layer_index).to("meta")
     if not isinstance(layer, nn.Module):
-        raise UserError(f"the {kind} {name} must be an nn.Module, not a {type(layer).__name__}")
+        raise UserError(f"what is registered for {path} must be an nn.Module, not a {type(layer).__name__}")
     ours = {module.weight for module in layer.modules() if isinstance(module, Linear) and module.untouched}
     init_weights(layer, cfg, f"{path}.", only=ours)
     return layer

@@ -75,12 +75,14 @@ def parameter_groups(model: nn.Module, cfg: Settings) -> dict[str, Groups]:
     own_rates = {Role.EMBEDDING: cfg.embedding_lr, Role.HEAD: cfg.head_lr, Role.VECTOR: cfg.vector_lr}
     groups: dict[str, Groups] = {}
     for name, role in parameter_roles(model).items():
-        param, owner = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
+        owner: Any = model.get_submodule(name.rpartition(".")[0])
+        param = model.get_parameter(name)
         if not param.requires_grad:
             continue
         # Convolutions and stacked experts are no matrices, and go with the vectors.
         optim = main if role is Role.HIDDEN and param.ndim == 2 else rest
         rate = own_rates.get(role, cfg.vector_lr if optim != main else None)
+        rate = rate if getattr(owner, "peak_lr", None) is None else owner.peak_lr
         scale, decay = 1.0 if rate is None else rate / cfg.lr, 0.0 if role is Role.VECTOR else cfg.weight_decay
         if role is Role.HIDDEN and cfg.width_ratio != 1:
             if not (rule := find("optimizer", optim, cfg.plugins).mup):

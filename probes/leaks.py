@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from layers.addons import Addons
 from layers.roles import Linear
 from layers.uses import elementwise_slots
 from models import Block, Transformer
@@ -84,7 +85,7 @@ def affordable_length(model: Any, world: World, flops: float) -> int:
 def without_zeros(model: M) -> M:
     """A twin in which no weight hides a path, as an output that starts at zero or a gate that starts shut would."""
     model, generator = twin(model), torch.Generator().manual_seed(0)
-    for module in model.get_submodule("layers").modules():
+    for module in (module for name in ("at_embedding", "layers") for module in model.get_submodule(name).modules()):
         for name, param in module.named_parameters(recurse=False):
             drawn = isinstance(module, Linear) and param.ndim == 2 and param[0].abs().median() > 1e-4
             if param.is_floating_point() and not drawn:
@@ -137,6 +138,9 @@ def _outputs(model: Transformer, ids: Tensor, positions: Tensor | None, dtype: t
         for part, name in block.names.items():
             label = f"the {KINDS[part]} {name} in layer {index}"
             block.get_submodule(part).register_forward_hook(functools.partial(record, label))
+    for path, addons in model.named_modules():
+        for name, addon in addons.items() if isinstance(addons, Addons) else ():
+            addon.register_forward_hook(functools.partial(record, f"the addon {name} at {path}"))
     with seeded(0), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
         model.hidden_states(ids[None].to(device), None if positions is None else positions[None].to(device))
     return outputs

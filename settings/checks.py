@@ -9,7 +9,7 @@ from pathlib import PurePath
 from settings.effects import PRETRAINING, Circumstances
 from settings.keys import ALTERNATIVES, KEYS, TRANSFORMER_KEYS, Settings
 from settings.plugins import check_distinct, installed_class
-from settings.registry import find, listed, optimizer_names
+from settings.registry import find, layer_names, listed, optimizer_names
 from support.messages import UserError, notice
 
 PRETRAINING_KEYS = (
@@ -73,8 +73,10 @@ def _data(cfg: Settings) -> Iterator[str]:
 
 
 def _model(cfg: Settings) -> Iterator[str]:
-    for kind, name in (*(("mixer", name) for name in listed(cfg.mixers)), ("mlp", cfg.mlp_class)):
+    for kind, name in layer_names(cfg):
         find(kind, name, cfg.plugins)
+    if len(set(listed(cfg.addons))) < len(listed(cfg.addons)):
+        yield f"addons ({cfg.addons}) has one twice"
     if cfg.d_model % (2 * cfg.n_heads):
         yield f"d_model ({cfg.d_model}) must be n_heads ({cfg.n_heads}) times an even head size"
     if cfg.n_heads % (cfg.n_kv_heads or 1):
@@ -96,7 +98,7 @@ def _model(cfg: Settings) -> Iterator[str]:
 
 
 def _optimizer(cfg: Settings) -> Iterator[str]:
-    if cfg.lr == 0 and {cfg.embedding_lr, cfg.head_lr, cfg.vector_lr} != {None}:
+    if cfg.lr == 0 and {cfg.embedding_lr, cfg.head_lr, cfg.vector_lr, cfg.table_lr} != {None}:
         yield "embedding_lr, head_lr and vector_lr follow the schedule of lr, so lr must be above 0"
     if ours := sorted({"lr", "weight_decay", "params"} & set(cfg.optim_args or {})):
         yield f"optim_args can't hold {ours[0]}, which kilnlm gives each group: set lr and weight_decay themselves"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from settings.registry import find, optimizer_names
+from settings.registry import find, listed, optimizer_names
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,8 @@ COOLDOWN_SETS_LENGTH = when(
     "on a cooldown, which ends after cooldown_steps",
     lambda cfg: cfg.scheduler == "linear_cooldown" and not 0 < (cfg.cooldown_steps or 0) < 1)
 BESIDE_LR_END = when("beside lr_end", lambda cfg: cfg.lr_end is not None)
+NO_ADDONS = when("without addons", lambda cfg: not cfg.addons)
+NO_BIGRAMS = when("without addons=bigrams", lambda cfg: "bigrams" not in listed(cfg.addons))
 TIED = when("with tie_embeddings=true", lambda cfg: cfg.tie_embeddings)
 SEQUENTIAL = when("with sampler={cfg.sampler}", lambda cfg: cfg.sampler.endswith("sequential"))
 UNMASKED = when("with intra_doc_masking=false", lambda cfg: not cfg.intra_doc_masking)

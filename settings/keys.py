@@ -80,6 +80,10 @@ class Settings:
     mlp_class: str = key(
         "glu", MODEL, "glu (SwiGLU), mlp (plain SiLU), mlp_relu_sq, or a plugin's", names="mlp",
         idle_if=idle.HUGGING_FACE)
+    addons: str | None = key(
+        None, MODEL, "of short_conv, bigrams, value_embeddings, key_shift and plugins', with commas between",
+        names="addon", idle_if=idle.HUGGING_FACE)
+    bigram_rows: int = key(32_749, MODEL, "rows of the table of bigrams", low=1, high=1 << 32, idle_if=idle.NO_BIGRAMS)
     rms_norm: bool = key(True, MODEL, "RMSNorm; false gives LayerNorm", idle_if=idle.HUGGING_FACE)
     qk_norm: bool = key(False, MODEL, "RMS-normalise each head's queries and keys", idle_if=idle.HUGGING_FACE)
     rope_theta: float = key(500_000.0, MODEL, "base of the rotary positions", low=1, idle_if=idle.HUGGING_FACE)
@@ -130,6 +134,9 @@ class Settings:
     head_lr: float | None = key(
         None, TRAINING, "the untied head's own peak rate; null uses lr", high=MAX_RATE, idle_if=idle.TIED)
     vector_lr: float | None = key(None, TRAINING, "the norms' own peak rate; null uses lr", high=MAX_RATE)
+    table_lr: float | None = key(
+        None, TRAINING, "that of the tables of bigrams and value_embeddings; null uses embedding_lr", high=MAX_RATE,
+        idle_if=idle.NO_ADDONS)
     weight_decay: float = key(0.1, TRAINING, "on all parameters but norms", high=MAX_RATE)
     beta1: float = key(
         0.9, TRAINING, "decay of the first moment; momentum for sgd and signSGD", high=1 - 1e-9,
@@ -279,7 +286,7 @@ ALTERNATIVES = (
 # What shapes kilnlm's own model.
 TRANSFORMER_KEYS = (
     *("d_model", "n_layers", "n_heads", "n_kv_heads", "expand", "mlp_class", "rms_norm", "qk_norm", "rope_theta"),
-    *("tie_embeddings", "mup_base_width", "mup_input_mult", "mup_output_mult", "mixers"),
+    *("tie_embeddings", "mup_base_width", "mup_input_mult", "mup_output_mult", "mixers", "addons", "bigram_rows"),
 )
 
 # By files, reports and Resolved.

@@ -7,7 +7,7 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from support.messages import UserError
@@ -15,6 +15,8 @@ from support.moved import own_module
 
 F = TypeVar("F", bound=Callable[..., Any])
 Tables = dict[str, dict[Any, Any]]  # by kind, then by name
+# The embedding's output, each block's input, the normed inputs of its mixer and MLP, and attention's keys and values.
+PLACES = ("embedding", "block", "mixer", "mlp", "keys", "values")
 TABLES_NAME = "__kilnlm_tables__"  # a plugin file's own, among its globals
 
 SHARED: Tables = defaultdict(dict)  # ours, and what was registered in a script, a notebook or a module
@@ -43,6 +45,11 @@ class OptimizerPart(Part):
 
 
 @dataclass(frozen=True)
+class AddonPart(Part):
+    places: dict[str, Callable[..., Any]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class SchedulePart(Part):
     warm_up: bool = True
     extends: bool = False
@@ -56,6 +63,21 @@ def mixer(name: str) -> Callable[[F], F]:
 def mlp(name: str) -> Callable[[F], F]:
     """Register an nn.Module with `__init__(cfg, layer_index)` and `forward(x, context)` for `mlp_class`."""
     return _registering("mlp", name, Part)
+
+
+def addon(name: str, at: str) -> Callable[[F], F]:
+    """Register an nn.Module like a mixer's for `addons`, to change the tensor `at` some of PLACES, with commas between.
+
+    Several modules may share a name, each for its own places.
+    """
+    if not listed(at) or set(listed(at)) - set(PLACES):
+        raise UserError(f"the addon {name} has at={at!r}, and the places are {', '.join(PLACES)}")
+
+    def describe(build: Callable[..., Any]) -> Part:
+        others = _tables()["addon"][name].places if name in _tables()["addon"] else {}
+        return AddonPart(build, places=others | dict.fromkeys(listed(at), build))
+
+    return _registering("addon", name, describe)
 
 
 def optimizer(
@@ -100,10 +122,15 @@ def register(kind: str, name: str, value: Any) -> None:
         raise UserError(f'a {kind} needs a name of letters, digits and _, as in kilnlm.{kind}("name"), not {name!r}')
     if (kind, name) in RESERVED:
         raise UserError(f"kilnlm has the {kind} {name} already: choose another name")
+    _tables()[kind][name] = value
+
+
+def _tables() -> Tables:
+    """Those of the file that is being run."""
     frame = inspect.currentframe()
-    while frame and frame.f_code.co_name != "<module>":  # It belongs to the file that is being run.
+    while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
-    (frame.f_globals.get(TABLES_NAME, SHARED) if frame else SHARED)[kind][name] = value
+    return frame.f_globals.get(TABLES_NAME, SHARED) if frame else SHARED
 
 
 def _registering(kind: str, name: str, describe: Callable[[Any], Part]) -> Callable[[F], F]:
@@ -135,6 +162,11 @@ def find(kind: str, name: str | None, plugins: str | None) -> Any:
     part = parts[name]
     # A bare function that was put into OPTIMIZERS or SCHEDULES takes the defaults.
     return part if isinstance(part, Part) else {"optimizer": OptimizerPart, "schedule": SchedulePart}[kind](part)
+
+
+def layer_names(cfg: Any) -> list[tuple[str, str]]:
+    named = {"mixer": cfg.mixers, "mlp": cfg.mlp_class, "addon": cfg.addons}
+    return [(kind, name) for kind, names in named.items() for name in listed(names)]
 
 
 def optimizer_names(cfg: Any) -> tuple[str, str]:
@@ -169,6 +201,12 @@ def _register_ours() -> None:
     mixer("attention")(_later("layers.attention", "Attention"))
     for name in ("glu", "mlp", "mlp_relu_sq"):
         mlp(name)(_later("layers.mlp", "feed_forward", name))
+    addon("short_conv", at="mixer,mlp")(_later("layers.short_conv", "ShortConv"))
+    addon("bigrams", at="embedding")(_later("layers.bigrams", "BigramTable"))
+    addon("bigrams", at="block")(_later("layers.bigrams", "AddBigrams"))
+    addon("value_embeddings", at="embedding")(_later("layers.value_embeddings", "ValueTable"))
+    addon("value_embeddings", at="values")(_later("layers.value_embeddings", "AddValues"))
+    addon("key_shift", at="keys")(_later("layers.key_shift", "KeyShift"))
 
     our_optimizer("adamw", "adamw", "beta1 beta2 eps", mup="adam")
     our_optimizer("nadamw", "nadamw", "beta1 beta2 eps", mup="adam")

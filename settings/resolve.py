@@ -127,7 +127,7 @@ def _budget(cfg: Settings, batch_size: int, train_rows: int, steps: int, all_row
     def read_by(end: int) -> int:
         return done + _rows_in(steps, end, batch_size, cfg.batch_size_start, _count(cfg.batch_ramp_steps, end))
 
-    return bisect.bisect_right(range(steps + int(rows) + 1), rows, key=read_by) - 1
+    return bisect.bisect_right(range(steps + int(rows) + 1), int(rows), key=read_by) - 1
 
 
 def _branch_cooldown(cfg: Settings, budget: int, updates_before: Fraction | int | None) -> int:

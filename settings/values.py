@@ -26,7 +26,7 @@ def convert(name: str, text: str, plugins: str | None = None) -> Any:
     if kind is str and not text.isprintable():
         raise ValueError("text without control characters")
     if key.names:
-        names = (listed(text) or [""]) if key.names == "mixer" else [text.strip()]
+        names = (listed(text) or [""]) if key.names in ("mixer", "addon") else [text.strip()]
         return ",".join(_registered(key.names, one, plugins) for one in names)
     if kind is str:
         return text

@@ -28,7 +28,7 @@ from optim.state import own_tensors, write_state
 from settings.config_file import read_overrides
 from settings.keys import MODEL, Settings, keys_of_kind
 from settings.plugins import LOADED
-from settings.registry import known, listed
+from settings.registry import known, layer_names, listed
 from settings.resolve import Resolved
 from support import files
 from support.messages import UserError, first_line, notice
@@ -155,7 +155,7 @@ def with_plugins_keys(cfg: Resolved, record: Record, name: str) -> Resolved:
     declared, stored = known("setting", cfg.plugins), record.settings.own
     needs = [("setting", key) for key in stored if record.kind_of(key) == MODEL]
     if not record.data.hf_config:
-        needs = [*(("mixer", one) for one in listed(cfg.mixers)), ("mlp", cfg.mlp_class), *needs]
+        needs = layer_names(cfg) + needs
     for kind, needed in needs:
         if needed not in known(kind, cfg.plugins):
             raise UserError(f"{name} has the {kind} {needed}, which nothing here declares: {record.plugins_hint}")

@@ -40,6 +40,8 @@ def stock_model(model: LanguageModel, eot_id: int | None) -> Any:
 
 def _convert(model: Transformer, eot_id: int | None) -> Any:
     cfg, transformers = model.cfg, load_transformers(model.cfg)
+    if cfg.addons:
+        raise UserError(f"no stock architecture computes addons={cfg.addons}, so this can't be exported")
     for block in cast(Iterable[Block], model.layers):
         for part, kinds in (("attn", (Attention,)), ("mlp", (GLU, MLP))):
             if type(getattr(block, part)) not in kinds:

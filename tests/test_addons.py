@@ -1,0 +1,97 @@
+"""Addons: ours against loops over single tokens, every promise with all of them on, and a user's own."""
+
+import pytest
+import torch
+from helpers import random_ids, tiny
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from models import construct_model
+from probes.leaks import without_zeros
+
+ALL = {"addons": "short_conv,bigrams,value_embeddings,key_shift", "bigram_rows": 101, "n_layers": 2, "n_kv_heads": 1}
+IDS = torch.tensor(random_ids(16))[None]
+POSITIONS = torch.tensor([[*range(7), *range(9)]])
+
+
+def seen_by(path):
+    """The model, and the input and output of one of its modules on two packed documents."""
+    model, found = without_zeros(construct_model(tiny(**ALL))), []
+    model.get_submodule(path).register_forward_hook(lambda _, inputs, output: found.extend([inputs[0][0], output[0]]))
+    model.logits(IDS, POSITIONS)
+    return model, *found
+
+
+def before(x, t, back):
+    return x[t - back] if POSITIONS[0, t] >= back else torch.zeros_like(x[t])
+
+
+def test_short_conv():
+    model, x, y = seen_by("layers.1.at_mlp")
+    one, two = model.layers[1].at_mlp.short_conv.taps
+    torch.testing.assert_close(
+        y, torch.stack([x[t] + one * before(x, t, 1) + two * before(x, t, 2) for t in range(16)])
+    )
+
+
+def test_key_shift():
+    _, x, y = seen_by("layers.0.attn.at_keys")
+    expected = x.clone()
+    expected[:, [2, 3, 6, 7]] = torch.stack([before(x, t, 1) for t in range(16)])[:, [2, 3, 6, 7]]
+    torch.testing.assert_close(y, expected)
+
+
+def test_the_tables():
+    model, x, y = seen_by("layers.1.at_block")
+    rows = [(36313 * int(IDS[0, t]) ^ 27191 * int(before(IDS[0] + 1, t, 1))) % 101 for t in range(16)]
+    torch.testing.assert_close(
+        y - x, model.layers[1].at_block.bigrams.weight * model.at_embedding.bigrams.table.weight[rows]
+    )
+    model, x, y = seen_by("layers.1.attn.at_values")
+    torch.testing.assert_close(y - x, 0.5 * model.at_embedding.value_embeddings.table.weight[IDS[0]])
+
+
+def test_tables_cost_no_flops_and_have_their_own_rate(lab):
+    model = construct_model(tiny(**ALL))
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        model.logits(IDS).sum().backward()
+    assert model.flops_per_token() == counter.get_total_flops() / 16 + 2 * 2 * 2 * 6 * 16  # It doesn't count the taps.
+    lab.run(table_lr=0.3, embedding_lr=0.02, steps_budget=1, **ALL)
+    assert lab.tensors()["model.at_embedding.bigrams.table.weight"].abs().max() == pytest.approx(0.3, rel=1e-3)
+
+
+def test_every_probe_passes_a_run_resumes_exactly_and_export_refuses(lab, kilnlm):
+    settings = ALL | {"optim": "muon", "intra_doc_masking": True, "mup_base_width": 8, "steps_budget": 6}
+    assert [line[17:] for line in kilnlm("check", *lab.arguments("a", **settings)).splitlines()[-6:]] == ["ok"] * 6
+    lab.run("straight", **settings)
+    lab.run(stop_at_step=3, **settings)
+    lab.run(activation_checkpointing=True, **settings)
+    lab.assert_identical("a", "straight")
+    assert "addons=short_conv," in kilnlm("export", lab.out / "a", "--out", lab.root / "hf", code=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [{}, {"parallel": "fsdp", "activation_checkpointing": True}], ids=str)
+def test_two_ranks_match_one_and_resume_exactly(lab, how):
+    settings = ALL | {"batch_size": 6, "micro_batch_size": 2, "intra_doc_masking": True, "steps_budget": 6}
+    lab.run("one", **settings)
+    lab.launch("straight", ranks=2, **settings, **how)
+    lab.launch(ranks=2, stop_at_step=3, **settings, **how)
+    lab.launch(ranks=2, **settings, **how)
+    lab.assert_identical("a", "straight")
+    assert lab.column("train/loss") == pytest.approx(lab.column("train/loss", "one"), abs=1e-5)
+
+
+def test_a_users_addon_is_probed_like_any_layer(lab, capsys):
+    (lab.root / "peek.py").write_text(
+        "import kilnlm, torch\n"
+        "@kilnlm.addon('peek', at='embedding')\n"
+        "class Peek(torch.nn.Module):\n"
+        "    def __init__(self, cfg, layer_index):\n"
+        "        super().__init__()\n"
+        "        self.gate = torch.nn.Parameter(torch.zeros(1))\n"
+        "    def forward(self, x, context):\n"
+        "        return x + self.gate * x.roll(-1, 1)\n"
+    )
+    lab.run(code=2, plugins=lab.root / "peek.py", addons="peek")
+    assert "the addon peek at at_embedding looks ahead" in capsys.readouterr().err

@@ -1,4 +1,4 @@
-# What benchmarks/race.py measures against: the best recipe found with Muon and the plain transformer.
+# What benchmarks/race.py measures against: a tuned recipe with Muon and the plain transformer.
 seq_len: 256
 d_model: 256
 n_layers: 4

@@ -182,6 +182,7 @@ def test_held_out_bytes_are_counted_exactly(lab, kilnlm, text, pieces):
     assert open_shards(lab.root / "t" / "valid").n_bytes == 299
 
 
+@slow
 def test_an_export_says_if_its_tokenizer_would_give_other_ids(lab, kilnlm):
     (lab.root / "a.txt").write_text("In 2024 the kiln was fired. " * 20)
     for family in ("qwen2", "llama"):

@@ -107,7 +107,8 @@ def test_export_names_the_layer_that_it_cannot_write(lab, kilnlm):
     assert error.splitlines()[-1].startswith("error: no stock architecture has the layer cumulative")
 
 
-@pytest.mark.parametrize("parallel", ["ddp", pytest.param("fsdp", marks=slow)])
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@slow
 def test_idle_experts_on_two_ranks_give_one_processs_run(lab, parallel):
     settings = ODD | {"mlp_class": "experts", "batch_size": 4, "micro_batch_size": 1, "steps_budget": 6}
     lab.run("one", **settings)
@@ -201,6 +202,7 @@ def test_flex_attention_is_chosen_by_the_runs_device(monkeypatch):
         assert model.document_mask.keywords == {"block_sparse": block_sparse}
 
 
+@slow
 def test_a_plugin_with_a_layer_an_optimizer_and_settings(lab, kilnlm):
     pool = shared_file("../plugins/pool.py")
     settings = TEXT | {"plugins": pool, "mixers": "pool,attention", "optim": "noisy_sign", "n_layers": 2}

@@ -142,6 +142,7 @@ def test_any_state_and_any_noise_resume_exactly(lab, optim):
     lab.assert_identical("a", "straight")
 
 
+@slow
 def test_noise_is_new_at_each_step_and_alike_on_all_ranks(lab):
     settings = ODD | {"optim": "noisy", "batch_size": 4, "steps_budget": 3, "save_every_steps": 1, "scheduler": None}
     lab.run("one", **settings)

@@ -187,6 +187,7 @@ def test_run_read_runs_and_load(lab):
     assert library.run(lab.config, exp_name="s", seed=[3, 4], job_idx=1, steps_budget=1).settings["seed"] == 4
 
 
+@pytest.mark.slow
 def test_the_notebook_example(tmp_path):
     result = call(ROOT / "examples" / "notebook.py", 40, cwd=tmp_path)
     assert result.returncode == 0, result.stderr

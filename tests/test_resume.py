@@ -34,7 +34,7 @@ def test_resume_is_exact(lab, changes):
 
 @pytest.mark.parametrize(
     ("ranks", "compiled"),
-    [(1, False), (2, False), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(3, False), (2, True)])],
+    [(1, False), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(2, False), (3, False), (2, True)])],
 )
 def test_resume_is_exact_across_processes(lab, ranks, compiled):
     settings = {"ranks": ranks, "dropout": 0.2, "batch_size": 4, "torch_compile": compiled}

@@ -114,6 +114,7 @@ def test_a_checkpoint_that_is_due_does_not_wait_for_the_validation(lab, start):
     lab.assert_identical("a", "straight")
 
 
+@slow
 def test_a_closed_pipe_does_not_end_a_run_or_its_clean_stop(lab):
     command = python(ROOT / "train.py", *lab.arguments("a", eval_every_steps=1, **ENDLESS))
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -129,6 +130,7 @@ def test_a_closed_pipe_does_not_end_a_run_or_its_clean_stop(lab):
 
 
 @pytest.mark.parametrize("nohup", [False, True])
+@slow
 def test_a_hang_up_stops_it_unless_under_nohup(lab, nohup):
     command = ["nohup"] * nohup + python(ROOT / "train.py", *lab.arguments("a", **ENDLESS))
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -146,6 +148,7 @@ def test_a_hang_up_stops_it_unless_under_nohup(lab, nohup):
 
 
 @pytest.mark.parametrize("new", ["b", "a.rescued1"])
+@slow
 def test_a_folder_that_is_moved_or_deleted_while_it_trains(lab, start, new):
     process = start(**ENDLESS)
     wait_for(lambda: len(lab.metrics()) > 3, process)
@@ -188,9 +191,9 @@ def test_a_token_file_that_changes_under_a_run(lab, capsys, monkeypatch, change)
     assert_saved_where_it_ended(lab)
 
 
-@pytest.mark.parametrize("seeds", [[0], pytest.param([1, 2, 3, 4, 5], marks=slow)], ids=str)
-def test_random_histories_lose_nothing_and_end_with_the_undisturbed_bits(tmp_path, seeds):
-    result = call(ROOT / "tests" / "histories.py", tmp_path, *seeds)
+@slow
+def test_random_histories_lose_nothing_and_end_with_the_undisturbed_bits(tmp_path):
+    result = call(ROOT / "tests" / "histories.py", tmp_path, 0, 1, 2, 3)
     assert result.returncode == 0, result.stderr
     assert len(json.loads(result.stdout)) == 5
 

@@ -1,7 +1,5 @@
 """A second table of the tokens, added to every attention layer's values."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -13,8 +11,8 @@ class ValueTable(nn.Module):
     def __init__(self, cfg: Settings, layer_index: int) -> None:
         super().__init__()
         assert cfg.vocab_size
-        self.table: Any = nn.Embedding(cfg.vocab_size, (cfg.n_kv_heads or cfg.n_heads) * cfg.d_model // cfg.n_heads)
-        self.table.peak_lr = cfg.table_lr
+        self.table = nn.Embedding(cfg.vocab_size, (cfg.n_kv_heads or cfg.n_heads) * cfg.d_model // cfg.n_heads)
+        self.table.peak_lr = cfg.table_lr  # type: ignore[assignment]
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         context.shared["values"] = self.table(context.tokens)

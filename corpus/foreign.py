@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from corpus.arrow_rows import has_ids, open_arrow_rows
-from corpus.inputs import dataset_files, is_hub_name
+from corpus.inputs import HUB_PREFIX, dataset_files, is_hub_name
 from corpus.shards import UNFINISHED
 from corpus.stream import Shard, TokenStream
 from support.messages import UserError
@@ -21,6 +21,7 @@ LLMC_HEADER_BYTES = 1024
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 HELD_OUT_NAME = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|testing|eval|evaluation)(?![a-z])", re.IGNORECASE)
+SPLIT_NAME = re.compile(rf"^train|{HELD_OUT_NAME.pattern}", re.IGNORECASE)
 
 
 def open_foreign(path: Path, token_dtype: str | None) -> TokenStream:
@@ -49,9 +50,9 @@ def names_text(path: Path) -> bool:
         return False
     if arrow := next((file for file in found if file.suffix.lower() == ".arrow"), None):
         return not has_ids(arrow)
-    return not any(file.suffix.lower() in (*READERS, ".idx") for file in found) and (
-        bool(found) or is_hub_name(str(path))
-    )
+    if not found:  # tokens/train, before prepare has made it, must not be fetched from a stranger's account on the hub.
+        return is_hub_name(str(path)) and (str(path).startswith(HUB_PREFIX) or not SPLIT_NAME.search(path.name))
+    return not any(file.suffix.lower() in (*READERS, ".idx") for file in found)
 
 
 def _find(path: Path) -> list[Path]:

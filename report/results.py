@@ -129,7 +129,7 @@ def collect(root: Path) -> Results:
         # A second run of the same seed is no new seed: it differs in something unseen.
         copies[twin := _key(run, axes) + repr([run.summary["settings"].get(name) for name in SEEDS])] += 1
         members[_key(run, axes), copies[twin]].append(run)
-    expected = _seeds_expected(runs, notes)
+    expected = _seeds_expected(runs, root, notes)
     groups = [
         Group(
             {axis: same[0].values[axis] for axis in axes},
@@ -143,11 +143,15 @@ def collect(root: Path) -> Results:
     return Results(metric, axes, groups, _free(runs, axes, swept), notes)
 
 
-def _seeds_expected(runs: list[Run], notes: list[str]) -> dict[str, int]:
+def _seeds_expected(runs: list[Run], root: Path, notes: list[str]) -> dict[str, int]:
     """A job of format version 1 doesn't know its sweep's size, so there the seeds of the other jobs have to tell."""
     sweeps, expected = defaultdict(list), dict.fromkeys((run.name for run in runs), 1)
-    for run in (run for run in runs if run.path.name.startswith("job_idx_")):
-        sweeps[run.path.parent].append(run)
+    for run in runs:  # A report on one job's folder isn't waiting for the others.
+        parts = [part.startswith("job_idx_") for part in run.path.relative_to(root).parts]
+        if parts[-1:] == [True]:
+            sweeps[run.path.parent].append(run)
+        elif any(parts):  # a sweep's cooldown, in its parent's folder
+            expected[run.name] = (run.summary.get("sweep_size") or [1])[-1]
     for folder, jobs in sweeps.items():
         seen = len({repr([job.summary.get("swept", {}).get(name) for name in SEEDS]) for job in jobs})
         sizes = [job.summary.get("sweep_size") or [0, seen] for job in jobs]

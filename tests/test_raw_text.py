@@ -44,6 +44,12 @@ def test_an_edit_that_keeps_size_and_time_is_never_stale(lab, texts, capsys):
     assert "the fingerprint of trainset_path" in capsys.readouterr().err
 
 
+def test_shards_that_are_not_there_are_not_looked_for_on_the_hub(lab, capsys, monkeypatch):
+    monkeypatch.chdir(lab.root)
+    lab.run(code=2, trainset_path="tokens/train")
+    assert "tokens/train does not exist" in capsys.readouterr().err
+
+
 def test_a_bad_record_is_named(lab, texts, capfd):
     (lab.root / "corpus" / "a.jsonl").write_text('{"text": "a"}\n{')
     lab.run(code=2, **texts)

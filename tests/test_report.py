@@ -153,6 +153,15 @@ def test_seeds_that_have_not_started_are_pending(lab, show):
     ]
 
 
+def test_a_sweeps_cooldown_waits_for_its_other_seeds_and_one_job_alone_does_not(lab, show):
+    lab.write_config(seed=[0, 1], steps_budget=2, scheduler=None)
+    for index in range(2):
+        lab.run("s", f"--job_idx={index}")
+    lab.run("s", "--job_idx=0", scheduler="linear_cooldown", resume=True, resume_step=2, cooldown_steps=2)
+    assert "1 finished, 1 pending" in show(lab.out)
+    assert "pending" not in show(lab.out / "s" / "job_idx_0")
+
+
 def test_an_earlier_loss_is_never_shown_as_the_final_one(lab, show):
     lab.run(steps_budget=3, scheduler=None)
     lab.run(steps_budget=9, scheduler=None, eval=False)

@@ -1,13 +1,15 @@
 """Seconds to a loss: the race presets beside the plain transformer's best recipe, in turns.
 
-    python benchmarks/race.py TRAIN VALID [--finish short long] [--seeds 3] [key=value ...]
+    python benchmarks/race.py TRAIN VALID [--finish short long] [--seeds 3] [--nanochat CHECKOUT] [key=value ...]
 
-TRAIN and VALID are token files with a vocabulary of 4,096. Each run is a process of its own with 2 threads. Seconds are
-the sum of its steps, with the first counted as long as the second; that one compiles, and is shown apart. Overrides
-go to the presets alone.
+TRAIN and VALID are token files with a vocabulary of 4,096; for nanochat they must be .npy. Each run is a process of its
+own with 2 threads. Seconds are the sum of its steps, with the first counted as long as the second; that one compiles,
+and is shown apart. The first seed starts with an empty compile cache. Overrides go to the presets alone.
 """
 
 import argparse
+import functools
+import itertools
 import json
 import os
 import statistics
@@ -18,19 +20,31 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 FINISHES = {"short": ("race", 300), "long": ("race_long", 1200)}  # the preset, and the baseline's steps
+NANOCHAT = {"short": (256, 2, 450), "long": (256, 4, 1200)}  # the width, layers and steps that got it there soonest
 
 
-def measure(config: object, *settings: str) -> dict[str, float]:
+def call(*arguments: object) -> str:
+    env = os.environ | {"OMP_NUM_THREADS": "2"}
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=env)
+    return sys.exit(done.stderr) if done.returncode else done.stdout
+
+
+def figures(loss: float, steps: list[float]) -> dict[str, float]:
+    return {"loss": loss, "seconds": steps[1] + sum(steps[1:]), "first step": steps[0]}
+
+
+def kilnlm(config: object, settings: list[str], seed: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out:
         fixed = ["vocab_size=4096", "save_last_checkpoint=false", "log_every_steps=1", f"out_dir={out}", "exp_name=run"]
-        command = [sys.executable, ROOT, "train", f"--config={config}", *fixed, *settings]
-        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "2"})
-        if done.returncode:
-            sys.exit(done.stderr)
+        call(ROOT, "train", f"--config={config}", *fixed, *settings, f"seed={seed}")
         rows = [json.loads(line) for line in Path(out, "run", "metrics.jsonl").read_text().splitlines()]
     before = [0, *(row["tokens"] for row in rows)]
     steps = [(row["tokens"] - tokens) / row["tokens_per_s"] for row, tokens in zip(rows, before, strict=False)]
-    return {"loss": rows[-1]["valid/loss"], "seconds": steps[1] + sum(steps[1:]), "first step": steps[0]}
+    return figures(rows[-1]["valid/loss"], steps)
+
+
+def nanochat(arguments: list[object], seed: int) -> dict[str, float]:
+    return figures(**json.loads(call(ROOT / "benchmarks/nanochat_side.py", *arguments, seed).splitlines()[-1]))
 
 
 def spread(runs: list[dict[str, float]], key: str, form: str) -> str:
@@ -44,27 +58,31 @@ def main() -> None:
     parser.add_argument("valid")
     parser.add_argument("--finish", nargs="+", choices=FINISHES, default=list(FINISHES))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--nanochat", help="a checkout of karpathy/nanochat, to run beside the others")
     args, overrides = parser.parse_known_args()
     data = [f"trainset_path={args.train}", f"validset_path={args.valid}"]
-    for preset, steps in map(FINISHES.get, args.finish):
+    for finish in args.finish:
+        preset, steps = FINISHES[finish]
+        baseline = ROOT / "benchmarks/race_baseline.yaml"
         sides = {
-            preset: (preset, *overrides),
-            "baseline": (ROOT / "benchmarks/race_baseline.yaml", f"steps_budget={steps}"),
+            preset: functools.partial(kilnlm, preset, [*data, *overrides]),
+            "baseline": functools.partial(kilnlm, baseline, [*data, f"steps_budget={steps}"]),
         }
+        if args.nanochat:
+            sides["nanochat"] = functools.partial(nanochat, [args.nanochat, args.train, args.valid, *NANOCHAT[finish]])
         runs = {side: [] for side in sides}
-        for seed in range(args.seeds):
-            for side, arguments in sides.items():
-                runs[side].append(measure(*arguments, *data, f"seed={seed}"))
+        with tempfile.TemporaryDirectory() as cache:
+            for seed, side in itertools.product(range(args.seeds), sides):
+                os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{cache}/{side}"
+                runs[side].append(sides[side](seed))
                 print(side, runs[side][-1], file=sys.stderr)
+        ours = statistics.median(run["seconds"] for run in runs[preset])
         for side, found in runs.items():
-            figures = (
-                spread(found, "loss", ".3f"),
-                spread(found, "seconds", ".1f"),
-                spread(found, "first step", ".1f"),
+            print(
+                f"{side:<10} loss {spread(found, 'loss', '.3f')}, {spread(found, 'seconds', '.1f')} s, "
+                f"first step {found[0]['first step']:.1f} s cold and {found[-1]['first step']:.1f} s last; "
+                f"{preset} takes {ours / statistics.median(run['seconds'] for run in found):.2f} of its seconds"
             )
-            print("{:<10} loss {}, {} s, first step {} s".format(side, *figures))
-        ours, theirs = (statistics.median(run["seconds"] for run in runs[side]) for side in sides)
-        print(f"{preset} takes {ours / theirs:.2f} of the baseline's seconds")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ micro-batches only cut that range up, so there is no iterator state to save or t
 import math
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,7 @@ class Batch:
     targets: Tensor
     positions: Tensor | None = None  # of each token in its document, with intra_doc_masking
     seed: int = 0  # for dropout; it depends on the batch's place in the run, and not on the rank
+    scored_a_row: float | None = None  # the whole update's mean, where labels leave tokens out
 
     def arguments(self, device: torch.device) -> list[Any]:
         """For the model's forward."""
@@ -69,7 +70,8 @@ class Loader(Layout):
         inputs, targets, starts = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.zeros(shape, np.int64)
         for i, (source, row) in enumerate(rows):
             tokens = source.row(row, cfg.seq_len, cfg.vocab_size)
-            inputs[i, : len(tokens) - 1], targets[i, : len(tokens) - 1] = tokens[:-1], tokens[1:]
+            inputs[i, : len(tokens) - 1] = tokens[:-1]
+            targets[i, : len(tokens) - 1] = source.labels(row, tokens, cfg.vocab_size)[1:]
             if cfg.intra_doc_masking:
                 found = source.document_starts(row, tokens, self.datasets.separator_id)
                 starts[i, found[found < cfg.seq_len]] = found[found < cfg.seq_len]
@@ -107,12 +109,14 @@ class TrainLoader(Loader):
         return self._ahead.pop(rows_seen).result()
 
     def _read(self, rows_seen: int) -> list[Batch]:
-        return [
-            self.collate(
-                list(map(self._locate, share)), derive_seed(self.cfg.seed, self._inherited.total() + share.start)
-            )
-            for share in self.shares(rows_seen)
-        ]
+        batches, scored = [], None
+        if any(source.is_labelled for source in self.datasets.train):
+            rows = map(self._locate, range(rows_seen, rows_seen + self.cfg.batch_size))
+            scored = sum(source.n_scored(row, self.cfg.seq_len) for source, row in rows) / self.cfg.batch_size
+        for share in self.shares(rows_seen):
+            seed = derive_seed(self.cfg.seed, self._inherited.total() + share.start)
+            batches.append(replace(self.collate(list(map(self._locate, share)), seed), scored_a_row=scored))
+        return batches
 
     def _locate(self, position: int) -> Row:
         index, taken = self._mixture.locate(position)

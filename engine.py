@@ -56,7 +56,7 @@ class TorchEngine:
         if world.size > 1 and not self.sharded:
             self.replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
         self._unreached = Unreached(model, model.layers if self.sharded else None) if world.size > 1 else None
-        own_layers = [model.at_embedding, model.layers] if isinstance(model, Transformer) else []
+        own_layers = [model.at_embedding, model.layers, model.at_head] if isinstance(model, Transformer) else []
         self._watch = Watch(model, own_layers, self.optimizers, self.sharded)
         self._settled, self._has_updated = world.size < 3 or self.sharded, False
         self.sound = True  # not in the middle of an update
@@ -65,6 +65,7 @@ class TorchEngine:
     def step(self, batch: Batch, last: bool = True) -> None:
         """Add one micro-batch's gradients. They cross between copies of the model only with the update's last."""
         self.replica.train()
+        self._tally.scored_a_row = batch.scored_a_row
         if not self._settled:
             self._settle_buckets(batch)
         if self.sharded:  # Within a copy they are scattered each time, or every rank would hold them whole.

@@ -22,7 +22,7 @@ from layers.huggingface import CausalLM
 from layers.init import INIT_STD as INIT_STD, build_layer, init_weights
 from layers.loss import head_loss
 from layers.notes import Tally, with_notes
-from layers.roles import RMSNorm
+from layers.roles import RMSNorm, idle_params
 from settings.keys import Settings
 from settings.registry import listed
 from settings.resolve import Resolved
@@ -60,6 +60,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.cfg, self.head_dim = cfg, cfg.d_model // cfg.n_heads
         self.compiled = False
+        self.labelled: Callable[..., Tensor] | None = None  # in place of head_loss: layers/labelled.py
         self.elementwise: set[tuple[str, str]] = set()  # what has two dimensions and is no matrix: layers/uses.py
         self.document_mask: Callable[[Tensor], Mask] = functools.partial(document_mask, block_sparse=False)
         list(self.build())
@@ -75,6 +76,7 @@ class Transformer(nn.Module):
             self.layers.append(block := Block(cfg, index))
             yield block
         self.norm = norm(cfg)
+        self.at_head = Addons("head", cfg)
         # A tied model has no second parameter, so nothing that moves or loads it can untie it.
         self.lm_head = None if cfg.tie_embeddings else nn.Linear(*shape[::-1], bias=False, device="meta")
         if self.lm_head:
@@ -86,7 +88,8 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """The loss, summed over the scored targets. Where `positions` returns to 0, a new document starts."""
         notes: list[Note] = []
-        loss = head_loss(self.hidden_states(inputs, positions, notes=notes), self.head_weight, targets, self.compiled)
+        hidden = self.hidden_states(inputs, positions, notes=notes)
+        loss = (self.labelled or head_loss)(hidden, self.head_weight, targets, self.compiled)
         return with_notes(loss, notes, targets, tally) if notes and self.training else loss
 
     def logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
@@ -106,7 +109,8 @@ class Transformer(nn.Module):
         start: int = 0,
         notes: list[Note] | None = None,
     ) -> Tensor:
-        mask = None if positions is None else self.document_mask(positions)
+        masking = any(getattr(block.attn, "reads_mask", True) for block in self.layers)
+        mask = self.document_mask(positions) if masking and positions is not None else None
         if positions is None:
             start = start or (cache[0].length if cache else 0)
             positions = torch.arange(start, start + inputs.size(1), device=inputs.device)[None]
@@ -119,9 +123,11 @@ class Transformer(nn.Module):
             x = checkpoint(block, x, context, use_reentrant=False) if recompute else block(x, context)
             first.notes += context.notes
             context.notes.clear()
+        first.head = self.head_weight
+        x = self.at_head(self.norm(x), first)
         if notes is not None:
             notes += first.notes
-        return scaled(self.norm(x), self.cfg.mup_output_mult / self.cfg.width_ratio)
+        return scaled(x, self.cfg.mup_output_mult / self.cfg.width_ratio)
 
     @property
     def head_weight(self) -> Tensor:
@@ -129,6 +135,8 @@ class Transformer(nn.Module):
 
     def compile_parts(self, device: torch.device | None = None) -> None:
         """Blocks of one kind share a compiled graph, so compiling takes no longer for a deep model."""
+        limit = 8 * (2 + len(set(listed(self.cfg.mixers))))  # Past it, torch would go on eagerly.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, limit)
         for part in (*self.layers, self.norm):
             part.forward = torch.compile(part.forward, dynamic=False)  # FSDP2's hooks stay outside the graph.
         self.compiled = True
@@ -137,12 +145,12 @@ class Transformer(nn.Module):
             self.document_mask = torch.compile(functools.partial(document_mask, block_sparse=True), dynamic=False)
 
     def flops_per_token(self) -> int:
-        """Forward and backward, as PaLM counts them: 6 for each matrix weight, plus what layers say they add."""
-        body = nn.ModuleList([self.at_embedding, self.layers])
+        """Forward and backward, as PaLM counts them: 6 for each matrix weight in use, plus what layers say they add."""
+        body = nn.ModuleList([self.at_embedding, self.layers, self.at_head])
         tables = {module.weight for module in body.modules() if isinstance(module, nn.Embedding)}
         matrices = sum(param.numel() for param in body.parameters() if param.ndim > 1 and param not in tables)
         extra = sum(getattr(module, "extra_flops", 0) for module in body.modules())
-        return 6 * (matrices + self.head_weight.numel()) + extra
+        return 6 * (matrices - idle_params(body) + self.head_weight.numel()) + extra
 
 
 LanguageModel = Transformer | CausalLM

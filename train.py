@@ -78,7 +78,8 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
             for batch in batches:
                 engine.step(batch, last=batch is batches[-1])
             stats = engine.update(progress.step, stop=bool(stop.reason()))
-            stats = dataclasses.replace(stats, seconds=time.perf_counter() - began)
+            tokens = rows * cfg.seq_len if cfg.mode == "pretrain" else stats.tokens  # Unscored ones are read too.
+            stats = dataclasses.replace(stats, tokens=tokens, seconds=time.perf_counter() - began)
             progress = progress.advance(rows, stats.tokens)
             mark_step()
 

@@ -15,6 +15,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"check probes language models, and this is mode={given.mode}")
 
     from data import TrainLoader
+    from layers.roles import idle_params
     from models import construct_model
     from modes.pretraining import Pretraining
     from probes.verdicts import BATCHES, ROWS, run_probes
@@ -26,7 +27,8 @@ def main(argv: list[str]) -> None:
     small = Record.new(given, cfg.replace(batch_size=ROWS, micro_batch_size=ROWS, num_workers=0), facts)
     with explain_failures():
         model = construct_model(cfg, meta=True, hf_config=facts.hf_config)
-        lines = [("parameters", f"{sum(param.numel() for param in model.parameters()):,}")]
+        total, idle = sum(param.numel() for param in model.parameters()), idle_params(model)
+        lines = [("parameters", f"{total:,}" + f", {total - idle:,} active for a token" * bool(idle))]
         flops, tokens = model.flops_per_token(), cfg.rows_in(0, cfg.steps_budget) * cfg.seq_len
         lines.append(("FLOPs", f"{flops:,} a token, {flops * tokens:.3g} in all" if flops else "not known"))
         for label, text in [*lines, *mode.datasets.describe(record, Progress())]:

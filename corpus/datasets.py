@@ -13,7 +13,7 @@ from corpus.demo import DEMO_PATHS, open_demo
 from corpus.foreign import names_text, open_foreign
 from corpus.order import rows_read
 from corpus.shards import MANIFEST, open_shards
-from corpus.stream import TokenStream
+from corpus.stream import PROBES, TokenStream
 from corpus.text_cache import open_text
 from corpus.tokenizers import Vocabulary, load_vocabulary
 from experiment.record import DataFacts, Progress, Record
@@ -66,7 +66,8 @@ class Datasets:
             share = f"{weight / sum(self.facts.weights.values()):.1%} of rows, " if len(self.train) > 1 else ""
             epochs = f"{read[fingerprint] / n_rows:.3g} epochs over {n_rows:,} rows"
             left_over = source.n_targets() - n_rows * cfg.seq_len
-            lines.append(("data", f"{source.name}: {share}{epochs} ({left_over:,} tokens left over)"))
+            detail = "scored by their labels" if source.is_labelled else f"{left_over:,} tokens left over"
+            lines.append(("data", f"{source.name}: {share}{epochs} ({detail})"))
         if self.valid:
             lines.append(("validation", f"{self.valid.name}: {self.n_valid_targets(cfg):,} tokens"))
         return lines
@@ -168,6 +169,8 @@ def _check(stream: TokenStream, cfg: Settings, vocab_size: int, separator_id: in
     if stream.n_rows(cfg.seq_len) == 0 and (for_training or stream.n_targets() == 0):
         needed = cfg.seq_len + 1 if for_training else 2
         raise UserError(f"{stream.name} has {stream.n_tokens} token(s), and one row needs {needed}")
+    if stream.is_labelled and not for_training and (cfg.valid_tokens or cfg.seq_len) < cfg.seq_len:
+        raise UserError(f"valid_tokens is less than one row, so the labels of {stream.name} may leave none to score")
     for shard in stream.shards:
         if shard.raw and vocab_size > np.iinfo(shard.dtype).max + VOCABULARY_PADDING:
             raise UserError(
@@ -175,6 +178,10 @@ def _check(stream: TokenStream, cfg: Settings, vocab_size: int, separator_id: in
             )
         if shard.max_id is not None and shard.max_id >= vocab_size:
             raise UserError(f"{shard.path} has ids up to {shard.max_id}, but vocab_size is {vocab_size}: raise it")
+    if stream.is_labelled:
+        n_rows = stream.n_rows(cfg.seq_len)
+        for row in range(0, n_rows, math.ceil(n_rows / PROBES)):
+            stream.labels(row, stream.row(row, cfg.seq_len, vocab_size), vocab_size)
     if stream.vocabulary:
         return
     # Other tools' files don't record their ids. Every batch is checked, and a look around fails sooner.

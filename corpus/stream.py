@@ -37,6 +37,7 @@ class Shard:
 class TokenStream:
     tokenizer_name: str | None = None  # where files give a name, but not the vocabulary
     marks_documents = False  # whether it knows its documents' ends without a separator
+    is_labelled = False  # whether its targets are not simply the next tokens
     made_from: Sequence[Path] = ()  # the text, if that is what was named
 
     def __init__(
@@ -64,6 +65,13 @@ class TokenStream:
         """seq_len + 1 tokens, or what is left."""
         start = self.first_token(row, seq_len)
         return self.read(start, start + seq_len + 1, vocab_size)
+
+    def labels(self, row: int, tokens: np.ndarray, vocab_size: int) -> np.ndarray:
+        """What is to be predicted in place of each of the row's tokens."""
+        return tokens
+
+    def n_scored(self, row: int, seq_len: int) -> int:
+        return seq_len
 
     def document_starts(self, row: int, tokens: np.ndarray, separator_id: int | None) -> np.ndarray:
         """Indices into the row's tokens. A separator belongs to the document before it."""

@@ -21,6 +21,7 @@ class RunFacts:
     n_trainable_params: int
     n_body_params: int
     peak_tokens_per_s: float | None  # at an MFU of 1
+    n_idle_params: int = 0  # that a token doesn't use
 
 
 def note_circumstances(given: Settings, start: Start, device: str, processes: int, dtypes: Collection[str]) -> None:
@@ -40,7 +41,8 @@ def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, st
         ("precision", f"{hardware['dtype']}, {'compiled' if hardware['compiled'] else 'eager'}"),
         (
             "parameters",
-            f"{facts.n_params:,} ({facts.n_body_params:,} without embeddings), {facts.n_trainable_params:,} trainable",
+            f"{facts.n_params:,} ({facts.n_body_params:,} without embeddings), {facts.n_trainable_params:,} trainable"
+            + f", {facts.n_params - facts.n_idle_params:,} active for a token" * bool(facts.n_idle_params),
         ),
         ("budget", f"{cfg.steps_budget:,} steps"),
         *data_lines,

@@ -62,6 +62,7 @@ class RunLog:
         self._write_summary(
             "running",
             n_params=self.facts.n_params,
+            n_active_params=self.facts.n_params - self.facts.n_idle_params,
             n_trainable_params=self.facts.n_trainable_params,
             **setting,
             versions={"python": platform.python_version(), "torch": metadata.version("torch")},

@@ -13,15 +13,11 @@ from support import files
 from support.messages import UserError, notice
 
 # They count only where they are set, so that a run which wandb has from before they existed is still recognised.
-LATER_KEYS: tuple[str, ...] = (
-    "mixers",
-    "optim_args",
-    "rest_optim",
-    "batch_size_start",
-    "batch_ramp_steps",
-    "ema_decay",
+LATER_KEYS = (
+    *("mixers", "optim_args", "rest_optim", "batch_size_start", "batch_ramp_steps", "ema_decay"),
+    *("addons", "bigram_rows", "table_lr", "attention_window", "n_memories", "memories_per_token"),
+    *("n_experts", "experts_per_token", "expert_width", "balance_weight"),
 )
-LATER_KEYS += ("addons", "bigram_rows", "table_lr")
 
 
 def settings_hash(record: Record) -> str:

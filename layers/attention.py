@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from layers.addons import Addons
+from layers.banded import BAND as BAND, MAX_BANDED_LENGTH, banded_attention
 from layers.context import Context, KVCache as KVCache, or_rope_and_mask
 from layers.roles import Linear, ResidualOutput, RMSNorm
 from settings.keys import Settings
 
 NORM_EPS = 1e-6
-BAND, MAX_BANDED_LENGTH = 128, 512
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, [B or 1, T, 1, K / 2]
 Mask = Tensor | BlockMask | None  # None is plain causal attention
 
@@ -45,24 +45,6 @@ def document_mask(positions: Tensor, block_sparse: bool) -> Mask:
     return allowed(row.view(-1, 1, 1, 1), None, index[:, None], index)  # [B, 1, T, T]
 
 
-def banded_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """Plain attention, a band of queries at a time, each with only the keys up to its end.
-
-    On a CPU in bfloat16 this takes half the time of SDPA. It keeps its scores, so it is for short rows.
-    """
-    length, q = q.size(2), q * q.size(3) ** -0.5
-    if mask is None:
-        mask = torch.ones(length, length, dtype=torch.bool).tril()
-    if (group := q.size(1) // k.size(1)) > 1:
-        k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
-    bands = []
-    for start in range(0, length, BAND):
-        end = start + BAND
-        scores = q[:, :, start:end] @ k[:, :, :end].mT
-        bands.append(scores.masked_fill_(~mask[..., start:end, :end], -torch.inf).softmax(-1) @ v[:, :, :end])
-    return torch.cat(bands, dim=2)
-
-
 def has_grouped_kernel(q: Tensor, mask: Mask) -> bool:
     """On CUDA only flash attention takes grouped heads. Without it SDPA would keep every score."""
     return not q.is_cuda or (mask is None and q.dtype != torch.float32 and torch.cuda.get_device_capability()[0] >= 8)
@@ -85,21 +67,21 @@ class Attention(nn.Module):
 
     @or_rope_and_mask
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        rope, mask, cache = context.rope, context.mask, context.cache
         q, k, v = self.q_proj(x), self.at_keys(self.k_proj(x), context), self.at_values(self.v_proj(x), context)
         q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in (q, k, v))
-        q = rotate(self.q_norm(q.float()), rope).type_as(v)
-        k = rotate(self.k_norm(k.float()), rope).type_as(v)
+        q = rotate(self.q_norm(q.float()), context.rope).type_as(v)
+        k = rotate(self.k_norm(k.float()), context.rope).type_as(v)
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))  # [B, T, H, K] -> [B, H, T, K]
-        if cache is not None:  # Either a whole prompt, or one token that sees all before it.
-            k, v = cache.extend(k, v)
-            y = F.scaled_dot_product_attention(q, k, v, is_causal=q.size(2) > 1, enable_gqa=self.grouped)
-        elif isinstance(mask, BlockMask):
-            y = flex_attention(q, k, v, block_mask=mask, enable_gqa=self.grouped)
-        elif q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) <= MAX_BANDED_LENGTH:
-            y = banded_attention(q, k, v, mask)
-        else:
-            if self.grouped and not has_grouped_kernel(q, mask):
-                k, v = (part.repeat_interleave(q.size(1) // part.size(1), dim=1) for part in (k, v))
-            y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=k.size(1) != q.size(1))
-        return self.o_proj(y.transpose(1, 2).flatten(2))
+        return self.o_proj(self.attend(q, k, v, context).transpose(1, 2).flatten(2))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        if context.cache is not None:  # Either a whole prompt, or one token that sees all before it.
+            k, v = context.cache.extend(k, v)
+            return F.scaled_dot_product_attention(q, k, v, is_causal=q.size(2) > 1, enable_gqa=self.grouped)
+        if isinstance(mask := context.mask, BlockMask):
+            return flex_attention(q, k, v, block_mask=mask, enable_gqa=self.grouped)
+        if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) <= MAX_BANDED_LENGTH:
+            return banded_attention(q, k, v, mask)
+        if self.grouped and not has_grouped_kernel(q, mask):
+            k, v = (part.repeat_interleave(q.size(1) // part.size(1), dim=1) for part in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=k.size(1) != q.size(1))

@@ -42,7 +42,8 @@ class Context:
         self.rope, self.mask = rope, mask  # as attention needs them
         self.cache = cache  # this layer's own dict while decoding, else None
         self.notes: list[Note] = []
-        self.shared: dict[str, Tensor] = {}  # what the addons at the embedding have left for all blocks
+        self.shared: dict[str, Tensor] = {}  # what the addons at the embedding have left for later layers
+        self.head: Any = None  # [V, D], for the addons at the head
 
     def add_loss(self, name: str, values: Tensor, weight: float | Tensor) -> None:
         """Train on one value for each row. Summed over layers, their mean is logged as train/<name>."""

@@ -25,6 +25,7 @@ class CausalLM(nn.Module):
     def __init__(self, values: dict[str, Any], cfg: Resolved) -> None:
         super().__init__()
         self.cfg, self.compiled = cfg, False
+        self.labelled: Any = None  # in place of head_loss: layers/labelled.py
         config = build_config({key: value for key, value in values.items() if key != "quantization_config"}, cfg)
         torch.manual_seed(derive_seed(cfg.seed, "init"))
         try:
@@ -79,10 +80,12 @@ class CausalLM(nn.Module):
         with self.lm.get_output_embeddings().register_forward_pre_hook(divert):
             output = self._run(inputs, positions, **self._routed if balancing else {})
         if self.fused:
-            loss = head_loss(hidden[0], self.head_weight, targets, self.compiled)
+            loss = (self.labelled or head_loss)(hidden[0], self.head_weight, targets, self.compiled)
         else:
             logits = output.logits.float().flatten(0, 1)
             loss = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE, reduction="sum")
+            if self.labelled and not self.training:
+                self.labelled.count(logits, targets.flatten())
         if balancing and isinstance(aux := output.get("aux_loss"), Tensor):
             loss = loss + self.aux_weight * (aux - aux.detach()) * (targets != IGNORE).sum()
         return loss

@@ -18,6 +18,7 @@ class Tally:
     def __init__(self) -> None:
         self.sums: dict[str, Tensor | float] = defaultdict(float)
         self.rows: dict[str, Tensor | float] = defaultdict(float)  # for numbers that are only logged
+        self.scored_a_row: float | None = None  # the update's mean, where labels leave tokens out
 
     def means(self, n_rows: float, world: World) -> dict[str, float | None]:
         """Every rank must call it. They needn't have the same names."""
@@ -31,6 +32,7 @@ class Tally:
 def with_notes(loss: Tensor, notes: list[Note], targets: Tensor, tally: Tally | None) -> Tensor:
     """The losses add their gradients and not their values, so that train/loss stays the cross-entropy."""
     real = (targets != IGNORE).any(dim=1)  # Filler rows have no say.
+    scored_a_row = (tally.scored_a_row if tally else None) or targets.size(1)
     layers = Counter(name for name, _, weight in notes if weight is None)
     for name, values, weight in notes:
         total = torch.where(real, values, 0).sum()
@@ -38,7 +40,7 @@ def with_notes(loss: Tensor, notes: list[Note], targets: Tensor, tally: Tally | 
             if name in layers:
                 raise UserError(f"{name} is given to both context.add_loss and context.log: rename one")
             # The engine divides the sum by the update's tokens, and this is a mean over its rows.
-            loss = loss + weight * targets.size(1) * (total - total.detach())
+            loss = loss + weight * scored_a_row * (total - total.detach())
         if tally is not None:
             tally.sums[name] += total.detach().double() if total.is_cpu else total.detach()
             if weight is None:

@@ -40,6 +40,11 @@ class RMSNorm(nn.RMSNorm):
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
+def idle_params(model: nn.Module) -> int:
+    """The matrix weights that a token doesn't use, such as those of the experts that it didn't choose."""
+    return sum(getattr(module, "idle_params", 0) for module in model.modules())
+
+
 def slot_of(owner: nn.Module, leaf: str) -> tuple[str, str]:
     """What the same parameter of every layer has in common."""
     return type(owner).__name__.removeprefix("FSDP"), leaf

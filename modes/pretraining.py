@@ -13,6 +13,7 @@ from data import Batch, TrainLoader, get_dataloaders
 from engine import TorchEngine
 from experiment.record import DataFacts, Progress, Record
 from inference.decoding import Sampling, generate
+from layers.labelled import LabelledHead
 from models import Transformer, construct_model
 from probes.leaks import refuse_leaks
 from probes.shards import refuse_wrong_on_shards
@@ -46,6 +47,7 @@ class Pretraining:
             notice("warning: nothing balances this model's experts: it has no balance loss, and no bias is moved")
         if not record.roles_by_use:
             model.elementwise = set()
+        model.labelled = LabelledHead() if any(source.is_labelled for source in self.datasets.train) else None
         engine = TorchEngine(model, cfg, world)
         if sharded:
             refuse_wrong_on_shards(model, cfg)
@@ -70,7 +72,15 @@ class Pretraining:
             batches = stop.watching(data, engine.world) if stop else data
             return engine.evaluate(batches, engine.ema) if averaged else engine.evaluate(batches)
 
-        metrics = self.datasets.valid_metrics(loss(self.valid_data))
+        labelled = LabelledHead() if self.datasets.valid and self.datasets.valid.is_labelled else None
+        # What is validated on must not change a bit of training, so each has its own head.
+        of_training, engine.model.labelled = engine.model.labelled, labelled
+        try:
+            metrics = self.datasets.valid_metrics(loss(self.valid_data))
+        finally:
+            engine.model.labelled = of_training
+        if labelled:
+            metrics["valid/accuracy"] = labelled.accuracy(engine.world)
         return metrics | ({"valid/ema_loss": loss(self.valid_data, averaged=True)} if engine.ema else {})
 
     def show(self, engine: TorchEngine) -> None:

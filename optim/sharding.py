@@ -35,7 +35,7 @@ def shard(model: nn.Module, blocks: Iterable[nn.Module], world: World, within_no
 def _has_only_products_and_norms(block: nn.Module) -> bool:
     """Autocast rounds those matrices anyway. Any other parameter, such as a decay rate, may need its precision."""
     owners = (module for module in block.modules() if list(module.parameters(recurse=False)))
-    return all(isinstance(module, Linear | RMSNorm) for module in owners)
+    return all(isinstance(module, Linear | RMSNorm) and not hasattr(module, "needs_float32") for module in owners)
 
 
 def reshard(model: Any) -> None:

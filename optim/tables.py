@@ -3,7 +3,7 @@
 from typing import Any
 
 from experiment.overview import RunFacts
-from layers.roles import Role, parameter_roles
+from layers.roles import Role, idle_params, parameter_roles
 from optim.sharding import whole
 from support.messages import table
 
@@ -24,6 +24,7 @@ def run_facts(engine: Any) -> RunFacts:
         n_trainable_params=sum(param.numel() for param in params.values() if param.requires_grad),
         n_body_params=sum(p.numel() for name, p in params.items() if roles[name] in (Role.HIDDEN, Role.VECTOR)),
         peak_tokens_per_s=world.peak_flops / flops if world.peak_flops and flops else None,
+        n_idle_params=idle_params(engine.model),
     )
 
 

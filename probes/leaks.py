@@ -21,6 +21,7 @@ T = TypeVar("T")
 # Of a layer's largest output. Rounding moves a right layer by about 1e-6 in float32, if its shapes depend on the data.
 TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 5e-2, torch.float16: 1e-2}
 SHORTEST, LONGEST, CPU_FLOPS = 16, 2048, 3e9
+OWN_LAYERS = ("at_embedding", "layers", "at_head")
 KINDS = {"attn": "mixer", "mlp": "MLP"}
 
 
@@ -85,7 +86,7 @@ def affordable_length(model: Any, world: World, flops: float) -> int:
 def without_zeros(model: M) -> M:
     """A twin in which no weight hides a path, as an output that starts at zero or a gate that starts shut would."""
     model, generator = twin(model), torch.Generator().manual_seed(0)
-    for module in (module for name in ("at_embedding", "layers") for module in model.get_submodule(name).modules()):
+    for module in (module for name in OWN_LAYERS for module in model.get_submodule(name).modules()):
         for name, param in module.named_parameters(recurse=False):
             drawn = isinstance(module, Linear) and param.ndim == 2 and param[0].abs().median() > 1e-4
             if param.is_floating_point() and not drawn:

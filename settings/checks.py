@@ -81,6 +81,9 @@ def _model(cfg: Settings) -> Iterator[str]:
         yield f"d_model ({cfg.d_model}) must be n_heads ({cfg.n_heads}) times an even head size"
     if cfg.n_heads % (cfg.n_kv_heads or 1):
         yield f"n_heads ({cfg.n_heads}) must be a multiple of n_kv_heads ({cfg.n_kv_heads})"
+    for used, n in (("experts_per_token", "n_experts"), ("memories_per_token", "n_memories")):
+        if getattr(cfg, used) > getattr(cfg, n):
+            yield f"{used} ({getattr(cfg, used)}) is above {n} ({getattr(cfg, n)})"
     if not 1 <= (width := Fraction(cfg.expand) * cfg.d_model) <= MAX_WIDTH:
         yield f"expand ({cfg.expand}) " + ("leaves the MLP no width" if width < 1 else "is too large")
     if cfg.reinit and not cfg.init_from:

@@ -62,6 +62,11 @@ COOLDOWN_SETS_LENGTH = when(
 BESIDE_LR_END = when("beside lr_end", lambda cfg: cfg.lr_end is not None)
 NO_ADDONS = when("without addons", lambda cfg: not cfg.addons)
 NO_BIGRAMS = when("without addons=bigrams", lambda cfg: "bigrams" not in listed(cfg.addons))
+NO_WINDOW = when("without mixers=window", lambda cfg: "window" not in listed(cfg.mixers))
+NO_MOM = when("without mixers=mom", lambda cfg: "mom" not in listed(cfg.mixers))
+NO_MOE = when("without mlp_class=moe", lambda cfg: cfg.mlp_class != "moe")
+NO_ROUTER = when("without moe or mom", lambda cfg: cfg.mlp_class != "moe" and "mom" not in listed(cfg.mixers))
+BESIDE_EXPERT_WIDTH = when("beside expert_width", lambda cfg: cfg.mlp_class == "moe" and cfg.expert_width)
 TIED = when("with tie_embeddings=true", lambda cfg: cfg.tie_embeddings)
 SEQUENTIAL = when("with sampler={cfg.sampler}", lambda cfg: cfg.sampler.endswith("sequential"))
 UNMASKED = when("with intra_doc_masking=false", lambda cfg: not cfg.intra_doc_masking)
@@ -85,5 +90,7 @@ NO_TOKENIZER = at_start("without a tokenizer", lambda run, _: not run.has_tokeni
 DTYPE_IS_KNOWN = at_start(
     "on files that say how wide their tokens are", lambda run, _: run.cfg.token_dtype not in run.token_dtypes)
 HUGGING_FACE = at_start("on a Hugging Face model, whose config decides", lambda run, _: run.hugging_face)
+NO_ATTENTION = (
+    HUGGING_FACE, when("with mixers={cfg.mixers}", lambda cfg: set(listed(cfg.mixers)) <= {"deltanet", "mom"}))
 OUR_MODEL = at_start("with model=transformer", lambda run, _: not run.hugging_face)
 # fmt: on

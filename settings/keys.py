@@ -70,23 +70,32 @@ class Settings:
     n_layers: int = key(12, MODEL, "transformer blocks", low=1, high=1 << 16, idle_if=idle.HUGGING_FACE)
     n_heads: int = key(12, MODEL, "query heads", low=1, idle_if=idle.HUGGING_FACE)
     n_kv_heads: int | None = key(
-        None, MODEL, "key and value heads; null uses n_heads", low=1, idle_if=idle.HUGGING_FACE)
+        None, MODEL, "key and value heads; null uses n_heads", low=1, idle_if=idle.NO_ATTENTION)
     expand: Ratio = key(
         Ratio("8/3"), MODEL, "MLP width over d_model; the width is rounded up to a multiple of 256",
-        idle_if=idle.HUGGING_FACE)
+        idle_if=(idle.HUGGING_FACE, idle.BESIDE_EXPERT_WIDTH))
     mixers: str = key(
-        "attention", MODEL, "each block's mixer; a pattern such as a,a,b repeats over the layers", names="mixer",
-        idle_if=idle.HUGGING_FACE)
+        "attention", MODEL, "attention, window, deltanet, mom or a plugin's; a pattern such as a,a,b repeats",
+        names="mixer", idle_if=idle.HUGGING_FACE)
     mlp_class: str = key(
-        "glu", MODEL, "glu (SwiGLU), mlp (plain SiLU), mlp_relu_sq, or a plugin's", names="mlp",
+        "glu", MODEL, "glu (SwiGLU), mlp (plain SiLU), mlp_relu_sq, moe, or a plugin's", names="mlp",
         idle_if=idle.HUGGING_FACE)
+    attention_window: int = key(
+        128, MODEL, "tokens that a token of window sees, itself included", low=1, high=1 << 26, idle_if=idle.NO_WINDOW)
+    n_memories: int = key(4, MODEL, "memories of mom, beside its shared one", low=1, high=256, idle_if=idle.NO_MOM)
+    memories_per_token: int = key(2, MODEL, "how many of them a token writes and reads", low=1, idle_if=idle.NO_MOM)
+    n_experts: int = key(8, MODEL, "experts in each layer of moe", low=1, high=4096, idle_if=idle.NO_MOE)
+    experts_per_token: int = key(2, MODEL, "how many of them a token goes through", low=1, idle_if=idle.NO_MOE)
+    expert_width: int | None = key(
+        None, MODEL, "one expert's width; null uses the width from expand", low=1, high=1 << 26, idle_if=idle.NO_MOE)
+    balance_weight: float = key(0.01, TRAINING, "weight of the balance loss of moe and mom", idle_if=idle.NO_ROUTER)
     addons: str | None = key(
         None, MODEL, "of short_conv, bigrams, value_embeddings, key_shift and plugins', with commas between",
         names="addon", idle_if=idle.HUGGING_FACE)
     bigram_rows: int = key(32_749, MODEL, "rows of the table of bigrams", low=1, high=1 << 32, idle_if=idle.NO_BIGRAMS)
     rms_norm: bool = key(True, MODEL, "RMSNorm; false gives LayerNorm", idle_if=idle.HUGGING_FACE)
-    qk_norm: bool = key(False, MODEL, "RMS-normalise each head's queries and keys", idle_if=idle.HUGGING_FACE)
-    rope_theta: float = key(500_000.0, MODEL, "base of the rotary positions", low=1, idle_if=idle.HUGGING_FACE)
+    qk_norm: bool = key(False, MODEL, "RMS-normalise each head's queries and keys", idle_if=idle.NO_ATTENTION)
+    rope_theta: float = key(500_000.0, MODEL, "base of the rotary positions", low=1, idle_if=idle.NO_ATTENTION)
     tie_embeddings: bool = key(False, MODEL, "use the embedding matrix as the head", idle_if=idle.HUGGING_FACE)
     mup_base_width: int | None = key(
         None, MODEL, "use muP, with the d_model at which nothing is scaled", low=1, idle_if=idle.HUGGING_FACE)
@@ -287,6 +296,7 @@ ALTERNATIVES = (
 TRANSFORMER_KEYS = (
     *("d_model", "n_layers", "n_heads", "n_kv_heads", "expand", "mlp_class", "rms_norm", "qk_norm", "rope_theta"),
     *("tie_embeddings", "mup_base_width", "mup_input_mult", "mup_output_mult", "mixers", "addons", "bigram_rows"),
+    *("attention_window", "n_memories", "memories_per_token", "n_experts", "experts_per_token", "expert_width"),
 )
 
 # By files, reports and Resolved.

@@ -15,8 +15,9 @@ from support.moved import own_module
 
 F = TypeVar("F", bound=Callable[..., Any])
 Tables = dict[str, dict[Any, Any]]  # by kind, then by name
-# The embedding's output, each block's input, the normed inputs of its mixer and MLP, and attention's keys and values.
-PLACES = ("embedding", "block", "mixer", "mlp", "keys", "values")
+# The embedding's output, each block's input, the normed inputs of its mixer and MLP, attention's keys and values,
+# and the head's normed input.
+PLACES = ("embedding", "block", "mixer", "mlp", "keys", "values", "head")
 TABLES_NAME = "__kilnlm_tables__"  # a plugin file's own, among its globals
 
 SHARED: Tables = defaultdict(dict)  # ours, and what was registered in a script, a notebook or a module
@@ -169,6 +170,11 @@ def layer_names(cfg: Any) -> list[tuple[str, str]]:
     return [(kind, name) for kind, names in named.items() for name in listed(names)]
 
 
+def mixer_of_each_layer(cfg: Any) -> list[str]:
+    pattern = listed(cfg.mixers)
+    return [pattern[index % len(pattern)] for index in range(cfg.n_layers)]
+
+
 def optimizer_names(cfg: Any) -> tuple[str, str]:
     """Of the hidden matrices, and of the rest."""
     split = find("optimizer", cfg.optim, cfg.plugins).matrices_only
@@ -199,6 +205,10 @@ def _register_ours() -> None:
         schedule(name, warm_up=warm_up, reads=reads, **traits)(_later("optim.schedules", function))
 
     mixer("attention")(_later("layers.attention", "Attention"))
+    mixer("window")(_later("layers.window", "Window"))
+    mixer("deltanet")(_later("layers.deltanet", "DeltaNet"))
+    mixer("mom")(_later("layers.mom", "MixtureOfMemories"))
+    mlp("moe")(_later("layers.moe", "MixtureOfExperts"))
     for name in ("glu", "mlp", "mlp_relu_sq"):
         mlp(name)(_later("layers.mlp", "feed_forward", name))
     addon("short_conv", at="mixer,mlp")(_later("layers.short_conv", "ShortConv"))

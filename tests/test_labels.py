@@ -1,0 +1,112 @@
+"""A `labels` column: the loss and the accuracy of the scored tokens alone, against transformers' own loss."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import random_ids
+
+from transfer.source import open_with_overrides
+
+datasets = pytest.importorskip("datasets")
+IDS = random_ids(24 * 17).reshape(24, 17)
+# From one scored token in a row to all of them, and not the next ids.
+LABELS = np.where(np.arange(17) >= 16 - np.arange(24)[:, None] % 16, np.roll(IDS, 1, axis=1), -100)
+
+
+def save(folder, ids=IDS, labels=LABELS):
+    columns = {"input_ids": list(ids)} | ({} if labels is None else {"labels": list(labels)})
+    datasets.Dataset.from_dict(columns).save_to_disk(folder, num_shards=2)
+    return {"trainset_path": folder, "validset_path": folder, "vocab_size": 64}
+
+
+def test_loss_accuracy_and_tokens(lab, kilnlm):
+    transformers = pytest.importorskip("transformers")
+    lab.run(**save(lab.root / "rows"), steps_budget=30, micro_batch_size=5)
+    kilnlm("export", lab.out / "a", "--out", lab.root / "hf")
+    labels = torch.tensor(LABELS)
+    output = transformers.AutoModelForCausalLM.from_pretrained(lab.root / "hf")(torch.tensor(IDS), labels=labels)
+    accuracy = (output.logits.argmax(-1)[:, :-1] == labels[:, 1:]).sum() / (labels[:, 1:] >= 0).sum()
+    expected = output.loss.item(), accuracy.item()
+    assert 0.1 < accuracy < 1 and lab.column("tokens")[-1] == 30 * 5 * 16
+    for found in (lab.metrics()[-1], json.loads(kilnlm("eval", lab.out / "a"))):
+        assert (found["valid/loss"], found["valid/accuracy"]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_an_auxiliary_loss_keeps_its_weight_on_any_split(lab):
+    changes = save(lab.root / "rows") | {"mlp_class": "moe", "balance_weight": 5, "sampler": "sequential", "lr": 0}
+    for rows in (6, 4, 1):
+        lab.run(f"by{rows}", batch_size=6, micro_batch_size=rows, steps_budget=1, **changes)
+    model, notes = open_with_overrides(str(lab.out / "by1"), []).load().train().requires_grad_(), []
+    logits = F.linear(model.hidden_states(torch.tensor(IDS[:6, :-1]), notes=notes), model.head_weight)
+    loss = F.cross_entropy(logits.mT, torch.tensor(LABELS[:6, 1:]))
+    weights = {"expert_balance": 5, "expert_z": 0.001}
+    (loss + sum(weights.get(name, 0) * values.mean() for name, values, _ in notes)).backward()
+    norm = torch.cat([param.grad.flatten() for param in model.parameters()]).norm()
+    for rows in (6, 4, 1):
+        first = lab.metrics(f"by{rows}")[0]
+        assert (first["train/loss"], first["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+
+
+def test_rows_with_nothing_to_score_are_left_out(lab, capsys):
+    lab.run("clean", **save(lab.root / "clean"), sampler="sequential")
+    at = [0, 0, 0, 0, 0, 9, 24]
+    padded = save(lab.root / "padded", np.insert(IDS, at, 1, axis=0), np.insert(LABELS, at, -100, axis=0))
+    lab.run(**padded, sampler="sequential")
+    lab.assert_identical("a", "clean")
+    assert "7 of the 31 rows" in capsys.readouterr().err
+
+
+def test_labels_that_repeat_the_ids_change_nothing_and_nor_does_validating_on_labels(lab):
+    lab.run("plain", **save(lab.root / "plain", labels=None))
+    lab.run(**save(lab.root / "rows", labels=IDS))
+    lab.assert_identical("a", "plain")
+    lab.run("other", **save(lab.root / "valid2") | {"trainset_path": lab.root / "plain"}, eval_every_steps=3)
+    torch.testing.assert_close(lab.tensors("other"), lab.tensors(), rtol=0, atol=0)
+
+
+def test_a_resume_is_exact_and_refuses_other_labels(lab, capsys):
+    rows = save(lab.root / "rows")
+    lab.run("straight", **rows)
+    lab.run(stop_at_step=7, **rows)
+    lab.run(code=2, **save(lab.root / "other", labels=np.where(LABELS == 3, 4, LABELS)))
+    assert "trainset_path" in capsys.readouterr().err
+    lab.run(**rows)
+    lab.assert_identical("a", "straight")
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        (np.where(LABELS < 0, -1, LABELS), "has the label -1 in row 0"),
+        (np.where(LABELS < 0, 64, LABELS), "has the label 64 in row 0"),
+        (np.full_like(LABELS, -100), "nothing to score"),
+        (LABELS[:, 1:], "input_ids and labels of one length"),
+        (LABELS / 1, "labels must be lists of integers"),
+    ],
+    ids=range(5),
+)
+def test_bad_labels_are_refused_before_any_work(lab, capsys, labels, message):
+    lab.run(code=2, **save(lab.root / "rows", labels=labels))
+    assert message in capsys.readouterr().err and not (lab.out / "a" / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("config", [{"model_type": "llama"}, {"model_type": "gemma2", "head_dim": 8}], ids=str)
+def test_hugging_face_models(lab, kilnlm, config):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    (lab.root / "config.json").write_text(json.dumps(config | sizes | {"num_key_value_heads": 2}))
+    lab.run(model=lab.root / "config.json", **save(lab.root / "rows"))
+    found, last = json.loads(kilnlm("eval", lab.out / "a")), lab.metrics()[-1]
+    assert (last["valid/loss"], last["valid/accuracy"]) == pytest.approx((found["valid/loss"], found["valid/accuracy"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_ranks_match_one(lab, parallel):
+    changes = save(lab.root / "rows") | {"batch_size": 5, "micro_batch_size": 2, "mlp_class": "moe", "steps_budget": 6}
+    lab.run("one", balance_weight=1, **changes)
+    lab.launch(ranks=2, parallel=parallel, balance_weight=1, **changes)
+    for key in ("train/loss", "grad_norm", "valid/loss", "valid/accuracy"):
+        assert lab.column(key) == pytest.approx(lab.column(key, "one"), abs=1e-4)

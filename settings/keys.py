@@ -90,7 +90,7 @@ class Settings:
         None, MODEL, "one expert's width; null uses the width from expand", low=1, high=1 << 26, idle_if=idle.NO_MOE)
     balance_weight: float = key(0.01, TRAINING, "weight of the balance loss of moe and mom", idle_if=idle.NO_ROUTER)
     addons: str | None = key(
-        None, MODEL, "of short_conv, bigrams, value_embeddings, key_shift and plugins', with commas between",
+        None, MODEL, "of short_conv, bigrams, value_embeddings, key_shift, ngram_copy and plugins', with commas",
         names="addon", idle_if=idle.HUGGING_FACE)
     bigram_rows: int = key(32_749, MODEL, "rows of the table of bigrams", low=1, high=1 << 32, idle_if=idle.NO_BIGRAMS)
     rms_norm: bool = key(True, MODEL, "RMSNorm; false gives LayerNorm", idle_if=idle.HUGGING_FACE)
@@ -144,7 +144,7 @@ class Settings:
         None, TRAINING, "the untied head's own peak rate; null uses lr", high=MAX_RATE, idle_if=idle.TIED)
     vector_lr: float | None = key(None, TRAINING, "the norms' own peak rate; null uses lr", high=MAX_RATE)
     table_lr: float | None = key(
-        None, TRAINING, "that of the tables of bigrams and value_embeddings; null uses embedding_lr", high=MAX_RATE,
+        None, TRAINING, "that of the addons' tables; null uses embedding_lr", high=MAX_RATE,
         idle_if=idle.NO_ADDONS)
     weight_decay: float = key(0.1, TRAINING, "on all parameters but norms", high=MAX_RATE)
     beta1: float = key(

@@ -217,6 +217,8 @@ def _register_ours() -> None:
     addon("value_embeddings", at="embedding")(_later("layers.value_embeddings", "ValueTable"))
     addon("value_embeddings", at="values")(_later("layers.value_embeddings", "AddValues"))
     addon("key_shift", at="keys")(_later("layers.key_shift", "KeyShift"))
+    addon("ngram_copy", at="embedding")(_later("layers.ngram_copy", "FindMatches"))
+    addon("ngram_copy", at="head")(_later("layers.ngram_copy", "CopyMatches"))
 
     our_optimizer("adamw", "adamw", "beta1 beta2 eps", mup="adam")
     our_optimizer("nadamw", "nadamw", "beta1 beta2 eps", mup="adam")

@@ -2,14 +2,18 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import random_ids, tiny
+from hypothesis import given, strategies as st
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from inference.decoding import cache_problem
 from models import construct_model
 from probes.leaks import without_zeros
 
-ALL = {"addons": "short_conv,bigrams,value_embeddings,key_shift", "bigram_rows": 101, "n_layers": 2, "n_kv_heads": 1}
+ADDONS = "short_conv,bigrams,value_embeddings,key_shift,ngram_copy"
+ALL = {"addons": ADDONS, "bigram_rows": 101, "n_layers": 2, "n_kv_heads": 1}
 IDS = torch.tensor(random_ids(16))[None]
 POSITIONS = torch.tensor([[*range(7), *range(9)]])
 
@@ -49,6 +53,30 @@ def test_the_tables():
     )
     model, x, y = seen_by("layers.1.attn.at_values")
     torch.testing.assert_close(y - x, 0.5 * model.at_embedding.value_embeddings.table.weight[IDS[0]])
+
+
+@given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=12), min_size=1, max_size=3))
+def test_ngram_copy(documents):
+    model, seen = without_zeros(construct_model(tiny(addons="ngram_copy"))), []
+    first, last = model.at_embedding.ngram_copy, model.at_head.ngram_copy
+    for addon in (first, last):
+        addon.register_forward_hook(lambda _, inputs, output: seen.append((inputs[0][0], output[0])))
+    places = [(text, t) for text in documents for t in range(len(text))]
+    model.logits(torch.tensor([[text[t] for text, t in places]]), torch.tensor([[t for _, t in places]]))
+    (embedded, found), (state, copied) = seen
+    for i, (text, t) in enumerate(places):
+        ends = [[text[j - n : j] == text[t + 1 - n : t + 1] for n in range(1, min(j, 4) + 1)] for j in range(t + 1)]
+        lengths = list(map(sum, ends))
+        votes = F.normalize(4.0 ** torch.tensor(lengths) - 1, p=1, dim=0)
+        expected = first.lengths.weight[max(lengths)] + first.proj(votes @ model.embed_tokens.weight[text[: t + 1]])
+        torch.testing.assert_close(found[i] - embedded[i], expected)
+        rows = votes @ F.rms_norm(model.head_weight, [16])[text[: t + 1]]
+        gate = last.by_length[max(lengths)] + 12 / 16 * state[i] @ (last.by_state + last.by_agreement * rows)
+        torch.testing.assert_close(copied[i] - state[i], gate * rows, rtol=1e-4, atol=1e-4)
+
+
+def test_the_cache_holds_where_ngrams_repeat():
+    assert cache_problem(without_zeros(construct_model(tiny(vocab_size=2, **ALL))).eval(), 16) is None
 
 
 def test_tables_cost_no_flops_and_have_their_own_rate(lab):

@@ -216,9 +216,9 @@ def test_compiled_is_eager(lab):
     [
         (
             "qwen3_5_text",
-            {"mixers": "deltanet,attention", "qk_norm": True, "tie_embeddings": True, "mup_base_width": 8},
+            {"mixers": "deltanet,attention", "qk_norm": True, "mup_base_width": 8},
         ),
-        ("qwen3_5_text", {"mixers": "deltanet"}),
+        ("qwen3_5_text", {"mixers": "deltanet", "tie_embeddings": True, "mup_input_mult": 3}),
         ("qwen3_5_moe_text", MOE | {"mixers": "deltanet,attention", "qk_norm": True}),
         ("qwen3", {"mixers": "window,attention", "qk_norm": True}),
         ("ministral", {"mixers": "attention,window"}),

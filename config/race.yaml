@@ -1,30 +1,30 @@
-# The fewest seconds to a loss that we know of, for half a minute on 2 cores: docs/benchmarks.md.
+# The fewest seconds to a loss that we know of, for about 20 seconds on 2 cores: docs/benchmarks.md.
 # Make the data with: kilnlm prepare YOUR_TEXT --out tokens --train_tokenizer 4096
 trainset_path: tokens/train
 validset_path: tokens/valid
 seq_len: 256
 
 d_model: 128
-n_layers: 2
+n_layers: 1
 n_heads: 2
 expand: 2
 qk_norm: true
 rope_theta: 10000
-addons: short_conv,bigrams,value_embeddings,key_shift
+addons: short_conv,bigrams,value_embeddings,key_shift,ngram_copy
 mup_input_mult: 50  # The embedding starts at the size of a normed vector.
 
-steps_budget: 210
+steps_budget: 150
 batch_size: 8
 
 optim: muon
-lr: 0.03
+lr: 0.02
 muon_momentum: 0.9
 embedding_lr: 0.004
-table_lr: 0.7
-head_lr: 0.012
+table_lr: 0.2
+head_lr: 0.008
 vector_lr: 0.03
 beta1: 0.8
-weight_decay: 0
+weight_decay: 0.02
 grad_clip: null
 scheduler: wsd
 warmup_steps: 10

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from inference.decoding import cache_problem
 from models import construct_model
 from probes.leaks import without_zeros
+from settings.config_file import read_sweep
 
 ADDONS = "short_conv,bigrams,value_embeddings,key_shift,ngram_copy"
 ALL = {"addons": ADDONS, "bigram_rows": 101, "n_layers": 2, "n_kv_heads": 1}
@@ -108,6 +109,25 @@ def test_two_ranks_match_one_and_resume_exactly(lab, how):
     lab.launch(ranks=2, **settings, **how)
     lab.assert_identical("a", "straight")
     assert lab.column("train/loss") == pytest.approx(lab.column("train/loss", "one"), abs=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_race_preset_passes_every_probe_and_resumes_exactly(lab, kilnlm, ranks):
+    lab.config = "race"
+    settings = {"trainset_path": "demo:train", "validset_path": "demo:valid", "valid_tokens": 2048, "out_dir": lab.out}
+    settings |= {"steps_budget": 4, "warmup_steps": 1, "torch_compile": ranks == 1}
+    if ranks == 1:
+        assert [line[17:] for line in kilnlm("check", *lab.arguments("a", **settings)).splitlines()[-6:]] == ["ok"] * 6
+    lab.launch("straight", ranks, **settings)
+    lab.launch("a", ranks, stop_at_step=2, **settings)
+    lab.launch("a", ranks, **settings)
+    lab.assert_identical("a", "straight")
+
+
+def test_the_races_differ_in_size_and_budget_alone():
+    short, long = (read_sweep(name, []).job(0).to_dict() for name in ("race", "race_long"))
+    assert {key for key in short if short[key] != long[key]} == {"n_layers", "steps_budget", "exp_name"}
 
 
 def test_a_users_addon_is_probed_like_any_layer(lab, capsys):

@@ -60,10 +60,10 @@ def test_export_refuses_by_name_and_overwrites_nothing(lab, kilnlm):
 
 
 @pytest.mark.parametrize("preset", [path.stem for path in PRESETS.glob("*.yaml")])
-def test_every_preset_but_the_races_has_a_stock_architecture(preset):
+def test_every_preset_but_the_fastest_has_a_stock_architecture(preset):
     cfg = read_sweep(preset, []).job(0)
     assert (cfg.rms_norm, cfg.mlp_class == "glu", cfg.qk_norm) in FAMILIES
-    assert not cfg.addons or preset.startswith("race")
+    assert not cfg.addons or preset.startswith("race") or preset.endswith("_fast")
 
 
 @pytest.mark.parametrize("name", ["bytes", "gpt2"])

@@ -31,6 +31,21 @@ def test_precision_compilation_and_masking(lab, compiled, masked, dtype, toleran
     assert lab.column("train/loss") != pytest.approx(lab.column("train/loss", "other"), abs=tolerance)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 5e-3), ("bfloat16", 0.05)])
+@pytest.mark.parametrize(
+    "layers",
+    [
+        {"addons": "short_conv,bigrams,value_embeddings,key_shift,ngram_copy"},
+        {"mixers": "window,deltanet,mom", "n_layers": 3, "attention_window": 5, "mlp_class": "moe"},
+    ],
+    ids=["addons", "architectures"],
+)
+def test_other_layers(lab, layers, dtype, tolerance):
+    torch.compiler.reset()
+    lab.run(device="cuda", dtype=dtype, torch_compile=True, intra_doc_masking=True, **SHARED | layers)
+    assert_follows_the_cpu(lab, tolerance, intra_doc_masking=True, **layers)
+
+
 @pytest.mark.parametrize(("optim", "dtype"), [("adamw", "float16"), ("muon", "bfloat16"), ("nadamw", "float32")])
 def test_resume_is_exact(lab, optim, dtype):
     settings = SHARED | {"device": "cuda", "deterministic": True, "dropout": 0.2, "optim": optim, "dtype": dtype}

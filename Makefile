@@ -7,7 +7,7 @@ demo: setup
 	$(BIN)/python train.py --config demo over_write=true
 
 test: setup
-	$(BIN)/python -m pytest -m "not slow"
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not slow" -n 2
 
 lint: setup
 	$(BIN)/ruff check .

@@ -117,7 +117,9 @@ def has_ids(path: Path) -> bool:
 def open_arrow_rows(name: str, paths: list[Path]) -> ArrowRows:
     """Within a record batch the ids lie end to end in the file, so each batch is a shard like any other."""
     arrow = import_extra("pyarrow", "reading Arrow rows")
-    shards, labels, lengths, widths = [], [], [], set()
+    shards: list[Shard] = []
+    labels: list[Shard] = []
+    lengths, widths = [], set()
     for path in paths:
         try:
             with arrow.memory_map(str(path)) as file:

@@ -25,7 +25,8 @@ class Window(Attention):
             past, seen = cache.get("seen"), torch.stack((k, v))
             cache["seen"] = (seen if past is None else torch.cat((past, seen), dim=3))[:, :, :, -self.window :]
             if past is not None:
-                return F.scaled_dot_product_attention(q, *cache["seen"], enable_gqa=self.grouped)
+                k, v = cache["seen"]
+                return F.scaled_dot_product_attention(q, k, v, enable_gqa=self.grouped)
         rows, heads, length, _ = q.shape
         size = min(self.window, length)
         padding = -length % size
@@ -40,5 +41,6 @@ class Window(Attention):
         index = torch.arange(length, device=q.device)
         reach = F.pad(context.positions.minimum(index).clamp(max=size - 1), (0, padding)).view(-1, 1, size, 1)
         back = index[:size, None] + torch.arange(k.size(3) - size, -size, -1, device=q.device)
-        y = F.scaled_dot_product_attention(*(x.flatten(0, 1) for x in (q, k, v)), (back >= 0) & (back <= reach))
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        y = F.scaled_dot_product_attention(q, k, v, (back >= 0) & (back <= reach))
         return y.unflatten(0, (rows, -1)).transpose(1, 2).flatten(2, 3)[:, :, :length]

@@ -88,11 +88,12 @@ def config_of(cfg: Resolved, family: str) -> dict[str, Any]:
     if cfg.mlp_class == "moe":
         width = cfg.expert_width or mlp_width(cfg)
         config |= {"num_experts_per_tok": cfg.experts_per_token, "router_aux_loss_coef": cfg.balance_weight}
-        config |= {
+        own: dict[str, dict[str, Any]] = {
             "mixtral": {"num_local_experts": cfg.n_experts, "intermediate_size": width},
             "qwen3_moe": {"norm_topk_prob": cfg.experts_per_token > 1},
             "qwen3_5_moe_text": {"shared_expert_intermediate_size": 8},  # It must have one, so that is zeros.
-        }[family]
+        }
+        config |= own[family]
         if family != "mixtral":
             config |= {"num_experts": cfg.n_experts, "moe_intermediate_size": width}
     return config

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import random_ids
+from helpers import ROOT, call, random_ids
 
 from transfer.source import open_with_overrides
 
@@ -110,3 +110,16 @@ def test_two_ranks_match_one(lab, parallel):
     lab.launch(ranks=2, parallel=parallel, balance_weight=1, **changes)
     for key in ("train/loss", "grad_norm", "valid/loss", "valid/accuracy"):
         assert lab.column(key) == pytest.approx(lab.column(key, "one"), abs=1e-4)
+
+
+def test_the_recall_example_asks_for_each_key_once_and_its_sweep_runs(lab, monkeypatch):
+    monkeypatch.chdir(lab.root)
+    assert call(ROOT / "examples" / "mqar.py", "--pairs", 4, "--rows", 100).returncode == 0
+    for row in datasets.load_from_disk("tokens/mqar/4/train"):
+        ids, values = row["input_ids"], dict(zip(row["input_ids"][0:8:2], row["input_ids"][1:8:2], strict=True))
+        asked = [(ids[i - 1], label) for i, label in enumerate(row["labels"]) if label != -100]
+        assert sorted(asked) == sorted(values.items()) and max(values) < 4096 <= min(values.values())
+        assert len(ids) == 65 and row["labels"][:9] == [-100] * 9
+    lab.config = ROOT / "examples" / "mqar.yaml"
+    lab.run("a", "--job_idx=0", torch_compile=False, warmup_steps=1)
+    assert lab.column("valid/accuracy", "a/job_idx_0")[-1] < 0.5

@@ -10,7 +10,7 @@ n_heads: 2
 expand: 2
 qk_norm: true
 rope_theta: 10000
-addons: short_conv,bigrams,value_embeddings,key_shift,ngram_copy
+addons: short_conv,bigrams,value_embeddings,ngram_copy
 mup_input_mult: 50  # The embedding starts at the size of a normed vector.
 
 steps_budget: 1500

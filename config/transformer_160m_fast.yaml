@@ -12,7 +12,7 @@ n_layers: 12
 n_heads: 12
 qk_norm: true
 rope_theta: 10000
-addons: value_embeddings,key_shift
+addons: value_embeddings
 mup_input_mult: 50  # The embedding starts at the size of a normed vector.
 
 tokens_budget: 3.2e9

@@ -29,8 +29,8 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default="tokens/mqar")
     parser.add_argument("--pairs", type=int, nargs="+", default=[4, 8, 16])
     parser.add_argument("--seq_len", type=int, default=64)
-    parser.add_argument("--vocab_size", type=int, default=8192)
-    parser.add_argument("--rows", type=int, default=100_000, help="for training; validation gets 3%% as many")
+    parser.add_argument("--vocab_size", type=int, default=256, help="the paper has 8,192")
+    parser.add_argument("--rows", type=int, default=32_000, help="the paper has 100,000; validation gets 3%%")
     args = parser.parse_args()
     if not all(0 < 4 * pairs <= args.seq_len and pairs < args.vocab_size // 2 for pairs in args.pairs):
         parser.error("--pairs must be at most a quarter of --seq_len, and less than half of --vocab_size")

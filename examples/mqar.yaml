@@ -4,12 +4,12 @@ variants:
   - {trainset_path: tokens/mqar/8/train, validset_path: tokens/mqar/8/valid}
   - {trainset_path: tokens/mqar/16/train, validset_path: tokens/mqar/16/valid}
 mixers: [attention, window, deltanet, mom]
-lr: [0.005, 0.01, 0.02]
+lr: [0.01, 0.02, 0.04]
 
-vocab_size: 8192
+vocab_size: 256
 seq_len: 64
 d_model: 64
-n_layers: 2
+n_layers: 1
 n_heads: 1
 expand: 1
 addons: short_conv  # so that attention needs only one layer to join a value to its key

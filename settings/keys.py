@@ -90,7 +90,7 @@ class Settings:
         None, MODEL, "one expert's width; null uses the width from expand", low=1, high=1 << 26, idle_if=idle.NO_MOE)
     balance_weight: float = key(0.01, TRAINING, "weight of the balance loss of moe and mom", idle_if=idle.NO_ROUTER)
     addons: str | None = key(
-        None, MODEL, "of short_conv, bigrams, value_embeddings, key_shift, ngram_copy and plugins', with commas",
+        None, MODEL, "of short_conv, bigrams, value_embeddings, ngram_copy and plugins', with commas",
         names="addon", idle_if=idle.HUGGING_FACE)
     bigram_rows: int = key(32_749, MODEL, "rows of the table of bigrams", low=1, high=1 << 32, idle_if=idle.NO_BIGRAMS)
     rms_norm: bool = key(True, MODEL, "RMSNorm; false gives LayerNorm", idle_if=idle.HUGGING_FACE)

@@ -216,7 +216,6 @@ def _register_ours() -> None:
     addon("bigrams", at="block")(_later("layers.bigrams", "AddBigrams"))
     addon("value_embeddings", at="embedding")(_later("layers.value_embeddings", "ValueTable"))
     addon("value_embeddings", at="values")(_later("layers.value_embeddings", "AddValues"))
-    addon("key_shift", at="keys")(_later("layers.key_shift", "KeyShift"))
     addon("ngram_copy", at="embedding")(_later("layers.ngram_copy", "FindMatches"))
     addon("ngram_copy", at="head")(_later("layers.ngram_copy", "CopyMatches"))
 

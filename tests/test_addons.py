@@ -12,8 +12,9 @@ from inference.decoding import cache_problem
 from models import construct_model
 from probes.leaks import without_zeros
 from settings.config_file import read_sweep
+from settings.plugins import load_plugins
 
-ADDONS = "short_conv,bigrams,value_embeddings,key_shift,ngram_copy"
+ADDONS = "short_conv,bigrams,value_embeddings,ngram_copy"
 ALL = {"addons": ADDONS, "bigram_rows": 101, "n_layers": 2, "n_kv_heads": 1}
 IDS = torch.tensor(random_ids(16))[None]
 POSITIONS = torch.tensor([[*range(7), *range(9)]])
@@ -37,13 +38,6 @@ def test_short_conv():
     torch.testing.assert_close(
         y, torch.stack([x[t] + one * before(x, t, 1) + two * before(x, t, 2) for t in range(16)])
     )
-
-
-def test_key_shift():
-    _, x, y = seen_by("layers.0.attn.at_keys")
-    expected = x.clone()
-    expected[:, [2, 3, 6, 7]] = torch.stack([before(x, t, 1) for t in range(16)])[:, [2, 3, 6, 7]]
-    torch.testing.assert_close(y, expected)
 
 
 def test_the_tables():
@@ -143,3 +137,22 @@ def test_a_users_addon_is_probed_like_any_layer(lab, capsys):
     )
     lab.run(code=2, plugins=lab.root / "peek.py", addons="peek")
     assert "the addon peek at at_embedding looks ahead" in capsys.readouterr().err
+
+
+def test_a_users_addon_reaches_the_keys(tmp_path):
+    (tmp_path / "blind.py").write_text(
+        "import kilnlm, torch\n"
+        "@kilnlm.addon('blind', at='keys')\n"
+        "class Blind(torch.nn.Module):\n"
+        "    def __init__(self, cfg, layer_index):\n"
+        "        super().__init__()\n"
+        "    def forward(self, keys, context):\n"
+        "        return 0 * keys\n"
+    )
+    load_plugins(str(tmp_path / "blind.py"))
+    blind = construct_model(tiny(plugins=str(tmp_path / "blind.py"), addons="blind"))
+    plain = construct_model(tiny())
+    assert not torch.equal(blind.logits(IDS), plain.logits(IDS))
+    for layer in plain.layers:
+        torch.nn.init.zeros_(layer.attn.k_proj.weight)
+    torch.testing.assert_close(blind.logits(IDS), plain.logits(IDS))

@@ -35,7 +35,7 @@ def test_precision_compilation_and_masking(lab, compiled, masked, dtype, toleran
 @pytest.mark.parametrize(
     "layers",
     [
-        {"addons": "short_conv,bigrams,value_embeddings,key_shift,ngram_copy"},
+        {"addons": "short_conv,bigrams,value_embeddings,ngram_copy"},
         {"mixers": "window,deltanet,mom", "n_layers": 3, "attention_window": 5, "mlp_class": "moe"},
     ],
     ids=["addons", "architectures"],

@@ -118,7 +118,7 @@ def test_the_recall_example_asks_for_each_key_once_and_its_sweep_runs(lab, monke
     for row in datasets.load_from_disk("tokens/mqar/4/train"):
         ids, values = row["input_ids"], dict(zip(row["input_ids"][0:8:2], row["input_ids"][1:8:2], strict=True))
         asked = [(ids[i - 1], label) for i, label in enumerate(row["labels"]) if label != -100]
-        assert sorted(asked) == sorted(values.items()) and max(values) < 4096 <= min(values.values())
+        assert sorted(asked) == sorted(values.items()) and max(values) < 128 <= min(values.values())
         assert len(ids) == 65 and row["labels"][:9] == [-100] * 9
     lab.config = ROOT / "examples" / "mqar.yaml"
     lab.run("a", "--job_idx=0", torch_compile=False, warmup_steps=1)

@@ -18,6 +18,7 @@ from layers.notes import Tally
 from models import LanguageModel, Transformer
 from optim import tables
 from optim.ema import Average
+from optim.norms import Norms
 from optim.optimizers import all_evaluation_weights, blaming, construct_optimizers
 from optim.schedules import learning_rate
 from optim.sharding import local, reshard, shard
@@ -107,11 +108,14 @@ class TorchEngine:
 
         lr = learning_rate(self.cfg, step)
         if not overflow:
+            measured = self.cfg.log_norms and self.cfg.is_due(step + 1, self.cfg.log_every_steps)
+            norms = Norms(self.params, correction, self.world.rank < self._ranks_a_copy) if measured else None
             if self.cfg.grad_clip and norm > self.cfg.grad_clip:
                 correction *= self.cfg.grad_clip / norm
             if correction != 1:
                 torch._foreach_mul_(grads, correction)
             self._apply(step, lr)
+            numbers |= norms.read(self.world) if norms else {}
         self.scaler.update()
         self.model.zero_grad()
         return UpdateStats(loss, round(tokens), lr, None if overflow else norm, stops > 0, numbers)

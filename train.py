@@ -80,7 +80,7 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
             stats = engine.update(progress.step, stop=bool(stop.reason()))
             tokens = rows * cfg.seq_len if cfg.mode == "pretrain" else stats.tokens  # Unscored ones are read too.
             stats = dataclasses.replace(stats, tokens=tokens, seconds=time.perf_counter() - began)
-            progress = progress.advance(rows, stats.tokens)
+            progress = progress.advance(rows, stats.tokens, stats.seconds)
             mark_step()
 
             log.reached(progress, stats, stats.stop and (stop.reason() or "asked by another rank"))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from corpus import tokenizers
+from experiment.growth import numbered
 from experiment.jobs import job_planner
 from experiment.record import Job
 from experiment.run_files import read_summary, run_path
@@ -41,7 +42,7 @@ def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     """
     index = settings.pop("job_idx", None)
     name = os.fspath(config) if config is not None else None if "trainset_path" in settings else "demo"
-    sweep = sweep_of(name, _entries(settings))
+    sweep = numbered(sweep_of(name, _entries(settings)))
     cfg = job_planner(sweep)(index)
     with seeded(0):  # A loop around this call may be drawing its next settings.
         train(cfg, Job(None, sweep.swept(index), sweep.size(index)))

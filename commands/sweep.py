@@ -3,6 +3,7 @@
 Check every job of a sweep file. Then list them, or run those that are not finished, diverged or running."""
 
 import contextlib
+import dataclasses
 import hashlib
 import io
 import itertools
@@ -19,6 +20,7 @@ from absl import flags
 
 from corpus.datasets import open_datasets
 from experiment.cli import parse_flags, usable_cores
+from experiment.growth import FROZEN, frozen_folder, numbered
 from experiment.jobs import UNFINISHED, describe, job_planner, job_status
 from experiment.record import DataFacts, Job
 from experiment.run_files import read_summary, run_path
@@ -45,13 +47,14 @@ def main(argv: list[str]) -> None:
     if sbatch_options and not values.slurm:
         raise UserError("what follows -- goes to sbatch, so it needs --slurm")
 
-    sweep = read_sweep(values.config, overrides)
-    jobs, statuses = check_jobs(sweep)
+    sweep = numbered(read_sweep(values.config, overrides))
+    planned, found = check_jobs(sweep)
+    jobs, statuses = dict(zip(sweep.indices, planned, strict=True)), dict(zip(sweep.indices, found, strict=True))
     if values.list:
-        rows = [[str(i), status, str(step), describe(sweep.swept(i))] for i, (status, step) in enumerate(statuses)]
+        rows = [[str(i), status, str(step), describe(sweep.swept(i))] for i, (status, step) in statuses.items()]
         print(table([["job", "status", "step", "values"], *rows]))
         return
-    todo = [index for index, (status, _) in enumerate(statuses) if status in UNFINISHED]
+    todo = [index for index, (status, _) in statuses.items() if status in UNFINISHED]
     if not todo:
         notice(f"nothing to start: all {len(jobs)} job(s) are finished, diverged or running")
         return
@@ -59,8 +62,8 @@ def main(argv: list[str]) -> None:
         raise UserError("there is no sbatch here: use --local, or run this on the cluster")
     if any(jobs[index].over_write for index in todo):
         notice("note: a sweep continues its jobs, so over_write has no effect")
-    folder = freeze(sweep, Settings.from_dict(sweep.chosen(0)))
-    arguments = ["--config", str(folder / "sweep.yaml"), "over_write=false"]
+    folder = freeze(sweep, Settings.from_dict(sweep.chosen(todo[0])))
+    arguments = ["--config", str(folder / FROZEN), "over_write=false"]
     if values.slurm:
         submit(todo, arguments, folder, sbatch_options)
     else:
@@ -79,7 +82,7 @@ def check_jobs(sweep: Sweep) -> tuple[list[Settings], list[tuple[str, int]]]:
         return known[key]
 
     with contextlib.redirect_stderr(io.StringIO()) as notes:
-        for index in range(sweep.n_jobs):
+        for index in sweep.indices:
             try:
                 jobs.append(plan(index))
                 statuses.append(job_status(jobs[-1], Job(swept=sweep.swept(index)), data_of))
@@ -107,10 +110,10 @@ def _training_facts(cfg: Settings) -> DataFacts:
 
 def freeze(sweep: Sweep, first: Settings) -> Path:
     """Jobs read a copy of the settings that is named after its contents, so no later edit reaches them."""
-    text = sweep.to_yaml()
-    folder = files.user_path(first.out_dir) / "sweeps" / first.exp_name / hashlib.sha256(text.encode()).hexdigest()[:8]
+    text = dataclasses.replace(sweep, numbers=sweep.numbers or tuple(sweep.indices)).to_yaml()
+    folder = frozen_folder(first) / hashlib.sha256(text.encode()).hexdigest()[:8]
     folder.mkdir(parents=True, exist_ok=True)
-    files.write_text(folder / "sweep.yaml", text)
+    files.write_text(folder / FROZEN, text)
     notice(f"the frozen settings and the logs are in {folder}")
     return folder.resolve()
 

@@ -32,16 +32,30 @@ class Datasets:
     vocabulary: Vocabulary | None
     separator_id: int | None
     facts: DataFacts
+    named: dict[str, TokenStream] = dataclasses.field(default_factory=dict)  # the first of them is `valid`
 
     @property
     def streams(self) -> list[TokenStream]:
-        return [*self.train, self.valid] if self.valid else self.train
+        return [*self.train, *self.held_out]
+
+    @property
+    def held_out(self) -> list[TokenStream]:
+        return list(self.named.values()) or ([self.valid] if self.valid else [])
+
+    def on_each_set(self, score: Callable[["Datasets"], dict[str, float]]) -> dict[str, float]:
+        """The first set's metrics, and each named set's as valid/<name>/loss and so on."""
+        found = [score(dataclasses.replace(self, valid=stream)) for stream in self.held_out]
+        metrics = dict(found[0]) if found else {}
+        for name, own in zip(self.named, found, strict=False):
+            metrics |= {f"valid/{name}/{key.removeprefix('valid/')}": value for key, value in own.items()}
+        return metrics
 
     def with_digests(self, facts: DataFacts) -> DataFacts:
         """This reads other tools' files through, so only one rank asks for it."""
         digests = {source.fingerprint(): source.digest()[:16] for source in self.train}
         valid = self.valid.digest(of_ids=True)[:16] if self.valid else None
-        return dataclasses.replace(facts, digests=digests, valid_digest=valid)
+        scored = {f"valid/{name}": stream.digest(of_ids=True)[:16] for name, stream in self.named.items()}
+        return dataclasses.replace(facts, digests=digests, valid_digest=valid, scored=facts.scored | scored)
 
     def n_valid_targets(self, cfg: Settings) -> int:
         return min(self.valid.n_targets(), cfg.valid_tokens or self.valid.n_tokens) if self.valid else 0
@@ -68,8 +82,9 @@ class Datasets:
             left_over = source.n_targets() - n_rows * cfg.seq_len
             detail = "scored by their labels" if source.is_labelled else f"{left_over:,} tokens left over"
             lines.append(("data", f"{source.name}: {share}{epochs} ({detail})"))
-        if self.valid:
-            lines.append(("validation", f"{self.valid.name}: {self.n_valid_targets(cfg):,} tokens"))
+        for stream in self.held_out:
+            count = dataclasses.replace(self, valid=stream).n_valid_targets(cfg)
+            lines.append(("validation", f"{stream.name}: {count:,} tokens"))
         return lines
 
 
@@ -79,13 +94,17 @@ def open_datasets(cfg: Settings, tokenizer_of_start: Callable[[], str | None] = 
     mixture = {name: weight for name, weight in mixture.items() if weight}
     names = [("trainset_path", name) for name in mixture]
     if cfg.validset_path and cfg.eval is not False:
-        if cfg.validset_path in DEMO_PATHS and not set(mixture) & set(DEMO_PATHS):
+        if (
+            isinstance(cfg.validset_path, str)
+            and cfg.validset_path in DEMO_PATHS
+            and not set(mixture) & set(DEMO_PATHS)
+        ):
             for key, name in names:  # A path that is wrong is the first thing to hear of.
                 _open(key, name, cfg)
             raise UserError("validset_path is still the demo's text: set it too, or eval=false")
-        names.append(("validset_path", cfg.validset_path))
+        names += _valid_names(cfg)
     streams = _open_all(names, cfg, tokenizer_of_start)
-    train, valid = streams[: len(mixture)], next(iter(streams[len(mixture) :]), None)
+    train, held_out = streams[: len(mixture)], streams[len(mixture) :]
 
     vocabulary = _shared_vocabulary(streams, cfg)
     vocab_size = cfg.vocab_size or (vocabulary.size if vocabulary else 0)
@@ -95,33 +114,46 @@ def open_datasets(cfg: Settings, tokenizer_of_start: Callable[[], str | None] = 
     n_ids = vocabulary.size if vocabulary else vocab_size
     if cfg.intra_doc_masking and separator_id is not None and separator_id >= n_ids:
         raise UserError(f"separator_id is {separator_id}, outside the vocabulary of {n_ids}, so no document would end")
-    for stream in streams:
-        _check(stream, cfg, vocab_size, separator_id, for_training=stream is not valid)
+    for index, stream in enumerate(streams):
+        _check(stream, cfg, vocab_size, separator_id, for_training=index < len(train))
 
     weights: dict[str, float] = {}
     for source, weight in zip(train, mixture.values(), strict=True):
         if (fingerprint := source.fingerprint()) in weights:
             raise UserError(f"{source.name} holds the same tokens as another source: give that one both weights")
         weights[fingerprint] = weight
-    if valid and valid.fingerprint() in weights:
-        notice(f"warning: {valid.name} is also trained on, so the validation loss is a training loss")
-    elif valid and (both := _shared_file(train, valid)):
-        notice(f"warning: {both} of validset_path is also trained on, so the validation loss is partly a training loss")
+    for valid in held_out:
+        if valid.fingerprint() in weights:
+            notice(f"warning: {valid.name} is also trained on, so the validation loss is a training loss")
+        elif both := _shared_file(train, valid):
+            notice(
+                f"warning: {both} of validset_path is also trained on, so the validation loss is partly a training loss"
+            )
     n_rows = sum(source.n_rows(cfg.seq_len) for source in train)
     facts = DataFacts(weights, n_rows, vocab_size, vocabulary.to_json() if vocabulary else None)
-    return Datasets(train, valid, vocabulary, separator_id, facts)
+    return Datasets(train, next(iter(held_out), None), vocabulary, separator_id, facts, _named(cfg, held_out))
 
 
 def open_validation(cfg: Resolved, assumed: Vocabulary | None) -> Datasets:
     """Validation tokens alone. Files that don't name their tokenizer are taken to have the separator of `assumed`."""
-    assert cfg.validset_path
-    (valid,) = _open_all([("validset_path", cfg.validset_path)], cfg, lambda: getattr(assumed, "name", None))
-    vocabulary = _shared_vocabulary([valid], cfg)
+    held_out = _open_all(_valid_names(cfg), cfg, lambda: getattr(assumed, "name", None))
+    vocabulary = _shared_vocabulary(held_out, cfg)
     known = vocabulary or assumed
     separator_id = known.eot_id if known and cfg.separator_id is None else cfg.separator_id
     if not (vocabulary and assumed) or vocabulary.identity == assumed.identity:  # Else the caller has more to say.
-        _check(valid, cfg, cfg.vocab_size, separator_id, for_training=False)
-    return Datasets([], valid, vocabulary, separator_id, DataFacts({}, 0, cfg.vocab_size, None))
+        for valid in held_out:
+            _check(valid, cfg, cfg.vocab_size, separator_id, for_training=False)
+    facts = DataFacts({}, 0, cfg.vocab_size, None)
+    return Datasets([], held_out[0], vocabulary, separator_id, facts, _named(cfg, held_out))
+
+
+def _valid_names(cfg: Settings) -> list[tuple[str, str]]:
+    paths = cfg.validset_path.values() if isinstance(cfg.validset_path, dict) else [str(cfg.validset_path)]
+    return [("validset_path", path) for path in paths]
+
+
+def _named(cfg: Settings, held_out: list[TokenStream]) -> dict[str, TokenStream]:
+    return dict(zip(cfg.validset_path, held_out, strict=False)) if isinstance(cfg.validset_path, dict) else {}
 
 
 def _open_all(names: list[tuple[str, str]], cfg: Settings, models_own: Callable[[], str | None]) -> list[TokenStream]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from experiment.plainlm_folder import pth_path
 from experiment.record import RECORD_SHAPE, Progress, Record, UpdateStats
-from experiment.run_files import read_summary
+from experiment.run_files import read_metrics, read_summary, with_seconds
 from settings.keys import EXECUTION
 from settings.registry import known as known_parts
 from support import files
@@ -24,7 +24,7 @@ from support.shapes import dict_of
 FORMAT_VERSION = 2
 META = "checkpoint.json"
 SHAPE = RECORD_SHAPE | dict.fromkeys(("step", "rows_seen", "tokens_seen"), int)
-SHAPE |= {"next_lr": float, "has_optimizer": bool, "files": dict_of({"bytes": int, "sha256": str})}
+SHAPE |= {"seconds?": float, "next_lr": float, "has_optimizer": bool, "files": dict_of({"bytes": int, "sha256": str})}
 
 
 class Damaged(Exception):
@@ -83,7 +83,10 @@ def open_checkpoint(path: Path) -> Checkpoint:
             raise Damaged(f"{path} is damaged: {META} doesn't match its checksum")
         if not meta["files"]:
             raise ValueError("it names no files")
-        progress = Progress(meta["step"], meta["rows_seen"], meta["tokens_seen"])
+        if "seconds" not in meta:
+            rows = with_seconds(row for row in read_metrics(path.parent) if row["step"] <= meta["step"])
+            meta["seconds"] = rows[-1]["seconds"] if rows else 0.0
+        progress = Progress(meta["step"], meta["rows_seen"], meta["tokens_seen"], meta["seconds"])
         for name, expected in meta["files"].items():
             if (size := (path / name).stat().st_size) != expected["bytes"]:
                 raise Damaged(f"{path} is damaged: {name} has {size:,} of its {expected['bytes']:,} bytes")

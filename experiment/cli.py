@@ -10,6 +10,7 @@ from pathlib import Path
 
 from absl import flags
 
+from experiment.growth import numbered
 from experiment.jobs import job_planner
 from experiment.record import Job
 from settings.config_file import read_overrides, read_sweep
@@ -49,7 +50,7 @@ def parse_train_command(argv: list[str], usage: str = TRAIN_USAGE) -> tuple[Sett
     overrides = parse_flags(values, argv, usage, f"\nSettings, with their defaults:\n{reference(plugins)}")
     if overrides and "=" not in overrides[0] and Path(overrides[0]).suffix in (".yaml", ".yml"):
         raise UserError(f"a settings file needs its flag: --config {overrides[0]}")
-    sweep = read_sweep(values.config, overrides)
+    sweep = numbered(read_sweep(values.config, overrides))
     return job_planner(sweep)(values.job_idx), Job(
         values.job_cluster, sweep.swept(values.job_idx), sweep.size(values.job_idx)
     )

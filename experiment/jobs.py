@@ -8,6 +8,7 @@ from typing import Any
 
 from experiment import plainlm_folder
 from experiment.checkpoint_folder import checkpoint_steps
+from experiment.growth import given_values
 from experiment.plainlm_folder import pth_steps
 from experiment.record import DataFacts, Job, Record
 from experiment.resume import check_same_job, compare, name_branch
@@ -33,7 +34,11 @@ def _jobs_in(folder: Path) -> Runs:
     theirs = {path.name: plainlm_folder.read_settings(path).to_dict() for path in paths if pth_steps(path)}
     swept = [key for key in plainlm_folder.KEYS.split() if len({one[key] for one in theirs.values()}) > 1]
     runs = {name: {"settings": one, "swept": {key: one[key] for key in swept}} for name, one in theirs.items()}
-    return runs | {path.name: summary for path in paths if (summary := read_summary(path))}
+    ours = {path.name: summary for path in paths if (summary := read_summary(path))}
+    axes = {key for summary in ours.values() for key in summary.get("swept", {})}  # A sweep may have gained some.
+    for name, summary in ours.items():
+        runs[name] = summary | {"swept": {key: value for key, value in given_values(summary).items() if key in axes}}
+    return runs
 
 
 def _with_parent(sweep: Sweep, index: int | None, jobs_in: Callable[[Path], Runs]) -> Settings:

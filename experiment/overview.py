@@ -22,6 +22,7 @@ class RunFacts:
     n_body_params: int
     peak_tokens_per_s: float | None  # at an MFU of 1
     n_idle_params: int = 0  # that a token doesn't use
+    flops_per_token: int | None = None
 
 
 def note_circumstances(given: Settings, start: Start, device: str, processes: int, dtypes: Collection[str]) -> None:

@@ -1,5 +1,6 @@
 """Progress on stderr: a bar on a terminal, plain lines in a log file."""
 
+import re
 import sys
 import time
 from typing import Any
@@ -9,6 +10,7 @@ from tqdm import tqdm
 from support.messages import notice
 
 LINE_SECONDS = 5
+SHOWN = re.compile(r"valid/.+/loss|task/.+/acc")
 
 
 class ProgressDisplay:
@@ -38,7 +40,10 @@ class ProgressDisplay:
             parts = []
         if "valid/loss" in row:
             parts.append(f"valid loss {row['valid/loss']:.4f}")
-        if parts and ("valid/loss" in row or step == self.last or now - self._printed >= LINE_SECONDS):
+        if "valid/loss" in row or any(key.startswith("task/") for key in row):
+            parts += [f"{key} {value:.4f}" for key, value in row.items() if SHOWN.fullmatch(key)]
+            self._printed = -float("inf")
+        if parts and (step == self.last or now - self._printed >= LINE_SECONDS):
             self._printed = now
             notice("  ".join([f"step {step}/{self.last}", *parts]))
 

@@ -29,6 +29,7 @@ RECORD_SHAPE: dict[str, Any] = {
         "hf_config?": dict | None,
         "digests?": dict[str, str],
         "valid_digest?": str | None,
+        "scored?": dict[str, str],
     },
     "given_accumulation": int | None,
     "given_warmup": float | None,
@@ -53,9 +54,10 @@ class Progress:
     step: int = 0
     rows_seen: int = 0
     tokens_seen: int = 0
+    seconds: float = dataclasses.field(default=0.0, compare=False)  # of training so far; it is only reported
 
-    def advance(self, rows: int, tokens: int) -> "Progress":
-        return Progress(self.step + 1, self.rows_seen + rows, self.tokens_seen + tokens)
+    def advance(self, rows: int, tokens: int, seconds: float = 0.0) -> "Progress":
+        return Progress(self.step + 1, self.rows_seen + rows, self.tokens_seen + tokens, self.seconds + seconds)
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,7 @@ class DataFacts:
     hf_config: dict[str, Any] | None = None  # None for kilnlm's own transformer; a memory has its base's digest here
     digests: dict[str, str] = dataclasses.field(default_factory=dict)  # by fingerprint, of more than its sample
     valid_digest: str | None = None
+    scored: dict[str, str] = dataclasses.field(default_factory=dict)  # digests of task/<name> and valid/<name>
 
     @property
     def fingerprint(self) -> str:

@@ -77,7 +77,7 @@ def check_same_job(summary: dict[str, Any], job: Job, path: Path) -> None:
     if moved := [name for name, (old, new) in pairs.items() if old != new]:
         raise UserError(
             f"{path} holds another job: its index has come to mean {describe(pairs, moved)}. "
-            "Put the lists back in their order (only the first axis can grow), or choose another exp_name."
+            "Put the lists back in their order, or choose another exp_name."
         )
 
 
@@ -135,8 +135,8 @@ def _origin(record: Record, folder: RunFolder, open_pth: OpenPth | None) -> Chec
 def _unlogged(checkpoint: Checkpoint, cfg: Resolved) -> UpdateStats | None:
     step = checkpoint.progress.step
     row = next((row for row in reversed(read_metrics(checkpoint.path.parent)) if row["step"] == step), None)
-    if cfg.eval and cfg.is_due(step, cfg.eval_every_steps):
-        return checkpoint.stats if "valid/loss" not in (row or {}) else None
+    if (cfg.eval or cfg.eval_tasks) and cfg.is_due(step, cfg.eval_every_steps):
+        return None if any(key.startswith(("valid/", "task/")) for key in row or {}) else checkpoint.stats
     return checkpoint.stats if not row and cfg.is_due(step, cfg.log_every_steps) else None
 
 

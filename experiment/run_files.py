@@ -4,19 +4,21 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from experiment.record import RECORD_SHAPE, Record
 from settings.keys import Settings
 from support import files
-from support.messages import UserError, first_line
+from support.messages import UserError, first_line, notice
 from support.shapes import list_of
 
 FORMAT_VERSION = 2
 SUMMARY, CONFIG, METRICS, PLOT, STOP = "summary.json", "config.yaml", "metrics.jsonl", "loss.png", "STOP"
 TRACE, SUPERSEDED, PREVIOUS, PLUGINS, SET_ASIDE = "trace.json", "superseded", ".previous", "plugins", ".set_aside"
+EVALS, EVALS_VERSION = "evals.json", 1
+EVALS_SHAPE = {"rows": list_of({"step": int, "tokens": int, "scores": dict[str, float], "scored": dict[str, str]})}
 SUMMARY_SHAPE = RECORD_SHAPE | {
     "status": str,
     "step": int,
@@ -29,6 +31,10 @@ SUMMARY_SHAPE = RECORD_SHAPE | {
     "swept?": dict,
     "sweep_size?": list[int],
     "wandb_id?": str,
+    "n_active_params?": int,
+    "seconds?": float,
+    "flops?": float | None,
+    "scores?": dict[str, float],
 }
 
 
@@ -67,6 +73,32 @@ def metrics_row(line: bytes) -> dict[str, Any] | None:
         return row if numbers and all(math.isfinite(x) for x in row.values() if type(x) is float) else None
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
+
+
+def with_seconds(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Rows of format version 1 have no `seconds`, but their speeds tell."""
+    found: list[dict[str, Any]] = [{"tokens": 0, "seconds": 0.0}]
+    for row in rows:
+        if type(row.get("seconds")) is not float:
+            rate = row["tokens_per_s"] if type(row.get("tokens_per_s")) is float and row["tokens_per_s"] else math.inf
+            row = row | {"seconds": found[-1]["seconds"] + (row["tokens"] - found[-1]["tokens"]) / rate}
+        found.append(row)
+    return found[1:]
+
+
+def read_evals(path: Path) -> list[dict[str, Any]]:
+    """What `kilnlm eval --all` has kept, by step."""
+    try:
+        return files.read_json(path / EVALS, EVALS_VERSION, EVALS_SHAPE)["rows"]
+    except FileNotFoundError:
+        return []
+    except ValueError as error:
+        notice(f"warning: {path / EVALS} is damaged, so its scores are left out: {error}")
+        return []
+
+
+def write_evals(path: Path, rows: list[dict[str, Any]]) -> None:
+    files.write_json(path / EVALS, {"format_version": EVALS_VERSION, "rows": rows})
 
 
 def runs_below(

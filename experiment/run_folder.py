@@ -13,6 +13,7 @@ from experiment.over_write import set_aside
 from experiment.plainlm_folder import pth_steps
 from experiment.run_files import (
     CONFIG,
+    EVALS,
     FORMAT_VERSION,
     METRICS,
     PLOT as PLOT,
@@ -23,10 +24,12 @@ from experiment.run_files import (
     SUMMARY,
     SUPERSEDED,
     TRACE as TRACE,
+    read_evals,
     read_metrics,
     read_summary,
     run_path as run_path,
     runs_below,
+    write_evals,
 )
 from settings.plugins import LOADED
 from support import files
@@ -106,7 +109,7 @@ class RunFolder:
         if later := [checkpoint_path(self.path, n) for n in checkpoint_steps(self.path) if n > step]:
             aside = next(path for n in itertools.count(1) if not (path := self.path / SUPERSEDED / str(n)).exists())
             aside.mkdir(parents=True)
-            for name in (SUMMARY, CONFIG, METRICS):
+            for name in (SUMMARY, CONFIG, METRICS, EVALS):
                 if (self.path / name).exists():
                     shutil.copy(self.path / name, aside)
             for path in reversed(later):
@@ -114,6 +117,8 @@ class RunFolder:
             for folder in (aside, self.path):
                 files.sync(folder)
             notice(f"moved {', '.join(path.name for path in later)} to {aside}")
+        if evals := read_evals(self.path):
+            write_evals(self.path, [row for row in evals if row["step"] <= step])
         return [row for row in read_metrics(self.path) if row["step"] <= step]
 
     def write_summary(self, **changes: Any) -> None:

@@ -25,7 +25,7 @@ from support import files
 from support.messages import Diverged, Interrupted, is_rank_zero, notice
 from support.moved import ROOT
 
-LOSSES = ("train/loss", "valid/loss")
+LOSSES, SCORES = ("train/loss", "valid/loss"), ("valid/", "task/")
 SUMMARY_SECONDS = 30
 
 
@@ -40,6 +40,7 @@ class RunLog:
         self.cfg, self.progress = start.record.settings, start.progress
         self._active = is_rank_zero()
         self._losses: dict[str, float | None] = dict.fromkeys(LOSSES)
+        self._scores: dict[str, float] = {}  # of the last step, if that was validated
         self._wandb: WandbLog | None = None
         self._display: ProgressDisplay | None = None
         self._tokens, self._seconds = 0, 0.0  # since the last logged step
@@ -55,6 +56,9 @@ class RunLog:
             folder.set_aside(files.user_path(cfg.out_dir))
         rows = [row for row in folder.claim(step) if row["step"] < step or not self._pending]
         self._losses |= {key: row[key] for row in rows for key in LOSSES if key in row}
+        self._scores = {
+            k: v for row in rows[-1:] for k, v in row.items() if row["step"] == step and k.startswith(SCORES)
+        }
         before = folder.summary or {}
         wandb_id = before.get("wandb_id") or uuid.uuid4().hex[:16]
         setting: dict[str, Any] = {"hardware": self.facts.hardware, "git_commit": git_commit()}
@@ -88,7 +92,8 @@ class RunLog:
 
     def after_update(self, progress: Progress, stats: UpdateStats, seconds: float, valid: dict[str, float]) -> None:
         self.progress, self._pending, self._losses["train/loss"] = progress, None, stats.loss
-        if progress.step == self.cfg.steps_budget and not valid:
+        self._scores = valid
+        if progress.step == self.cfg.steps_budget and "valid/loss" not in valid:
             self._losses["valid/loss"] = None  # One from an earlier step would pass for the final loss.
         self._tokens, self._seconds = self._tokens + stats.tokens, self._seconds + seconds
         if not self._active or not (valid or self.cfg.is_due(progress.step, self.cfg.log_every_steps)):
@@ -139,6 +144,7 @@ class RunLog:
         row = {
             "step": self.progress.step,
             "tokens": self.progress.tokens_seen,
+            **self._costs(),
             "lr": stats.lr,
             "train/loss": stats.loss,
             "train/ppl": perplexity(stats.loss),
@@ -148,13 +154,22 @@ class RunLog:
         row |= {f"train/{name}": value for name, value in stats.numbers.items()}
         if self.facts.peak_tokens_per_s:
             row["mfu"] = rate / self.facts.peak_tokens_per_s
-        if valid:
-            self._losses["valid/loss"] = valid["valid/loss"]
-            row |= valid | {"valid/ppl": perplexity(valid["valid/loss"])}
+        row |= valid
+        if "valid/loss" in valid:
+            self._losses["valid/loss"], row["valid/ppl"] = valid["valid/loss"], perplexity(valid["valid/loss"])
         return row
 
+    def _costs(self) -> dict[str, float | None]:
+        flops = self.facts.flops_per_token and float(self.facts.flops_per_token * self.progress.tokens_seen)
+        return {"seconds": self.progress.seconds, "flops": flops}
+
     def _write_summary(self, status: str, error: str | None = None, **more: Any) -> None:
-        counters = {"step": self.progress.step, "tokens": self.progress.tokens_seen}
+        counters: dict[str, Any] = {
+            "step": self.progress.step,
+            "tokens": self.progress.tokens_seen,
+            "scores": self._scores,
+        }
+        counters |= self._costs()
         self.folder.write_summary(
             status=status, stop_reason=self.stop_reason, error=error, **counters, **self._losses, **more
         )

@@ -117,6 +117,17 @@ class CausalLM(nn.Module):
     def flops_per_token(self) -> int | None:
         return None  # It isn't known for just any architecture, so MFU is left out.
 
+    @property
+    def rough_flops_per_token(self) -> int | None:
+        """As if it were a dense transformer, which with experts would be far off."""
+        text, table = self.lm.config.get_text_config(), self.lm.get_input_embeddings().weight
+        if self._has_experts:
+            return None
+        tables = {module.weight for module in self.modules() if isinstance(module, nn.Embedding)} | {self.head_weight}
+        matrices = sum(param.numel() for param in self.parameters() if param.ndim == 2 and param not in tables)
+        scores = 12 * len(self.layers) * table.size(1) * self.cfg.seq_len * hasattr(text, "num_attention_heads")
+        return 6 * (matrices + self.head_weight.numel()) + scores
+
     def document_leak(self) -> str | None:
         leaks = self.eval()._depends(slice(2, 4), slice(0, 2), self._row() % 2)
         return f"{self.lm.config.model_type} can't keep packed documents apart" if leaks else None
@@ -141,8 +152,12 @@ class CausalLM(nn.Module):
 
     @property
     def has_unbalanced_experts(self) -> bool:
+        return self._has_experts and not self.aux_weight
+
+    @property
+    def _has_experts(self) -> bool:
         counts = (value for key, value in self.lm.config.get_text_config().to_dict().items() if EXPERTS.fullmatch(key))
-        return not self.aux_weight and any(isinstance(count, int) and count > 1 for count in counts)
+        return any(isinstance(count, int) and count > 1 for count in counts)
 
     @torch.no_grad()
     def _head_is_last(self) -> bool:

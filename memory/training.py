@@ -39,7 +39,7 @@ class Amortizing:
     def __init__(self, given: Settings) -> None:
         assert isinstance(given.trainset_path, str)
         self.train = read_documents(given.trainset_path)
-        self.valid = read_documents(given.validset_path) if given.validset_path and given.eval is not False else []
+        self.valid = read_documents(str(given.validset_path)) if given.validset_path and given.eval is not False else []
         if len(self.train) < given.bank_size or 0 < len(self.valid) <= given.bank_size:
             raise UserError(
                 f"training needs bank_size={given.bank_size} documents and validation more, for its wrong-bank "

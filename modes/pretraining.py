@@ -4,15 +4,18 @@ import dataclasses
 import functools
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
-from corpus.datasets import open_datasets
+from corpus.datasets import Datasets, open_datasets
 from corpus.tokenizers import load_tokenizer
-from data import Batch, TrainLoader, get_dataloaders
+from data import Batch, TrainLoader, ValidLoader
 from engine import TorchEngine
 from experiment.record import DataFacts, Progress, Record
 from inference.decoding import Sampling, generate
+from inference.likelihood import Scorer
+from inference.tasks import open_tasks
 from layers.labelled import LabelledHead
 from models import Transformer, construct_model
 from probes.leaks import refuse_leaks
@@ -30,13 +33,19 @@ class Pretraining:
         self.token_dtypes = {
             shard.dtype.name for stream in self.datasets.streams for shard in stream.shards if shard.raw
         }
+        self.tasks = open_tasks(given.eval_tasks)
+        if self.tasks:
+            if not self.datasets.vocabulary:
+                raise UserError("eval_tasks needs to tokenize, and the data doesn't name its tokenizer: set tokenizer")
+            self.tokenizer = load_tokenizer(self.datasets.vocabulary.name)
 
     def facts(self) -> DataFacts:
-        return self.datasets.with_digests(with_architecture(self.given, self.datasets))
+        facts, scored = with_architecture(self.given, self.datasets), {f"task/{t.name}": t.digest for t in self.tasks}
+        return self.datasets.with_digests(dataclasses.replace(facts, scored=scored))
 
     def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
         self.record, cfg = record, record.settings
-        self.train_data, self.valid_data = get_dataloaders(record, self.datasets, world)
+        self.train_data = TrainLoader(self.datasets, record, world)
         sharded = cfg.parallel == "fsdp" and world.size > 1
         model = construct_model(cfg, meta=sharded, hf_config=record.data.hf_config)
         if isinstance(model, Transformer):
@@ -65,23 +74,27 @@ class Pretraining:
         return self.train_data.micro_batches(rows_seen)
 
     def validate(self, engine: TorchEngine, stop: StopFlag | None = None) -> dict[str, float]:
-        if not self.valid_data:
-            return {}
+        def watching(items: Iterable[Any]) -> Iterable[Any]:
+            return stop.watching(items, engine.world) if stop else items
 
-        def loss(data: Iterable[Batch], averaged: bool = False) -> float:
-            batches = stop.watching(data, engine.world) if stop else data
-            return engine.evaluate(batches, engine.ema) if averaged else engine.evaluate(batches)
+        def on_one_set(datasets: Datasets) -> dict[str, float]:
+            data = ValidLoader(datasets, engine.cfg, engine.world)
+            labelled = LabelledHead() if datasets.valid and datasets.valid.is_labelled else None
+            # What is validated on must not change a bit of training, so each has its own head.
+            of_training, engine.model.labelled = engine.model.labelled, labelled
+            try:
+                metrics = datasets.valid_metrics(engine.evaluate(watching(data)))
+            finally:
+                engine.model.labelled = of_training
+            if labelled:
+                metrics["valid/accuracy"] = labelled.accuracy(engine.world)
+            return metrics | ({"valid/ema_loss": engine.evaluate(watching(data), engine.ema)} if engine.ema else {})
 
-        labelled = LabelledHead() if self.datasets.valid and self.datasets.valid.is_labelled else None
-        # What is validated on must not change a bit of training, so each has its own head.
-        of_training, engine.model.labelled = engine.model.labelled, labelled
-        try:
-            metrics = self.datasets.valid_metrics(loss(self.valid_data))
-        finally:
-            engine.model.labelled = of_training
-        if labelled:
-            metrics["valid/accuracy"] = labelled.accuracy(engine.world)
-        return metrics | ({"valid/ema_loss": loss(self.valid_data, averaged=True)} if engine.ema else {})
+        metrics = self.datasets.on_each_set(on_one_set)
+        for task in self.tasks:
+            with engine.evaluating():
+                metrics |= task.score(Scorer(engine.model, self.tokenizer, engine.cfg.seq_len, engine.world, watching))
+        return metrics
 
     def show(self, engine: TorchEngine) -> None:
         vocabulary, cfg = self.datasets.vocabulary, engine.cfg

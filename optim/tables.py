@@ -25,6 +25,7 @@ def run_facts(engine: Any) -> RunFacts:
         n_body_params=sum(p.numel() for name, p in params.items() if roles[name] in (Role.HIDDEN, Role.VECTOR)),
         peak_tokens_per_s=world.peak_flops / flops if world.peak_flops and flops else None,
         n_idle_params=idle_params(engine.model),
+        flops_per_token=flops or getattr(engine.model, "rough_flops_per_token", None),
     )
 
 

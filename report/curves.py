@@ -1,34 +1,58 @@
-"""A run's loss curves, thinned as they are read, so that a thousand long runs fit in memory."""
+"""A run's curves, thinned as they are read, so that long runs fit in memory."""
 
 import contextlib
+import functools
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from experiment.run_files import METRICS, metrics_row
+from experiment.run_files import METRICS, metrics_row, read_evals, with_seconds
 
 MAX_POINTS, LINES_A_POINT = 300, 8
+COLUMNS, COSTS = ("step", "tokens", "loss", "flops", "seconds"), ("tokens", "flops", "seconds")
 
 
 def read_curves(run: Path) -> dict[str, np.ndarray]:
-    """For each loss, rows of step, tokens and loss. A point of the training loss is a mean over several steps."""
+    """For each loss, score and norm, rows of COLUMNS; what is unknown is NaN. A training loss is a mean over steps."""
     lines: list[bytes] = []
     with contextlib.suppress(OSError):
         lines = (run / METRICS).read_bytes().splitlines()
-    chosen = {
-        "train/loss": _spread(lines, MAX_POINTS * LINES_A_POINT),
-        "valid/loss": _spread([line for line in lines if b'"valid/loss"' in line], MAX_POINTS),
-    }
-    curves = {}
-    for key, some in chosen.items():
-        rows = (row for row in map(metrics_row, some) if row and key in row)
-        points = np.array([(row["step"], row["tokens"], row[key]) for row in rows]).reshape(-1, 3)
-        if len(points) > MAX_POINTS:
-            starts = np.linspace(0, len(points), MAX_POINTS + 1).astype(int)
-            points = np.add.reduceat(points, starts[:-1]) / np.diff(starts)[:, None]
-        curves[key] = points
-    return curves
+    scored = [index for index, line in enumerate(lines) if b'"valid/' in line or b'"task/' in line]
+    chosen = {*_spread(list(range(len(lines))), MAX_POINTS * LINES_A_POINT), *_spread(scored, MAX_POINTS)}
+    rows = with_seconds(filter(None, (metrics_row(lines[index]) for index in sorted(chosen))))
+    by_step = {row["step"]: row for row in rows}
+    for later in read_evals(run):
+        by_step[later["step"]] = by_step.get(later["step"], later) | later["scores"]
+    points: dict[str, list[list[Any]]] = {"train/loss": [], "valid/loss": []}
+    for _, row in sorted(by_step.items()):
+        for key in (key for key in row if is_drawn(key) and type(row[key]) in (int, float)):
+            costs = [row.get(name) if type(row.get(name)) is float else None for name in COLUMNS[3:]]
+            points.setdefault(key, []).append([row["step"], row["tokens"], row[key], *costs])
+    return {key: _thinned(np.array(found, float).reshape(-1, len(COLUMNS))) for key, found in points.items()}
 
 
-def _spread(lines: list[bytes], count: int) -> list[bytes]:
-    return lines if len(lines) <= count else [lines[i] for i in np.linspace(0, len(lines) - 1, count).astype(int)]
+@functools.cache
+def is_drawn(key: str) -> bool:
+    return key.endswith(("/loss", "/acc")) or "_norm/" in key
+
+
+def mean_curve(curves: list[np.ndarray]) -> np.ndarray:
+    """Over seeds, at the first one's steps that all have reached. Two more columns hold the lowest and highest loss."""
+    if not (curves := [curve for curve in curves if len(curve)]):
+        return np.empty((0, len(COLUMNS) + 2))
+    steps = curves[0][:, 0]
+    steps = steps[(steps >= max(c[0, 0] for c in curves)) & (steps <= min(c[-1, 0] for c in curves))]
+    seeds = np.array([[np.interp(steps, curve[:, 0], column) for column in curve.T] for curve in curves])
+    return np.vstack([seeds.mean(0), seeds[:, 2].min(0), seeds[:, 2].max(0)]).T
+
+
+def _thinned(points: np.ndarray) -> np.ndarray:
+    if len(points) <= MAX_POINTS:
+        return points
+    starts = np.linspace(0, len(points), MAX_POINTS + 1).astype(int)
+    return np.add.reduceat(points, starts[:-1]) / np.diff(starts)[:, None]
+
+
+def _spread(items: list[int], count: int) -> list[int]:
+    return items if len(items) <= count else [items[i] for i in np.linspace(0, len(items) - 1, count).astype(int)]

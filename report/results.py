@@ -1,20 +1,25 @@
 """The runs in a folder, grouped by their settings with the seeds together."""
 
+import functools
+import re
 import statistics
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from experiment.jobs import current_status, describe
-from experiment.run_files import is_set_aside, runs_below
+from experiment.run_files import is_set_aside, read_evals, runs_below
 from report.axes import choose_axes, tell_data_apart, values_of
 from settings.config_file import SEEDS
 from support.messages import UserError
 
-SIZES = ("d_model", "n_layers", "n_heads", "n_kv_heads", "steps_budget", "tokens_budget", "epochs", "resume_step")
+SHAPE = ("d_model", "n_layers", "n_heads", "n_kv_heads")
+SIZES = (*SHAPE, "steps_budget", "tokens_budget", "epochs", "resume_step")
 # These often move with others. The table shows them, and plots don't take them for axes of their own.
 DERIVED = ("lr_start", "lr_end", "warmup_steps", "cooldown_steps", "n_kv_heads", "n_heads", "vocab_size")
+SCORES = re.compile(r"task/.*|(valid|eval)/(.*loss|accuracy)")  # those that get a column
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,16 @@ class Run:
     status: str
     summary: dict[str, Any]
     values: dict[str, Any]
+
+    @functools.cached_property
+    def last_eval(self) -> dict[str, Any]:
+        rows = (row for row in read_evals(self.path) if row["step"] == self.summary["step"])
+        return next(rows, {"scores": {}, "scored": {}})
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """Of its last step: from training, or from `kilnlm eval --all`."""
+        return self.summary.get("scores", {}) | self.last_eval["scores"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +61,10 @@ class Group:
     def spread(self) -> float | None:
         return statistics.stdev(self.losses) if len(self.losses) > 1 else None
 
+    def score(self, key: str) -> float | None:
+        known = self.complete and all(key in run.scores for run in self.runs)
+        return statistics.fmean(run.scores[key] for run in self.runs) if known else None
+
     @property
     def size(self) -> tuple[int, int]:
         """Parameters, and tokens when finished."""
@@ -64,10 +83,30 @@ class Results:
     def ranked(self) -> list[Group]:
         return [group for group in self.groups if group.complete]
 
+    @functools.cached_property
+    def score_keys(self) -> list[str]:
+        keys = (key for group in self.ranked for run in group.runs for key in run.scores)
+        return list(dict.fromkeys(key for key in keys if SCORES.fullmatch(key) and key != "valid/loss"))
+
+    @functools.cached_property
+    def _kinds(self) -> list[str]:
+        """The axes that name something, such as an optimizer, and are no number to tune."""
+        numbers = (int, float, type(None))
+        return [axis for axis in self.free_axes if any(type(g.values[axis]) not in numbers for g in self.groups)]
+
+    def variant(self, group: Group, by: Sequence[str] = ()) -> dict[str, Any]:
+        return {axis: group.values[axis] for axis in by or self._kinds}
+
+    def sizes(self, group: Group) -> dict[str, Any]:
+        return {axis: group.values[axis] for axis in self.free_axes if axis in (*SIZES, "mup_base_width")}
+
+    def free_values(self, group: Group) -> dict[str, Any]:
+        return {axis: group.values[axis] for axis in self.free_axes}
+
     def best_by_size(self) -> dict[tuple[int, int], Group]:
         return dict(sorted({group.size: group for group in reversed(self.ranked)}.items()))
 
-    def warnings(self) -> list[str]:
+    def warnings(self, by: Sequence[str] = ()) -> list[str]:
         lines = list(self.notes)
         runs = [run for group in self.groups for run in group.runs]
         if self.metric == "valid/loss":
@@ -75,29 +114,49 @@ class Results:
             digests = [one["data"].get("valid_digest") for one in scored]
             differences = {
                 "validset_path's tokens": set(digests) - {None},
-                "validset_path": {one["settings"].get("validset_path") for one in scored if None in digests},
+                "validset_path": {repr(one["settings"].get("validset_path")) for one in scored if None in digests},
                 "valid_tokens": {one["settings"].get("valid_tokens") for one in scored},
                 "seq_len": {one["settings"].get("seq_len") for one in scored},
             }
             names = (name for name, values in differences.items() if len(values) > 1)
             lines += [f"the runs differ in {name}, so their losses may not be comparable" for name in names]
+        inputs = {
+            pair for run in runs for pair in (run.summary["data"].get("scored", {}) | run.last_eval["scored"]).items()
+        }
+        for name, count in sorted(Counter(name for name, _ in inputs).items()):
+            lines += [f"the runs differ in what {name} was scored on, so it may not be comparable"] * (count > 1)
         if "data" in self.axes:
             lines.append("the runs differ in their training data")
         if self.metric == "train/loss":
             lines.append("not every run was validated, so this compares the noisy loss of the last update")
-        for best in self.best_by_size().values():
-            lines += filter(None, (self._edge(best, axis) for axis in self.free_axes if axis not in SIZES))
+        # The worst first, so that the best stays.
+        bests = {repr((self.variant(group, by), self.sizes(group))): group for group in reversed(self.ranked)}
+        for best in sorted(bests.values(), key=lambda group: (group.size, group.loss)):
+            lines += filter(None, (self._edge(best, axis) for axis in self.free_axes if axis not in (*SIZES, *by)))
         return lines
 
     def _edge(self, best: Group, axis: str) -> str | None:
         others = [name for name in self.free_axes if name != axis]
         line = [g.values[axis] for g in self.groups if all(g.values[name] == best.values[name] for name in others)]
-        if len(line) < 2 or not all(type(value) in (int, float) for value in line):
+        if not all(type(value) in (int, float) for value in line) or len(line := sorted(set(line))) < 2:
             return None
-        side = {min(line): "lowest", max(line): "highest"}.get(best.values[axis])
+        side = {line[0]: "lowest", line[-1]: "highest"}.get(best.values[axis])
         if not side or not best.values[axis]:  # There is nothing below 0 to try.
             return None
-        return f"the best {axis} is the {side} tried, at the grid's edge ({describe(best.values)})"
+        edge, inner = line[:2] if side == "lowest" else line[:-3:-1]
+        advice = ""
+        if axis.endswith("lr") and inner:
+            advice = ": add " + " and ".join(f"{edge * (edge / inner) ** power:.3g}" for power in (1, 2))
+        return f"the best {axis} is the {side} tried, at the grid's edge ({describe(best.values)}){advice}"
+
+
+def decayed(groups: list[Group]) -> list[Group]:
+    """A run that never cooled down is not on the curve of those that did."""
+    return [g for g in groups if g.runs[0].summary["settings"]["scheduler"] not in (None, "warmup_constant")] or groups
+
+
+def without_worst(results: Results, count: int) -> Results:
+    return replace(results, groups=results.ranked[: max(len(results.ranked) - count, 0)])
 
 
 def final_loss(summary: dict[str, Any], metric: str) -> float | None:

@@ -1,18 +1,19 @@
 """Fit loss = a N^b + c, to a folder's runs or to a table of sizes and losses."""
 
-import csv
-import math
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from report.results import Results
+from experiment.jobs import describe
+from report.laws import Row
+from report.results import Results, decayed
+from report.table_file import KINDS, MAX_CSV_BYTES as MAX_CSV_BYTES, SIZES, read_table
 from support.messages import UserError, import_extra
 
-MIN_SIZES, MAX_CSV_BYTES = 3, 1 << 24
-SIZE_WORDS = ("param", "token", "size", "flop", "compute")
+MIN_SIZES = 3
+SIZE_WORDS = tuple(word for kind in SIZES for word in KINDS[kind][1:])
 
 
 @dataclass(frozen=True)
@@ -72,9 +73,7 @@ def fit(points: Points) -> Fit:
 
 def series(results: Results) -> list[Points]:
     """The best setting at each size: over parameters at one budget, over tokens at one size, or over both in step."""
-    decayed = [g for g in results.ranked if g.runs[0].summary["settings"]["scheduler"] not in (None, "warmup_constant")]
-    # A run that never cooled down is not on the curve of those that did.
-    best = Results(results.metric, results.axes, decayed or results.ranked).best_by_size()
+    best = Results(results.metric, results.axes, decayed(results.ranked)).best_by_size()
     lines: dict[tuple[int, str], list[tuple[int, int]]] = {}
     for n_params, tokens in best:
         lines.setdefault((0, f"parameters, at {tokens:,} tokens"), []).append((n_params, tokens))
@@ -89,33 +88,24 @@ def series(results: Results) -> list[Points]:
     return found
 
 
-def read_csv(path: Path) -> Points:
-    if path.stat().st_size > MAX_CSV_BYTES:
-        raise UserError(f"{path} is over 16 MB, which is too large for a table of sizes and losses")
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-        first = next((index for index, line in enumerate(lines) if "loss" in line.lower()), 0)
-        delimiter = max(",;\t", key="".join(lines[first : first + 1]).count)
-        rows = list(enumerate(csv.reader(lines[first:], delimiter=delimiter, skipinitialspace=True), first + 1))
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise UserError(f"{path} is not a CSV file in UTF-8 ({error})") from None
-    header = [cell.strip().lower() for cell in rows[0][1]] if rows else []
-    losses = [index for index, name in enumerate(header) if "loss" in name]
-    others = [index for index, name in enumerate(header) if name and index not in losses]
-    sizes = [index for index in others if header[index] == "n" or any(w in header[index] for w in SIZE_WORDS)] or others
-    if len(losses) != 1 or len(sizes) != 1:
-        raise UserError(f"{path} needs one column named like loss and one like params, tokens or size; it has {header}")
+def rows_of_each_variant(results: Results, by: list[str]) -> dict[str, list[Row]]:
+    """For the laws in both size and tokens. Of settings that differ in anything but rate and batch, the best counts."""
+    found: dict[str, dict[str, Row]] = {}
+    for group in decayed(results.ranked):
+        summary, settings = group.runs[0].summary, group.runs[0].summary["settings"]
+        row = {"n_params": summary.get("n_active_params", summary["n_params"]), "tokens": group.size[1]}
+        row |= {"lr": settings.get("lr"), "batch": settings["batch_size"] * settings.get("seq_len", 1)}
+        found.setdefault(describe(results.variant(group, by)), {}).setdefault(repr(row), row | {"loss": group.loss})
+    return {label: list(rows.values()) for label, rows in found.items()}
 
-    points = Points(header[sizes[0]], [], [])
-    for line, row in (entry for entry in rows[1:] if any(map(str.strip, entry[1]))):
-        if any(map(str.strip, row[len(header) :])):
-            raise UserError(f"{path}, line {line}: more cells than the header has; is there a comma in a number?")
-        for column, values in ((sizes[0], points.sizes), (losses[0], points.losses)):
-            cell = "".join(row[column : column + 1])
-            try:
-                values.append(float(cell))
-            except ValueError:
-                values.append(math.nan)
-            if not 0 < values[-1] < math.inf:
-                raise UserError(f"{path}, line {line}: {header[column]} is {cell!r}, not a positive number like 1234.5")
-    return points
+
+def read_csv(path: Path) -> Points:
+    return points_of(*read_table(path))
+
+
+def points_of(headers: dict[str, str], rows: list[Row]) -> Points:
+    """Along the size that varies, with the best rate and batch at each."""
+    size = max((kind for kind in SIZES if kind in headers), key=lambda kind: len({row[kind] for row in rows}))
+    if any(len({row.get(kind) for row in rows}) > 1 for kind in ("lr", "batch")):
+        rows = list({row[size]: row for row in sorted(rows, key=lambda row: -row["loss"])}.values())
+    return Points(headers[size], [row[size] for row in rows], [row["loss"] for row in rows])

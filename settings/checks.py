@@ -96,6 +96,7 @@ def _model(cfg: Settings) -> Iterator[str]:
         if not cfg.base:
             yield "mode=amortize needs base, the model to freeze"
         unfit = [name for name in PRETRAINING_KEYS if getattr(cfg, name) != KEYS[name].default]
+        unfit += ["eval_tasks"] * bool(cfg.eval_tasks) + ["named validation sets"] * isinstance(cfg.validset_path, dict)
         if unfit := unfit + ["a mixture"] * isinstance(cfg.trainset_path, dict):
             yield f"mode=amortize can't take {', '.join(unfit)}: see docs/memory.md"
 

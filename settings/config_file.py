@@ -5,6 +5,8 @@ import functools
 import json
 import math
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -14,7 +16,7 @@ import yaml
 
 from settings.checks import check
 from settings.keys import ALTERNATIVES, KEYS, Settings, all_keys
-from settings.reading import VARIANTS, Entry, file_entries, override_entry, python_entries, reader_for
+from settings.reading import NUMBERS, VARIANTS, Entry, file_entries, override_entry, python_entries, reader_for
 from settings.registry import known
 from settings.resolve import resolve
 from support.messages import UserError, notice
@@ -28,10 +30,22 @@ SEEDS = ("seed", "sampler_seed")
 class Sweep:
     name: str
     values: dict[str, list[Any]]  # in file order; a key with several values is an axis, and variants holds mappings
+    numbers: tuple[int, ...] = ()  # of the jobs in file order, if they aren't 0, 1, 2: experiment/growth.py
 
     @property
     def n_jobs(self) -> int:
         return math.prod(map(len, self.values.values()))
+
+    @property
+    def indices(self) -> Sequence[int]:
+        return sorted(self.numbers) or range(self.n_jobs)
+
+    @functools.cached_property
+    def _places(self) -> dict[int, int]:
+        return {number: place for place, number in enumerate(self.numbers)}
+
+    def _place(self, job_idx: int | None) -> int:
+        return self._places[job_idx] if self.numbers and job_idx is not None else job_idx or 0
 
     def chosen(self, job_idx: int | None) -> dict[str, Any]:
         """The keys that are given for one job."""
@@ -40,11 +54,13 @@ class Sweep:
             raise UserError(
                 f"{self.name} is a sweep of {self.n_jobs} jobs ({axes}): pick one with --job_idx 0 to {self.n_jobs - 1}"
             )
-        if job_idx is not None and not 0 <= job_idx < self.n_jobs:
+        if job_idx is not None and self.numbers and job_idx not in self._places:
+            raise UserError(f"{self.name} has no job {job_idx}: `kilnlm sweep --list` shows the numbers that it has")
+        if job_idx is not None and not self.numbers and not 0 <= job_idx < self.n_jobs:
             raise UserError(
                 f"--job_idx {job_idx} is out of range: {self.name} has {self.n_jobs} job(s), 0 to {self.n_jobs - 1}"
             )
-        chosen, rest = {}, job_idx or 0
+        chosen, rest = {}, self._place(job_idx)
         for name, values in reversed(self.values.items()):
             rest, index = divmod(rest, len(values))
             chosen[name] = values[index]
@@ -76,7 +92,7 @@ class Sweep:
             return self.n_jobs, seeds
         after = list(self.values)[list(self.values).index(VARIANTS) + 1 :]
         variants = [_without(variant, set(SEEDS)) for variant in self.values[VARIANTS]]
-        own = variants[(job_idx or 0) // math.prod(len(self.values[name]) for name in after) % len(variants)]
+        own = variants[self._place(job_idx) // math.prod(len(self.values[name]) for name in after) % len(variants)]
         return self.n_jobs, seeds * variants.count(own)
 
     def job(self, job_idx: int | None = None) -> Settings:
@@ -101,6 +117,7 @@ class Sweep:
         values = {name: written(name, items) for name, items in self.values.items()}
         if len(patterns := self.values.get("reinit", [])) > 1:
             values["reinit"] = [[value] if value else [] for value in patterns]
+        values |= {NUMBERS: list(self.numbers)} if self.numbers else {}
         return "".join(f"{name}: {json.dumps(value, ensure_ascii=False)}\n" for name, value in values.items())
 
 
@@ -111,6 +128,8 @@ def read_sweep(config: str, overrides: list[str]) -> Sweep:
 def sweep_of(config: str | None, overrides: list[Entry]) -> Sweep:
     path = _find(config) if config is not None else None
     entries = file_entries(path) if path else []
+    numbers = tuple(_number(item, where) for name, node, where in entries if name == NUMBERS for item in node.value)
+    entries = [entry for entry in entries if entry[0] != NUMBERS]
     reader = reader_for(entries, overrides)
     values, changes = reader.read(entries), reader.read(overrides)
     replaced = _replaced_by({name: items[-1] for name, items in changes.items()})
@@ -121,7 +140,16 @@ def sweep_of(config: str | None, overrides: list[Entry]) -> Sweep:
         if twice := [name for name in _replaced_by(variant) if len(values.get(name, [])) > 1]:
             raise UserError(f"{twice[0]} is swept, but a variant sets it too: put its list inside the variants")
     values.setdefault("exp_name", [path.stem if path else KEYS["exp_name"].default])
-    return Sweep(config or "the settings", values)
+    sweep = Sweep(config or "the settings", values, numbers)
+    if numbers and not len(set(numbers)) == len(numbers) == sweep.n_jobs:
+        raise UserError(f"{config} has {sweep.n_jobs} job(s), which its {NUMBERS} don't fit: remove that line")
+    return sweep
+
+
+def _number(node: Any, where: str) -> int:
+    if not (isinstance(node, yaml.ScalarNode) and re.fullmatch("[0-9]{1,9}", node.value)):
+        raise UserError(f"{where}: {NUMBERS} is a list that `kilnlm sweep` writes: remove that line")
+    return int(node.value)
 
 
 def read_overrides(overrides: list[str], allowed: tuple[str, ...]) -> dict[str, Any]:

@@ -76,6 +76,9 @@ NO_WANDB = when("without use_wandb", lambda cfg: not cfg.use_wandb)
 NO_VALIDATION = (
     when("with eval=false", lambda cfg: cfg.eval is False),
     when("without validset_path", lambda cfg: not cfg.validset_path))
+NOTHING_SCORED = (
+    when("with eval=false", lambda cfg: cfg.eval is False and not cfg.eval_tasks),
+    when("without validset_path", lambda cfg: not cfg.validset_path and not cfg.eval_tasks))
 NO_PERIODIC_SAVES = (
     when("with save_intermediate_checkpoints=false", lambda cfg: not cfg.save_intermediate_checkpoints),
     when("without save_every_steps: nothing is saved before the run ends", lambda cfg: not cfg.save_every_steps),

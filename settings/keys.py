@@ -44,7 +44,8 @@ def key(default: T, kind: str, help: str, low: float = 0, high: float = math.inf
 class Settings:
     trainset_path: str | dict[str, float] | None = key(
         None, EXECUTION, "training tokens or text (a folder, file or glob), or a mapping from such paths to weights")
-    validset_path: str | None = key(None, EXECUTION, "validation tokens or text")
+    validset_path: str | dict[str, str] | None = key(
+        None, EXECUTION, "validation tokens or text, or a mapping from names to such paths")
     seq_len: int = key(1024, MODEL, "tokens in a row", low=1, high=1 << 26)
     vocab_size: int | None = key(None, MODEL, "rows of the embedding; null takes it from the data", low=1, high=1e15)
     tokenizer: str | None = key(None, EXECUTION, "the tokenizer of text, and of token files that name none")
@@ -207,11 +208,13 @@ class Settings:
 
     eval: bool | None = key(None, EXECUTION, "compute the validation loss; null does if there is a validset_path")
     eval_every_steps: Steps | None = key(
-        None, EXECUTION, "interval of validation; the last step always has one", idle_if=idle.NO_VALIDATION)
+        None, EXECUTION, "interval of validation; the last step always has one", idle_if=idle.NOTHING_SCORED)
+    eval_tasks: str | None = key(None, EXECUTION, "JSONL files or lm-eval's tasks to score then, with commas between")
     valid_tokens: int | None = key(
         None, EXECUTION, "score only the first so many validation tokens", low=1, idle_if=idle.NO_VALIDATION)
 
     log_every_steps: Steps | None = key(Steps(1), EXECUTION, "interval of metrics; the last step is always logged")
+    log_norms: bool = key(False, EXECUTION, "log each layer's weight, gradient and update norms too")
     print_progress: bool = key(True, EXECUTION, "show a progress bar, or plain lines when not on a terminal")
     print_parameters: bool = key(False, EXECUTION, "print each parameter's shape, role, mean, std and rate")
     sample_tokens: int = key(
@@ -300,7 +303,7 @@ TRANSFORMER_KEYS = (
 )
 
 # By files, reports and Resolved.
-TAKEN = ("own", "variants", "config", "job_idx", "data", "last_step", "is_due", "rows_at", "rows_in")
+TAKEN = ("own", "variants", "job_numbers", "config", "job_idx", "data", "last_step", "is_due", "rows_at", "rows_in")
 
 PLAINLM_ONLY = {
     "resume_micro_step": "checkpoints lie between updates, and resume_step names them",

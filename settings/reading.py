@@ -1,5 +1,6 @@
 """From a YAML file, key=value arguments or Python values to each key's checked values."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
@@ -15,7 +16,7 @@ from settings.values import NULLS, convert, guess, number, takes_null
 from support.messages import UserError, did_you_mean, first_line, notice
 
 MAX_FILE_BYTES, MAX_JOBS, MAX_ARGUMENT_VALUES = 1 << 20, 10_000, 10_000
-VARIANTS = "variants"
+VARIANTS, NUMBERS = "variants", "job_numbers"
 Entry = tuple[str, yaml.Node, str]  # a key, its value, and where the user wrote them
 
 
@@ -126,6 +127,8 @@ class Reader:
             return {key.partition(".")[2]: items[0] for key, items in self.read(entries).items()} or None
         if name == "trainset_path" and isinstance(node, yaml.MappingNode):
             return _read_mixture(node, where)
+        if name == "validset_path" and isinstance(node, yaml.MappingNode):
+            return self._named_sets(node, where)
         if name == "reinit" and isinstance(node, yaml.SequenceNode):
             return ",".join(self.value("exp_name", item, where) for item in node.value) or None
         if not isinstance(node, yaml.ScalarNode):
@@ -143,6 +146,12 @@ class Reader:
             return convert(name, node.value, self.plugins)
         except ValueError as error:
             raise UserError(f"{where}: {name} takes {error}, not {node.value!r}") from None
+
+    def _named_sets(self, node: yaml.MappingNode, where: str) -> dict[str, str]:
+        sets = {name: self.value("exp_name", path, where) for name, path, _ in _entries(node, where) if path.value}
+        if not sets or len(sets) < len(node.value) or not all(re.fullmatch(r"[\w.-]+", name) for name in sets):
+            raise UserError(f"{where}: each set of validset_path needs a path and a name of its own, like wiki or c4")
+        return sets
 
     def _variants(self, nodes: list[yaml.Node], where: str) -> list[dict[str, Any]]:
         """A list inside a variant is an axis of that variant alone."""

@@ -134,7 +134,11 @@ class Lab:
     def assert_identical(self, name, other, first_step=1):
         """The same bits in the weights, the moments and every logged value but speed."""
         rows = [
-            [row | {"tokens_per_s": 0, "mfu": 0} for row in self.metrics(run) if row["step"] >= first_step]
+            [
+                row | {"tokens_per_s": 0, "mfu": 0, "seconds": 0}
+                for row in self.metrics(run)
+                if row["step"] >= first_step
+            ]
             for run in (name, other)
         ]
         assert rows[0] and rows[0] == rows[1]

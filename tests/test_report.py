@@ -105,7 +105,7 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("params,tokens,loss\n1,2,3", "one like params"),
+        ("params,size,loss\n1,2,3", "one like params"),
         ("size;loss\n1;3,5", "line 2: loss is '3,5'"),
         ("size,loss\n1,000,3.5", "line 2: more cells"),
         ("size,loss\n1,3\n2,2.5", "at least 3"),

@@ -1,6 +1,8 @@
 """A real SLURM of its own on loopback. It needs root, Debian's packages and KILNLM_TEST_SLURM=1."""
 
 import os
+import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,7 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, Lab, call
+from helpers import ROOT, Lab, call, snapshot
 
 pytestmark = [
     pytest.mark.slow,
@@ -149,3 +151,21 @@ def test_preemption_requeues_and_divergence_does_not(lab):
     assert (lab.summary("preempted")["status"], len(lab.summary("preempted")["starts"])) == ("finished", 2)
     assert (lab.summary("diverged")["status"], len(lab.summary("diverged")["starts"])) == ("diverged", 1)
     assert "JobState=FAILED" in output("scontrol", "show", "job", diverged)
+
+
+def test_a_finished_sweep_of_the_release_grows_while_an_array_is_queued(lab):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "0e5d0f6", lab.root, dirs_exist_ok=True)
+    lab.config, lab.out = lab.root / "sweep.yaml", lab.root / "finished"
+    text, before = lab.config.read_text() + "out_dir: finished\n", snapshot(lab.out / "sweep")
+    lab.config.write_text(re.sub(r"(?m)^lr:.*", "lr: [0.05, 0.03, 0.02, 0.01]", text))
+    held = submit(lab, "--hold")
+    assert output("squeue", "--noheader", "--array", "--format=%i").split() == [f"{held}_2", f"{held}_3"]
+    lab.config.write_text(re.sub(r"(?m)^lr:.*", "lr: [0.06, 0.05, 0.03, 0.02, 0.01]", text))
+    output("scontrol", "release", held)
+    submit(lab, f"--dependency=afterany:{held}")
+    until(queue_is_empty)
+    summaries = [lab.summary(f"sweep/job_idx_{index}") for index in range(2, 5)]
+    assert [(one["swept"]["lr"], one["status"], len(one["starts"])) for one in summaries] == [
+        (lr, "finished", 1) for lr in (0.05, 0.02, 0.06)
+    ]
+    assert snapshot(lab.out / "sweep").items() >= before.items()

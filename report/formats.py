@@ -1,0 +1,35 @@
+"""One table as CSV, Markdown and LaTeX. In each, a cell's text stays text."""
+
+import csv
+import io
+import re
+
+LATEX = {char: f"\\{char}" for char in "#$%&_{}"} | {"[": "{[}", "]": "{]}", "*": "{*}", "`": "\\textasciigrave{}"}
+LATEX |= {"\\": "\\textbackslash{}", "~": "\\textasciitilde{}", "^": "\\textasciicircum{}", "|": "\\textbar{}"}
+LATEX |= {"<": "\\textless{}", ">": "\\textgreater{}"}
+
+
+def as_csv(rows: list[list[str]]) -> str:
+    text = io.StringIO()
+    # A spreadsheet would take a cell that starts with one of these for a formula.
+    csv.writer(text).writerows([["'" * c.lstrip().startswith(tuple("=+-@")) + c for c in row] for row in rows])
+    return text.getvalue()
+
+
+def as_markdown(rows: list[list[str]]) -> str:
+    lines = [" | ".join(re.sub(r"([\\`*_\[\]<>|&$~!])", r"\\\1", _one_line(cell)) for cell in row) for row in rows]
+    lines.insert(1, " | ".join(["---"] * len(rows[0])))
+    return "".join(f"| {line} |\n" for line in lines)
+
+
+def as_latex(rows: list[list[str]]) -> str:
+    """A tabular that needs no package."""
+    head, *body = (
+        " & ".join(_one_line(cell).translate(str.maketrans(LATEX)) for cell in row) + " \\\\" for row in rows
+    )
+    lines = [f"\\begin{{tabular}}{{{'l' * len(rows[0])}}}", "\\hline", head, "\\hline", *body, "\\hline"]
+    return "\n".join([*lines, "\\end{tabular}\n"])
+
+
+def _one_line(cell: str) -> str:
+    return "".join(char if char.isprintable() else " " for char in cell)

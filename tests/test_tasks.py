@@ -1,0 +1,211 @@
+"""Benchmark tasks and the other numbers of a validation."""
+
+import gzip
+import json
+import math
+
+import pytest
+import torch
+from helpers import ROOT, call, random_ids, shared_file, tiny, write_tokens
+from hypothesis import given, strategies as st
+
+import kilnlm as library
+from corpus.tokenizers import load_tokenizer
+from inference.likelihood import Scorer
+from inference.tasks import open_tasks, read_task
+from models import construct_model
+from probes.leaks import without_zeros
+from support.messages import UserError
+from torch_utils import World
+
+CPU = World(torch.device("cpu"))
+DEMO = {"trainset_path": "demo:train", "validset_path": "demo:valid", "valid_tokens": 256, "steps_budget": 4}
+WORDS = ["a", "the cat", "zq", "", "self", "é and more than one row of text"]
+CHOICES = [{"context": f"item {i}: {WORDS[i % 6]}", "choices": WORDS[i % 3 :], "gold": i % 4} for i in range(90)]
+TARGETS = [{"context": "import"[:i], "target": word} for i in range(4) for word in WORDS]
+
+
+def write(path, items):
+    path.write_text("".join(json.dumps(item) + "\n" for item in items))
+    return path
+
+
+@pytest.fixture
+def tasks(lab):
+    return f"{write(lab.root / 'pick.v1.jsonl', CHOICES)},{write(lab.root / 'last.jsonl', TARGETS)}"
+
+
+def scores(row):
+    return {key: value for key, value in row.items() if key.startswith("task/")}
+
+
+@given(
+    st.lists(st.tuples(st.text("ab \n", max_size=24), st.text("ab ", min_size=1, max_size=8)), min_size=1, max_size=6)
+)
+def test_likelihoods_are_those_of_one_text_at_a_time(requests):
+    model = without_zeros(construct_model(tiny(vocab_size=257, seq_len=32, mixers="deltanet,attention", n_layers=2)))
+    found = Scorer(model.eval(), load_tokenizer("bytes"), 32, CPU)(requests)
+    for (context, text), (total, greedy) in zip(requests, found, strict=True):
+        ids = torch.tensor([256] * (not context.strip()) + list((context + text).encode()))
+        first = max(len(context.rstrip()), 1)
+        logs = model.logits(ids[None, :-1])[0, first - 1 :].log_softmax(-1)
+        assert total == pytest.approx(logs.gather(1, ids[first:, None]).sum().item(), abs=1e-4)
+        assert greedy == torch.equal(logs.argmax(-1), ids[first:])
+
+
+def test_a_text_longer_than_a_row_has_each_token_scored_once():
+    model = construct_model(tiny(vocab_size=257)).eval()
+    torch.nn.init.zeros_(model.head_weight)
+    ((total, _),) = Scorer(model, load_tokenizer("bytes"), 16, CPU)([("c" * 50, "x" * 77)])
+    assert total == pytest.approx(-77 * math.log(257))
+
+
+def test_scoring_changes_no_bit_of_training_and_eval_agrees(lab, tasks, kilnlm):
+    settings = DEMO | {"dropout": 0.1, "eval_every_steps": 2}
+    lab.run("plain", **settings)
+    lab.run(eval_tasks=tasks, log_norms=True, **settings)
+    torch.testing.assert_close(lab.tensors(), lab.tensors("plain"), rtol=0, atol=0)
+    found = scores(lab.metrics()[-1])
+    assert set(found) == {"task/pick/acc", "task/pick/acc_norm", "task/last/acc", "task/last/perplexity"}
+    assert len(lab.column("task/pick/acc")) == 2
+    for rows in (1, 7):
+        assert (
+            scores(json.loads(kilnlm("eval", lab.out / "a", f"eval_tasks={tasks}", f"micro_batch_size={rows}")))
+            == found
+        )
+
+
+def test_tasks_need_no_validation_set_and_resume(lab, tasks):
+    settings = DEMO | {"eval_tasks": tasks, "validset_path": None, "valid_tokens": None, "eval_every_steps": 2}
+    lab.run("straight", **settings)
+    lab.run(stop_at_step=2, **settings)
+    lab.run(**settings)
+    lab.assert_identical("a", "straight")
+    assert scores(lab.summary()["scores"]) == scores(lab.metrics()[-1]) != {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_ranks_give_one_ranks_scores_and_norms(lab, tasks, kilnlm, parallel):
+    settings = DEMO | {"eval_tasks": tasks, "log_norms": True, "batch_size": 4}
+    lab.launch(ranks=2, parallel=parallel, **settings)
+    lab.run("one", **settings)
+    assert scores(json.loads(kilnlm("eval", lab.out / "a", f"eval_tasks={tasks}"))) == scores(lab.metrics()[-1])
+    for key in (f"train/{kind}_norm/layers.0" for kind in ("weight", "grad", "update")):
+        assert lab.column(key) == pytest.approx(lab.column(key, "one"), rel=1e-3)
+
+
+def test_a_file_as_people_save_it(tmp_path):
+    clean = read_task(str(write(tmp_path / "a.jsonl", CHOICES)))
+    lines = (json.dumps({key.title(): value for key, value in item.items()}) for item in CHOICES)
+    (tmp_path / "a.JSONL.gz").write_bytes(gzip.compress(("\ufeff" + "\r\n\r\n".join(lines)).encode()))
+    assert read_task(str(tmp_path / "a.JSONL.gz")) == clean
+    with pytest.raises(UserError, match="two tasks called a"):
+        open_tasks(f"{tmp_path}/a.jsonl,{tmp_path}/a.JSONL.gz")
+
+
+@pytest.mark.parametrize(
+    ("items", "message"),
+    [
+        ([], "holds no items"),
+        ([CHOICES[0] | {"gold": 6}], "line 1: gold must be"),
+        ([CHOICES[0] | {"gold": True}], "gold must be"),
+        ([CHOICES[0] | {"choices": "ab"}], "a list of two"),
+        ([CHOICES[0], TARGETS[0]], "line 2: one file can't have both"),
+        ([{"text": "a"}], "this has ['text']"),
+    ],
+)
+def test_a_bad_file_is_refused_before_training(lab, capsys, items, message):
+    lab.run(code=2, eval_tasks=write(lab.root / "a.jsonl", items), **DEMO)
+    assert message in capsys.readouterr().err and not lab.out.exists()
+
+
+def harness_file(data, name, kind="multiple_choice", **more):
+    config = {"task": name, "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}}
+    config |= {"test_split": "test", "output_type": kind, "doc_to_text": "context"}
+    config |= more or {"doc_to_choice": "choices", "doc_to_target": "gold"}
+    (path := data.parent / f"{name}.yaml").write_text(json.dumps(config))
+    return path
+
+
+@pytest.mark.slow
+def test_lm_evals_tasks_go_through_it(lab, capsys):
+    data = write(lab.root / "ours.jsonl", [item | {"choices": ["x", "yes", "no such", "the"]} for item in CHOICES])
+    rolling = harness_file(data, "whole", "loglikelihood_rolling", doc_to_target="context", doc_to_text="")
+    lab.run("plain", **DEMO)
+    lab.run(eval_tasks=f"{data},{harness_file(data, 'theirs')},{rolling}", eval_every_steps=2, **DEMO)
+    torch.testing.assert_close(lab.tensors(), lab.tensors("plain"), rtol=0, atol=0)
+    for key in ("acc", "acc_norm"):
+        assert lab.column(f"task/theirs/{key}") == pytest.approx(lab.column(f"task/ours/{key}"))
+    assert 5 < lab.column("task/whole/bits_per_byte")[-1] < 9
+    lab.run("b", code=2, eval_tasks=harness_file(data, "talk", "generate_until", doc_to_target="context"), **DEMO)
+    assert "talk generates text" in capsys.readouterr().err
+    lab.run("b", code=2, eval_tasks="piqqa", **DEMO)
+    assert "did you mean piqa?" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_item_by_item_against_lm_evals_own_back_end(lab):
+    lab.run(**DEMO | {"seq_len": 512, "steps_budget": 30})
+    files = [shared_file(name) for name in ("arc_easy_test.jsonl.gz", "lambada_openai_test.jsonl.gz")]
+    result = call(ROOT / "benchmarks" / "tasks.py", lab.out / "a", *files, "--items=60", "--rounds=1", "--batches=8")
+    assert result.returncode == 0, result.stderr
+    for found in map(json.loads, result.stdout.splitlines()[-2:]):
+        assert found["items"] == 60 and found["items that differ"] == 0 and found["largest difference"] < 1e-3
+
+
+def test_named_validation_sets(lab, kilnlm):
+    code = write_tokens(lab.root / "code", random_ids(50, seed=5) // 2, 64)
+    sets = json.dumps({"wiki": str(lab.root / "valid"), "code": code})
+    lab.run(validset_path=sets, steps_budget=2)
+    lab.run("wiki", steps_budget=2)
+    lab.run("code", validset_path=code, steps_budget=2)
+    row, expected = lab.metrics()[-1], [lab.summary(name)["valid/loss"] for name in ("wiki", "wiki", "code")]
+    keys = ("valid/loss", "valid/wiki/loss", "valid/code/loss")
+    assert [row[key] for key in keys] == expected
+    again = json.loads(kilnlm("eval", lab.out / "a"))
+    assert [again[key] for key in keys] == pytest.approx(expected, abs=1e-5)
+    lab.run("b", code=2, validset_path=json.dumps({"a/b": code}))
+    lab.run("b", code=2, validset_path=json.dumps({"wiki": code, "code": "nowhere"}))
+    assert not (lab.out / "b").exists()
+
+
+def test_seconds_add_up_over_starts_and_branches_and_flops_follow_the_tokens(lab):
+    lab.run(stop_at_step=7, scheduler=None)
+    lab.run(scheduler=None)
+    steps = [64 / rate for rate in lab.column("tokens_per_s")]
+    assert lab.column("seconds") == pytest.approx([sum(steps[: n + 1]) for n in range(20)])
+    lab.run(scheduler="linear_cooldown", resume=True, resume_step=7, cooldown_steps=1)
+    (row,) = lab.metrics("a/cooldown_from_7_for_1")
+    assert row["seconds"] == pytest.approx(sum(steps[:7]) + 64 / row["tokens_per_s"])
+    assert row["flops"] == 8 * 64 * (6 * (4 * 16 * 16 + 3 * 16 * 256 + 16 * 64) + 12 * 16 * 16)
+
+
+def test_norms_are_those_of_the_checkpoints(lab):
+    lab.run(log_norms=True, steps_budget=2, save_every_steps=1, scheduler=None, grad_clip=0.01)
+    before, after, row = lab.tensors(step=1), lab.tensors(step=2), lab.metrics()[-1]
+    names = [name for name in before if name.startswith("model.layers.0.")]
+    weights, later = (torch.cat([state[name].flatten() for name in names]) for state in (before, after))
+    assert row["train/weight_norm/layers.0"] == pytest.approx(weights.norm().item(), rel=1e-5)
+    assert row["train/update_norm/layers.0"] == pytest.approx((later - weights).norm().item(), rel=1e-5)
+    grads = [value for key, value in row.items() if key.startswith("train/grad_norm/")]
+    assert len(grads) == 4 and math.hypot(*grads) == pytest.approx(row["grad_norm"], rel=1e-5)
+
+
+def test_every_checkpoint_is_scored_and_the_report_finds_it(lab, tasks, kilnlm):
+    lab.write_config(**DEMO, lr=[0.01, 0.02], save_every_steps=2, log_norms=True)
+    for index in range(2):
+        lab.run("s", f"--job_idx={index}")
+    lines = list(map(json.loads, kilnlm("eval", lab.out, "--all", f"eval_tasks={tasks}").splitlines()))
+    assert [line["model"][-13:] for line in lines] == [f"{job}/ckpt_step_{step}" for job in (0, 1) for step in (2, 4)]
+    rows = {row["lr"]: row for row in json.loads(kilnlm("report", lab.out, "--json"))["rows"]}
+    assert scores(rows[0.02]) == scores(lines[3]) and rows[0.01]["eval/loss"] == lines[1]["valid/loss"]
+    drawn = {path.stem for path in (lab.out / "report_figures").iterdir()}
+    assert {"task_pick_acc_by_tokens", "update_norms_lr_0_02", "train_loss_by_seconds"} <= drawn
+
+    write(lab.root / "last.jsonl", TARGETS[1:])
+    kilnlm("eval", lab.out / "s" / "job_idx_0", "--all", f"eval_tasks={tasks}")
+    assert "what task/last was scored on" in kilnlm("report", lab.out, "--json")
+    lab.run("s", "--job_idx=0", resume=True, resume_step=2)
+    (run,) = library.read_runs(lab.out / "s" / "job_idx_0")
+    assert [row["step"] for row in json.loads((run.path / "evals.json").read_text())["rows"]] == [2]

@@ -1,10 +1,11 @@
 """Tokens a second of kilnlm's architectures, at width 256 and 4 layers.
 
-    python benchmarks/architectures.py [peers] [lengths] [--rounds 7]
+    python benchmarks/architectures.py [peers] [lengths] [profile] [--rounds 7]
 
 peers: a DeltaNet hybrid beside transformers' qwen3_5_text, and experts beside its qwen3_moe, on 4 rows of 512.
 Each peer is our export of the model, has our allocator setting, and is tried in several ways; its fastest counts.
 lengths: deltanet and window on rows of 512 and of 8,192, at 8,192 tokens a step.
+profile: where the time goes in our side of `peers`.
 
 All sides are in one process and take turns. A step is forward, backward, clipping and fused AdamW, in the dtype of
 `dtype: auto`, with a vocabulary of 4,096.
@@ -110,11 +111,24 @@ def lengths(rounds: int) -> None:
         print(f"{mixer}: {long / short:.2f} of its tokens a second is left at 8,192", flush=True)
 
 
+def profile(rounds: int) -> None:
+    for name, (changes, _) in PEERS.items():
+        (step := ours(settings(4, 512, **changes)))()
+        with torch.profiler.profile() as found:
+            for _ in range(rounds):
+                step()
+        times = {event.key: event.self_cpu_time_total for event in found.key_averages()}
+        largest = sorted(times, key=times.get, reverse=True)[:6]
+        print(
+            f"{name}:", ", ".join(f"{key[:40]} {times[key] / sum(times.values()):.0%}" for key in largest), flush=True
+        )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="peers|lengths")
+    parser.add_argument("parts", nargs="*", metavar="peers|lengths|profile")
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
-    for part in args.parts or ("peers", "lengths"):
-        {"peers": peers, "lengths": lengths}[part](args.rounds)
+    for part in args.parts or ("peers", "lengths", "profile"):
+        {"peers": peers, "lengths": lengths, "profile": profile}[part](args.rounds)
         torch.compiler.reset()

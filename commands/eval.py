@@ -3,8 +3,8 @@
 Print the validation loss, perplexity, bits per byte, next-token accuracy and the scores of eval_tasks as one JSON
 line. MODEL is a run folder, a checkpoint, or a Hugging Face name or folder. torchrun's processes share the work.
 
-Keys: validset_path, valid_tokens, seq_len, intra_doc_masking, separator_id and token_dtype, which default to the
-run's; eval_tasks, plugins, micro_batch_size, dtype, device, tokenizer, trust_remote_code and import_packages."""
+Keys: validset_path, valid_tokens, eval_tasks, seq_len, intra_doc_masking, separator_id and token_dtype, which default
+to the run's; plugins, micro_batch_size, dtype, device, tokenizer, trust_remote_code and import_packages."""
 
 import dataclasses
 import functools
@@ -22,7 +22,8 @@ from experiment.cli import parse_model_command
 from experiment.run_files import read_evals, write_evals
 from experiment.run_log import perplexity
 from experiment.runs import read_runs
-from inference.tasks import open_tasks
+from inference.tasks import is_file_task, open_tasks
+from settings.registry import listed
 from support.messages import RunError, UserError, is_rank_zero, notice
 
 KEYS = (
@@ -48,11 +49,14 @@ def main(argv: list[str]) -> None:
     from transfer.source import open_with_overrides
 
     world, tasks_of = None, functools.cache(open_tasks)
-    batch_given = any(text.lower().startswith("micro_batch_size=") for text in overrides)
+    given = {text.partition("=")[0].strip().lower() for text in overrides}
     for run, path in _checkpoints(name) if values.all else [(None, name)]:
         source = open_with_overrides(path, overrides, KEYS)
-        cfg, tasks = source.settings, tasks_of(source.settings.eval_tasks)
-        if not batch_given:
+        cfg, tasks = (
+            source.settings,
+            tasks_of(source.settings.eval_tasks if "eval_tasks" in given else _own_tasks(source)),
+        )
+        if "micro_batch_size" not in given:
             cfg = cfg.replace(micro_batch_size=math.ceil(BATCH_TOKENS / cfg.seq_len))
         datasets = _inputs(source, tasks)
         world = world or pytorch_setup(cfg)
@@ -72,6 +76,14 @@ def _checkpoints(name: str) -> list[tuple[Path | None, str]]:
     if (bare := [str(run) for run, steps in runs.items() if not steps]) and is_rank_zero():
         notice(f"warning: left out, as they have no checkpoint: {', '.join(bare)}")
     return [(run, str(checkpoint_path(run, step))) for run, steps in runs.items() for step in steps]
+
+
+def _own_tasks(source: Any) -> str:
+    """The run's files. lm-eval runs a task's code, so its tasks must be named again."""
+    names = listed(source.checkpoint.record.settings.eval_tasks) if source.checkpoint else []
+    if theirs := [name for name in names if not is_file_task(name)]:
+        notice(f"note: to score {', '.join(theirs)} as the run did, set eval_tasks")
+    return ",".join(filter(is_file_task, names))
 
 
 def _inputs(source: Any, tasks: list[Any]) -> Datasets | None:

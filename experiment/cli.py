@@ -11,12 +11,12 @@ from pathlib import Path
 from absl import flags
 
 from experiment.growth import numbered
-from experiment.jobs import job_planner
+from experiment.jobs import describe, job_planner
 from experiment.record import Job
 from settings.config_file import read_overrides, read_sweep
 from settings.keys import Settings, reference
 from settings.plugins import passes_through_a_plugin
-from support.messages import RunError, UserError, did_you_mean, is_rank_zero, say
+from support.messages import RunError, UserError, did_you_mean, is_rank_zero, notice, say
 
 HELP_FLAGS = {"-h", "--help"}
 TRAIN_USAGE = """usage: kilnlm train [--config FILE] [--job_idx K] [--job_cluster ID] [key=value ...]
@@ -50,7 +50,14 @@ def parse_train_command(argv: list[str], usage: str = TRAIN_USAGE) -> tuple[Sett
     overrides = parse_flags(values, argv, usage, f"\nSettings, with their defaults:\n{reference(plugins)}")
     if overrides and "=" not in overrides[0] and Path(overrides[0]).suffix in (".yaml", ".yml"):
         raise UserError(f"a settings file needs its flag: --config {overrides[0]}")
-    sweep = numbered(read_sweep(values.config, overrides))
+    written = read_sweep(values.config, overrides)
+    sweep = numbered(written)
+    if (
+        values.job_idx in sweep.numbers
+        and not written.numbers
+        and sweep.numbers.index(values.job_idx) != values.job_idx
+    ):
+        notice(f"note: this sweep has grown, so job {values.job_idx} is {describe(sweep.swept(values.job_idx))}")
     return job_planner(sweep)(values.job_idx), Job(
         values.job_cluster, sweep.swept(values.job_idx), sweep.size(values.job_idx)
     )

@@ -67,9 +67,13 @@ def _score(item: Item, answers: list[tuple[float, bool]]) -> dict[str, float]:
     return {key: float(x.index(max(x)) == item.gold) for key, x in (("acc", sums), ("acc_norm", by_length))}
 
 
+def is_file_task(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
 def open_tasks(names: str | None) -> list[Task]:
-    tasks: list[Task] = [read_task(name) for name in listed(names) if name.lower().endswith(SUFFIXES)]
-    if theirs := [name for name in listed(names) if not name.lower().endswith(SUFFIXES)]:
+    tasks: list[Task] = [read_task(name) for name in listed(names) if is_file_task(name)]
+    if theirs := [name for name in listed(names) if not is_file_task(name)]:
         from inference.harness import open_harness_tasks
 
         tasks += open_harness_tasks(theirs)

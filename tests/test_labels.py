@@ -123,3 +123,5 @@ def test_the_recall_example_asks_for_each_key_once_and_its_sweep_runs(lab, monke
     lab.config = ROOT / "examples" / "mqar.yaml"
     lab.run("a", "--job_idx=0", torch_compile=False, warmup_steps=1)
     assert lab.column("valid/accuracy", "a/job_idx_0")[-1] < 0.5
+    drawn = call(ROOT / "examples" / "mqar_plot.py", lab.root, "mqar.svg")
+    assert f"attention; 4 pairs: {100 * lab.column('valid/accuracy', 'a/job_idx_0')[-1]:.1f}% at 0.01" in drawn.stdout

@@ -1,6 +1,6 @@
 """The log-probability of texts after their contexts, tokenized and cut to length as lm-eval does, in float32.
 
-Batches depend on the texts alone, and ranks take whole batches in turn, so no setting of a run moves a bit of a score.
+Batches depend on the texts alone, and ranks take whole batches in turn, so no batch size moves a score.
 """
 
 import functools

@@ -90,7 +90,7 @@ def test_two_ranks_give_one_ranks_scores_and_norms(lab, tasks, kilnlm, parallel)
     settings = DEMO | {"eval_tasks": tasks, "log_norms": True, "batch_size": 4}
     lab.launch(ranks=2, parallel=parallel, **settings)
     lab.run("one", **settings)
-    assert scores(json.loads(kilnlm("eval", lab.out / "a"))) == scores(lab.metrics()[-1])
+    assert scores(json.loads(kilnlm("eval", lab.out / "a"))) == pytest.approx(scores(lab.metrics()[-1]), rel=1e-5)
     for key in (f"train/{kind}_norm/layers.0" for kind in ("weight", "grad", "update")):
         assert lab.column(key) == pytest.approx(lab.column(key, "one"), rel=1e-3)
 

@@ -28,7 +28,7 @@ LAYERS = [
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
 
-@pytest.mark.parametrize("name", DEPTH)
+@pytest.mark.parametrize("name", sorted(DEPTH))
 def test_imports_run_one_way(name):
     paths = list((ROOT / name).glob("*.py")) or [ROOT / f"{name}.py"]
     for node in (node for path in paths for node in ast.walk(ast.parse(path.read_bytes()))):

@@ -133,7 +133,9 @@ def test_a_closed_pipe_does_not_end_a_run_or_its_clean_stop(lab):
 @slow
 def test_a_hang_up_stops_it_unless_under_nohup(lab, nohup):
     command = ["nohup"] * nohup + python(ROOT / "train.py", *lab.arguments("a", **ENDLESS))
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may be under nohup themselves.
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    signal.signal(signal.SIGHUP, inherited)
     try:
         wait_for(lambda: len(lab.metrics()) > 3, process)
         process.send_signal(signal.SIGHUP)

@@ -1,8 +1,8 @@
 # Three optimizers over rates, seeds and budgets, on the demo's text: docs/reports.md. SOAP needs pytorch_optimizer.
 variants:
-  - {optim: adamw, lr: [0.003, 0.006, 0.012]}
+  - {optim: adamw, lr: [0.00075, 0.0015, 0.003, 0.006]}
   - {optim: muon, lr: [0.01, 0.02, 0.04]}
-  - {optim: pytorch_optimizer.SOAP, rest_optim: adamw, lr: [0.005, 0.01, 0.02]}
+  - {optim: pytorch_optimizer.SOAP, rest_optim: adamw, lr: [0.0025, 0.005, 0.01, 0.02]}
 steps_budget: [60, 120, 240]
 seed: [0, 1]
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogFormatter
 
 from experiment.jobs import describe
 from report.curves import COLUMNS, COSTS, mean_curve, read_curves
@@ -18,6 +19,7 @@ from report.scaling import Fit
 from settings.keys import spell
 
 MAX_LEGEND, MAX_NORMS = 20, 4
+STYLES = ("o-", "s--", "^:", "D-.")
 WIDTH, HEIGHT, LEGEND_LINE = 3.3, 2.3, 0.135  # inches
 RC: Any = {"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3, "pdf.fonttype": 42, "font.size": 8}
 RC |= {"axes.titlesize": 8, "legend.fontsize": 7, "legend.frameon": False, "lines.linewidth": 1, "lines.markersize": 3}
@@ -39,12 +41,22 @@ def figures(
     found.append((f"scaling_{number}", _fit_figure(*entry)) for number, entry in enumerate(fits, 1))
     found += [_law_figures(one) for one in laws or []]
     for name, figure in (named for some in found for named in some):
-        yield re.sub(r"\W+", "_", name).strip("_")[:100], _with_legend(figure)
+        yield re.sub(r"\W+", "_", name).strip("_")[:100], _with_legend(_with_plain_ticks(figure))
 
 
 def _figure(title: str, x: str, y: str, **scales: str) -> tuple[Figure, Any]:
     figure = Figure(figsize=(WIDTH, HEIGHT), layout="constrained")
     return figure, figure.add_subplot(title=textwrap.fill(title, 48, max_lines=2), xlabel=x, ylabel=y, **scales)
+
+
+def _with_plain_ticks(figure: Figure) -> Figure:
+    """A logarithmic axis writes its ticks as mathematics, which is off so that users' text stays text."""
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        if isinstance(axis.get_major_formatter(), LogFormatter):
+            axis.set_major_formatter("{x:g}")
+        if isinstance(axis.get_minor_formatter(), LogFormatter):
+            axis.set_minor_formatter(LogFormatter())
+    return figure
 
 
 def _with_legend(figure: Figure) -> Figure:
@@ -109,17 +121,33 @@ def _final_losses(results: Results) -> Iterator[Named]:
         figure, axes = _figure("Final loss, and its std over seeds", axis, results.metric)
         values = [group.values[axis] for group in results.ranked]
         numeric = all(type(value) in (int, float) for value in values)
-        lines: dict[str, dict[str, Group]] = defaultdict(dict)
+        lines: dict[tuple[str, ...], dict[str, Group]] = defaultdict(dict)
         for group in results.ranked:  # the best first
-            others = results.variant(group) | results.sizes(group)
-            lines[describe({k: v for k, v in others.items() if k != axis})].setdefault(repr(group.values[axis]), group)
-        for index, (label, best) in enumerate(sorted(lines.items(), key=lambda line: _natural(line[0]))):
-            groups = sorted(best.values(), key=lambda group: _order(group.values[axis]))
+            others = (results.variant(group), results.sizes(group))
+            names = tuple(describe({k: v for k, v in part.items() if k != axis}) for part in others)
+            lines[names].setdefault(repr(group.values[axis]), group)
+        variants, sizes = (sorted(set(names), key=_natural) for names in zip(*lines, strict=True))
+        crossed = len(variants) > 1 and 1 < len(sizes) <= len(STYLES)  # A colour for a variant, a style for a size.
+        for index, names in enumerate(sorted(lines, key=lambda names: _natural(" ".join(names)))):
+            groups = sorted(lines[names].values(), key=lambda group: _order(group.values[axis]))
             x = [group.values[axis] if numeric else spell(group.values[axis]) for group in groups]
             y, spreads = [group.loss for group in groups], [group.spread or 0 for group in groups]
-            axes.errorbar(x, y, spreads, fmt="o-", color=_color(index, len(lines)), label=label or None)
+            style, color, label = STYLES[0], _color(index, len(lines)), " ".join(names).strip() or None
+            if crossed:
+                style, color, label = (
+                    STYLES[sizes.index(names[1])],
+                    _color(variants.index(names[0]), len(variants)),
+                    None,
+                )
+            axes.errorbar(x, y, spreads, fmt=style, color=color, label=label)
+        if crossed:
+            for index, name in enumerate(variants):
+                axes.plot([], color=_color(index, len(variants)), label=name)
+            for style, name in zip(STYLES, sizes, strict=False):
+                axes.plot([], style, color="k", label=name)
         if not numeric:
-            axes.tick_params("x", rotation=20 * (sum(map(len, set(map(spell, values)))) > 35))
+            axes.margins(x=0.25)
+            axes.tick_params("x", rotation=20 * (max(map(len, ticks := set(map(spell, values)))) * len(ticks) > 40))
         elif 0 < 4 * min(values) <= max(values):
             _log_axis(axes, values)
         yield f"final loss by {axis}", figure
@@ -166,7 +194,7 @@ def _law_figures(laws: Laws) -> Iterator[Named]:
             else:
                 figure, axes = _figure(laws.label, f"the law's {name}", f"best {name}", xscale="log", yscale="log")
                 fitted = law["c"] * n ** law["n_exponent"] * d ** law["d_exponent"]
-                _log_axis(axes, [float(f"{x:.2g}") for x in np.geomspace(fitted.min(), fitted.max(), 4)])
+                _log_axis(axes, [float(f"{x:.2g}") for x in np.geomspace(fitted.min(), fitted.max(), 3)])
                 axes.set_yticks(axes.get_xticks(), [text.get_text() for text in axes.get_xticklabels()])
             axes.plot(*[[fitted.min(), fitted.max()]] * 2, "k")
             figure.colorbar(axes.scatter(fitted, measured, 8, 6 * n * d, norm="log"), label="FLOPs")

@@ -117,13 +117,20 @@ def _descend(n: np.ndarray, d: np.ndarray, loss: np.ndarray, start: Law) -> tupl
     return found.cost, dict(zip(NAMES, values, strict=True))
 
 
+def _same_budgets(rows: list[Row]) -> list[list[Row]]:
+    """The fullest windows go first, so that a stray run just below a budget doesn't cut it in two."""
+    flops, taken = np.array(list(map(_flops, rows))), np.zeros(len(rows), bool)
+    ends, starts = flops.searchsorted(SAME_BUDGET * flops, "right"), []
+    for start in (np.arange(len(rows)) - ends).argsort(kind="stable"):
+        if not taken[start] and not taken[ends[start] - 1]:
+            taken[start : ends[start]] = True
+            starts.append(start)
+    return [rows[start : ends[start]] for start in sorted(starts)]
+
+
 def isoflop_law(rows: list[Row]) -> Law:
     """At each budget, the lowest point of a parabola in log N; through those, N = c C^exponent."""
-    budgets: list[list[Row]] = []
-    for row in sorted(rows, key=_flops):
-        if not budgets or _flops(row) > SAME_BUDGET * _flops(budgets[-1][0]):
-            budgets.append([])
-        budgets[-1].append(row)
+    budgets = _same_budgets(sorted(rows, key=_flops))
     # A few runs that share a budget by chance are no curve beside those that were meant as one.
     sizes = [len({row["n_params"] for row in same}) for same in budgets]
     minima: list[Law] = []

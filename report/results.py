@@ -18,7 +18,8 @@ from support.messages import UserError
 SHAPE = ("d_model", "n_layers", "n_heads", "n_kv_heads")
 SIZES = (*SHAPE, "steps_budget", "tokens_budget", "epochs", "resume_step")
 # These often move with others. The table shows them, and plots don't take them for axes of their own.
-DERIVED = ("lr_start", "lr_end", "warmup_steps", "cooldown_steps", "n_kv_heads", "n_heads", "vocab_size")
+COMPANIONS = ("n_kv_heads", "n_heads", "rest_optim")  # even where a sweep names them
+DERIVED = ("lr_start", "lr_end", "warmup_steps", "cooldown_steps", *COMPANIONS, "vocab_size")
 SCORES = re.compile(r"task/.*|(valid|eval)/(.*loss|accuracy)")  # those that get a column
 
 
@@ -226,7 +227,7 @@ def _key(run: Run, axes: list[str]) -> str:
 
 def _free(runs: list[Run], axes: list[str], swept: list[str]) -> list[str]:
     n_groups = len({_key(run, axes) for run in runs})
-    for name in (name for name in (*DERIVED, "steps_budget") if name not in swept or "heads" in name):
+    for name in (name for name in (*DERIVED, "steps_budget") if name not in swept or name in COMPANIONS):
         fewer = [axis for axis in axes if axis != name]
         if len({_key(run, fewer) for run in runs}) == n_groups:
             axes = fewer

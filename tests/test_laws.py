@@ -6,7 +6,9 @@ import json
 import numpy as np
 import pytest
 from helpers import shared_file
+from matplotlib.text import Text
 
+from report.figures import figures
 from report.laws import NAMES, fit_laws, isoflop_law, loss_law, optimal_size, predicted_loss
 from report.table_file import read_table
 
@@ -58,6 +60,23 @@ def test_intervals_cover_the_true_law_about_as_often_as_they_say():
         hits += [low <= TRUE[name] <= high for name, (low, high) in intervals.items()]
         assert np.ptp(intervals["alpha"]) < 0.2
     assert 0.87 <= np.mean(hits) < 1
+
+
+def test_a_stray_run_does_not_cut_a_budget_in_two():
+    shares = {0.4: 0.96, 0.7: 1.04, 1.2: 0.98, 2: 1.02, 3: 1.0, 9: 0.87}  # of the best size, and of the budget
+    pairs = [(optimal_size(TRUE, c) * f, c * share) for c in (1e18, 1e19) for f, share in shares.items()]
+    law = isoflop_law(
+        [{"n_params": n, "tokens": c / 6 / n, "loss": predicted_loss(TRUE, n, c / 6 / n)} for n, c in pairs]
+    )
+    assert [len(one["runs"]) for one in law["minima"]] == [5, 5]
+
+
+def test_logarithmic_axes_have_numbers_for_ticks():
+    pictures = figures(None, [], None, [fit_laws(made_runs(np.random.default_rng(0)), [])])
+    for _, figure in (drawn := list(pictures)):
+        figure.draw_without_rendering()
+        assert not any("$" in text.get_text() for text in figure.findobj(Text))
+    assert drawn[0][1].axes[1].get_yscale() == "log"
 
 
 def test_isoflop_minima_lie_at_the_best_sizes():

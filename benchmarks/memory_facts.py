@@ -72,6 +72,7 @@ def write_parts(folder: Path) -> dict[str, object]:
     settings = {key: str(folder / name) for key, name in paths.items()} | dict(text.split("=") for text in COMMON)
     settings |= {"mode": "amortize", "bank_size": BANK, "memory_slots": 1, "seq_len": 12, "micro_batch_size": 4}
     settings |= {"optim": "muon", "lr": 5e-3, "vector_lr": 2e-3, "embedding_lr": 0.01, "muon_momentum": 0.9}
+    settings["sampler"] = "sequential"  # A bank drawn from all documents would give one name several values.
     return settings | {"steps_budget": 700, "weight_decay": 0, "warmup_steps": 20, "exp_name": "memory"}
 
 

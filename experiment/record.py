@@ -43,6 +43,7 @@ RECORD_SHAPE: dict[str, Any] = {
     "inherited?": list[int] | None,
     "ancestry?": list[dict],
     "roles_by_use?": bool,
+    "fresh_banks?": bool,
     "plainlm_shuffle?": list[int | str] | None,
 }
 
@@ -133,12 +134,13 @@ class Record:
     inherited: list[int] | None = None  # the parent's step, its rows, and its rows of this run's data
     ancestry: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each ancestor's step and other settings
     roles_by_use: bool = False  # If not, as in format version 1, all that has two dimensions is a matrix.
+    fresh_banks: bool = False  # If not, as in format version 1, a memory trains on banks of neighbouring documents.
     plainlm_shuffle: list[Any] | None = None  # its seed, the ranks that each shuffled a part, and the source
 
     @classmethod
     def new(cls, given: Settings, settings: Resolved, data: DataFacts, parent: Parent | None = None) -> "Record":
-        record = cls(settings, data, given.grad_accumulation_steps, given.warmup_steps, parent, roles_by_use=True)
-        return record.started_with(given)
+        record = cls(settings, data, given.grad_accumulation_steps, given.warmup_steps, parent)
+        return dataclasses.replace(record, roles_by_use=True, fresh_banks=True).started_with(given)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Record":

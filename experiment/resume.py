@@ -226,7 +226,7 @@ def _branch(given: Settings, data: DataFacts, world_size: int, open_pth: OpenPth
         parent_digest=checkpoint.digest,
         inherited=inherited,
         ancestry=[*old.ancestry, {"step": step} | theirs],
-        **{name: getattr(old, name) for name in ("init_digest", "roles_by_use", "plainlm_shuffle")},
+        **{name: getattr(old, name) for name in ("init_digest", "roles_by_use", "fresh_banks", "plainlm_shuffle")},
     )
     return Start(record, checkpoint, changes | edited_plugins(old, record))
 

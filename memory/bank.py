@@ -32,8 +32,8 @@ def add_documents(folder: Path, maker: str, texts: list[str], encode: Callable[[
         if not (folder / INDEX).exists():
             files.write_json(folder / INDEX, {"format_version": FORMAT_VERSION, "checkpoint": maker, "parts": []})
         index = _read_index(folder, maker)
-        known = {key for part in index["parts"] for key in part["documents"]}
-        new = {key: text for text in texts if (key := hashlib.sha256(text.encode()).hexdigest()[:32]) not in known}
+        known = document_keys(folder, maker)
+        new = {key: text for text in texts if (key := document_key(text)) not in known}
         if new:
             path = _part(folder, len(index["parts"]))
             with files.naming(path):
@@ -53,6 +53,14 @@ def read_bank(folder: Path, maker: str) -> Tensor:
     if not parts:
         raise UserError(f"{folder} holds no documents: `kilnlm memory add` adds them")
     return torch.cat(parts)
+
+
+def document_key(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def document_keys(folder: Path, maker: str) -> set[str]:
+    return {key for part in _read_index(folder, maker)["parts"] for key in part["documents"]}
 
 
 def _part(folder: Path, number: int) -> Path:

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -68,12 +69,24 @@ class FrozenBase:
         return cache
 
     def answer(self, prefix: Tensor, prompts: list[list[int]]) -> list[str]:
+        answers: list[list[int]] = [[] for _ in prompts]
+        for number, id in self._decode(lambda: self.cache(prefix), prompts):
+            answers[number].append(id)
+        return [self.tokenizer.to_text(ids).strip() for ids in answers]
+
+    def first_line(self, prompt: list[int]) -> str:
+        """With no prefix. A base that nothing steers seldom ends its text after an answer."""
+        ids: list[int] = []
+        for _, id in self._decode(self._new_cache, [prompt]):
+            ids.append(id)
+            if "\n" in self.tokenizer.to_text(ids).lstrip():
+                break
+        return self.tokenizer.to_text(ids).lstrip().partition("\n")[0].rstrip()
+
+    def _decode(self, first_cache: Callable[[], Any], prompts: list[list[int]]) -> Iterator[tuple[int, int]]:
         def next_logits(ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
-            ids, cache = (ids, self.cache(prefix)) if cache is None else (ids[:, -1:], cache)
+            ids, cache = (ids, first_cache()) if cache is None else (ids[:, -1:], cache)
             return self.logits(ids, cache, (slice(None), -1)), cache
 
         how = Sampling(MAX_ANSWER_TOKENS, self.tokenizer.vocabulary.size, stop_id=self.eot_id)
-        answers: list[list[int]] = [[] for _ in prompts]
-        for number, id in decode(next_logits, prefix.device, self.context, dict(enumerate(prompts)), how):
-            answers[number].append(id)
-        return [self.tokenizer.to_text(ids).strip() for ids in answers]
+        return decode(next_logits, self.lm.device, self.context, dict(enumerate(prompts)), how)

@@ -4,7 +4,7 @@ Shapes: K documents, Q questions, T slots, D the width of the base's keys.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from support.messages import UserError, first_line
 from torch_utils import derive_seed
 
 BLOCKS, HEADS, QUESTIONS_AT_ONCE = 4, 8, 64
+SLOT_STD = 0.02
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Encoder(nn.Module):
     def __init__(self, t5: Any, slots: int, width: int) -> None:
         super().__init__()
         self.t5, self.slots = t5, nn.Embedding(slots, t5.config.d_model)
+        self.slots.weight.data *= SLOT_STD
         self.skip, self.mlp = SlotLinear(slots, t5.config.d_model, width), slot_mlp(slots, t5.config.d_model, width)
 
     def forward(self, texts: list[list[int]]) -> Tensor:
@@ -76,7 +78,7 @@ class CrossBlock(nn.Module):
         )
 
     def forward(self, x: Tensor, bank: Tensor) -> Tensor:
-        """x is [Q, T, D]. The bank is [1, K T, D] if the questions share it, and else [Q, K T, D]."""
+        """x is [Q, T, D]. There are [n, K T, D] banks, each for Q / n questions in a row."""
         queries, bank = self.q_proj(self.norm(x)).view(len(bank), -1, x.size(2)), self.bank_norm(bank)
         parts = (queries, self.k_proj(bank), self.v_proj(bank))
         q, k, v = (part.unflatten(-1, (self.n_heads, -1)).transpose(1, 2) for part in parts)
@@ -108,16 +110,17 @@ class MemoryModel(nn.Module):
         """The loss, summed over the answers' tokens."""
         trained = self.document_encoder([ids for one in episodes for ids in one.documents[: one.n_trained]])
         slots = self.question_encoder([ids for one in episodes for ids in one.questions])
-        found = []
-        banks = trained.split([one.n_trained for one in episodes])
-        for one, bank, asked in zip(
-            episodes, banks, slots.split([len(one.questions) for one in episodes]), strict=True
-        ):
+        banks = list(trained.split([one.n_trained for one in episodes]))
+        for number, one in enumerate(episodes):
             if rest := one.documents[one.n_trained :]:
                 with torch.no_grad():
                     others = self.document_encoder(rest)
-                bank = torch.cat([bank, others])
-            found.append(self.aggregate(asked, bank[None]))
+                banks[number] = torch.cat([banks[number], others])
+        if len({(len(one.documents), len(one.questions)) for one in episodes}) == 1:
+            found = [self.aggregate(slots, torch.stack(banks))]
+        else:
+            asked = slots.split([len(one.questions) for one in episodes])
+            found = [self.aggregate(own, bank[None]) for own, bank in zip(asked, banks, strict=True)]
 
         pairs = [pair for one in episodes for pair in zip(one.prompts, one.answers, strict=True)]
         inputs = padded([prompt + answer[:-1] for prompt, answer in pairs], 0, slots.device).clamp(min=0)
@@ -126,7 +129,7 @@ class MemoryModel(nn.Module):
         return F.cross_entropy(logits.float(), targets[targets != IGNORE], reduction="sum")
 
     def aggregate(self, slots: Tensor, bank: Tensor, group: int | None = None) -> Tensor:
-        """From [Q, T, D] and [1 or Q, K, T, D] to [Q, T, D]. With `group`, by levels, so many entries at a time."""
+        """From [Q, T, D] and [n, K, T, D] to [Q, T, D]. With `group`, by levels, so many entries at a time."""
         while group and bank.size(1) > group:
             bank = torch.stack([self.aggregate(slots, part) for part in bank.split(group, dim=1)], dim=1)
         for block in self.blocks:
@@ -138,6 +141,11 @@ class MemoryModel(nn.Module):
         parts = [slots[:, index % slots.size(1) :: self.n_vectors] for index in range(self.n_vectors)]
         vectors = torch.stack([part.mean(dim=1) for part in parts], dim=1)
         return vectors + self.modulation(vectors)
+
+    @torch.no_grad()
+    def encode(self, texts: Iterable[str]) -> Tensor:
+        """One at a time, so that a document's slots don't depend on its neighbours."""
+        return torch.cat([self.document_encoder([self.encoder_ids(text)]) for text in texts])
 
     @torch.no_grad()
     def answer(self, questions: list[str], bank: Tensor, group: int | None = None) -> list[str]:

@@ -6,7 +6,7 @@ import itertools
 import json
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,11 @@ MAX_CHARS = 1 << 30
 class Document:
     text: str
     questions: list[tuple[str, list[str]]]  # each with its answers
+    article: str = field(default="", compare=False)  # its record's `title`
+
+    @property
+    def source(self) -> str:
+        return self.article or self.text
 
 
 def read_documents(name: str, needed: tuple[str, ...] = ("context", "question", "answers")) -> list[Document]:
@@ -34,8 +39,8 @@ def read_documents(name: str, needed: tuple[str, ...] = ("context", "question", 
             raise UserError(f"{name}, {where}: {error}") from None
     if not records:
         raise UserError(f"{name} holds no records")
-    runs = itertools.groupby(records, lambda record: record[0])
-    return [Document(context, [(question, answers) for _, question, answers in run]) for context, run in runs]
+    runs = (list(run) for _, run in itertools.groupby(records, lambda record: record[0]))
+    return [Document(run[0][0], [(question, answers) for _, question, answers, _ in run], run[0][3]) for run in runs]
 
 
 def fingerprint(documents: list[Document]) -> str:
@@ -71,15 +76,17 @@ def _entries(text: str, name: str) -> Iterator[tuple[str, Any]]:
         yield from ((f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
         return
     try:
-        for paragraph in (paragraph for article in articles for paragraph in article["paragraphs"]):
-            for entry in paragraph["qas"]:
-                answers = [""] if entry.get("is_impossible") else entry.get("answers")
-                yield f"question {entry.get('id')}", entry | {"context": paragraph["context"], "answers": answers}
+        for number, article in enumerate(articles):
+            for paragraph in article["paragraphs"]:
+                shared = {"context": paragraph["context"], "title": article.get("title") or f"article {number}"}
+                for entry in paragraph["qas"]:
+                    answers = [""] if entry.get("is_impossible") else entry.get("answers")
+                    yield f"question {entry.get('id')}", entry | shared | {"answers": answers}
     except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{name} has SQuAD's `data`, but not the rest of its layout ({error!r})") from None
 
 
-def _fields(record: dict[str, Any], needed: tuple[str, ...]) -> tuple[str, str, list[str]]:
+def _fields(record: dict[str, Any], needed: tuple[str, ...]) -> tuple[str, str, list[str], str]:
     answers = record.get("answers", record.get("answer"))
     answers = answers.get("text") if isinstance(answers, dict) else answers  # as `datasets` has them
     answers = answers if isinstance(answers, list) else [] if answers is None else [answers]
@@ -93,4 +100,9 @@ def _fields(record: dict[str, Any], needed: tuple[str, ...]) -> tuple[str, str, 
     answers = [checked_text(item, "answers").strip() for item in answers] if "answers" in needed else []
     if missing := [name for name in needed if not found.get(name, answers)]:
         raise ValueError(f"{missing[0]!r} is missing or empty; the fields are {', '.join(map(repr, record)) or 'none'}")
-    return found["context"], found["question"], answers
+    return (
+        found["context"],
+        found["question"],
+        answers,
+        "" if (title := record.get("title")) is None else str(title).strip(),
+    )

@@ -1,4 +1,4 @@
-"""`mode: amortize` for train.py. A row is an episode: bank_size neighbouring documents, which form its bank."""
+"""`mode: amortize` for train.py. A row is an episode: a bank of bank_size documents, and a question on each."""
 
 import functools
 import math
@@ -16,6 +16,7 @@ from experiment.record import DataFacts, Progress, Record
 from inference.scores import score
 from layers.loss import IGNORE
 from memory.base import MAX_ANSWER_TOKENS
+from memory.episodes import drawn_bank, wrong_banks
 from memory.model import Episode, MemoryModel
 from memory.records import Document, fingerprint, read_documents
 from settings.keys import Settings
@@ -40,11 +41,14 @@ class Amortizing:
         assert isinstance(given.trainset_path, str)
         self.train = read_documents(given.trainset_path)
         self.valid = read_documents(str(given.validset_path)) if given.validset_path and given.eval is not False else []
-        if len(self.train) < given.bank_size or 0 < len(self.valid) <= given.bank_size:
+        if len(self.train) < (size := given.bank_size):
             raise UserError(
-                f"training needs bank_size={given.bank_size} documents and validation more, for its wrong-bank "
-                f"control; they have {len(self.train)} and {len(self.valid)}"
+                f"training needs bank_size={size} documents, and {given.trainset_path} has {len(self.train)}"
             )
+        self.banks = [self.valid[start : start + size] for start in range(0, len(self.valid), size)]
+        self.controls = wrong_banks(self.banks, self.train)
+        if not all(self.controls):
+            notice("warning: validation has no wrong-bank control: the data has too few articles to make one")
         self.given, self.model = given, MemoryModel(given)
         self.fingerprint = fingerprint(self.train)
 
@@ -83,14 +87,13 @@ class Amortizing:
         return batches
 
     def validate(self, engine: TorchEngine, stop: StopFlag | None = None) -> dict[str, float]:
-        """Each episode's questions with its own bank, and with the next episode's as a control."""
+        """The questions on each bank of neighbouring documents, with it, and as a control with other articles."""
         if not self.valid:
             return {}
-        size, world = self.cfg.bank_size, engine.world
-        groups = [self.valid[start : start + size] for start in range(0, len(self.valid), size)]
+        world, sides = engine.world, {"": self.banks} | ({"_wrong_bank": self.controls} if all(self.controls) else {})
         metrics, watched = {}, functools.partial(stop.watching, world=world) if stop else iter
-        for suffix, banks in (("", groups), ("_wrong_bank", groups[1:] + groups[:1])):
-            cases = list(zip(groups, banks, strict=True))[world.rank :: world.size]
+        for suffix, banks in sides.items():
+            cases = list(zip(self.banks, banks, strict=True))[world.rank :: world.size]
             episodes = (
                 self._episode(bank, len(bank), [q for one in asked for q in one.questions])
                 for asked, bank in watched(cases)
@@ -106,10 +109,14 @@ class Amortizing:
         notice("`kilnlm memory` adds documents to a bank with this model, and answers from it.")
 
     def _draw(self, position: int, scored: bool = True) -> Episode:
-        cfg = self.cfg
-        row = self.layout.row_at(self._inherited + position, self.record.data.n_rows)
-        rng = random.Random(derive_seed(cfg.sampler_seed, self._inherited + position))
-        bank = rng.sample(self.train[row * cfg.bank_size : (row + 1) * cfg.bank_size], cfg.bank_size)
+        cfg, size, position = self.cfg, self.cfg.bank_size, self._inherited + position
+        if cfg.sampler == "random" and self.record.fresh_banks:
+            members = [self.train[index] for index in drawn_bank(position, len(self.train), size, cfg.sampler_seed)]
+        else:
+            row = self.layout.row_at(position, self.record.data.n_rows)
+            members = self.train[row * size : (row + 1) * size]
+        rng = random.Random(derive_seed(cfg.sampler_seed, position))
+        bank = rng.sample(members, size)
         n_trained = max(cfg.bank_size - math.floor(cfg.backprop_dropout * cfg.bank_size), 1)
         return self._episode(bank, n_trained, [rng.choice(one.questions) for one in bank[:n_trained]], scored)
 

@@ -116,7 +116,7 @@ class Settings:
         2, MODEL, "amortize: positions put in front of each of the base's layers", low=1, idle_if=idle.PRETRAINING)
     document_tokens: int = key(
         512, MODEL, "amortize: the encoder reads at most so many tokens of a text", low=2, idle_if=idle.PRETRAINING)
-    bank_size: int = key(16, MODEL, "amortize: documents in an episode", low=1, idle_if=idle.PRETRAINING)
+    bank_size: int = key(16, TRAINING, "amortize: documents in an episode", low=1, idle_if=idle.PRETRAINING)
     backprop_dropout: float = key(
         0.0, TRAINING, "amortize: share of a bank encoded without gradient", high=1 - 1e-9, idle_if=idle.PRETRAINING)
 

@@ -11,7 +11,9 @@ from helpers import ROOT, Lab, shared_file, snapshot
 import train
 from commands import memory as command
 from experiment.cli import run_command
+from memory import baselines
 from memory.bank import add_documents, read_bank
+from memory.base import FrozenBase
 from memory.model import Episode, MemoryModel
 from memory.records import Document, read_documents
 
@@ -19,6 +21,7 @@ pytest.importorskip("transformers")
 from benchmarks.memory_facts import write_parts
 
 SHORT = {"steps_budget": 6, "warmup_steps": 0, "memory_slots": 3, "backprop_dropout": 0.5, "batch_size": 3}
+SHORT |= {"sampler": "random"}
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +104,61 @@ def test_two_ranks_match_one(lab):
     lab.launch(ranks=2, optim="sgd", micro_batch_size=1, torch_compile=True)
     for key in ("train/loss", "valid/loss", "valid/loss_wrong_bank", "valid/f1"):
         assert lab.column(key) == pytest.approx(lab.column(key, "one"), abs=1e-5)
+
+
+def test_training_draws_from_all_documents_and_a_branch_grows_the_bank(lab, parts, monkeypatch):
+    banks, episode = [], train.Amortizing._episode
+    monkeypatch.setattr(train.Amortizing, "_episode", lambda *a: banks.append(list(map(id, a[1]))) or episode(*a))
+    kept = read_documents(str(parts[0] / "few.jsonl"))
+    monkeypatch.setattr("memory.training.read_documents", lambda _: kept)
+    common = {"eval": False, "scheduler": None, "cooldown_steps": None, "batch_size": 20, "steps_budget": 2}
+    for name, sampler, distinct in (("a", "random", 40), ("b", "sequential", 20)):
+        banks.clear()
+        lab.run(name, bank_size=4, sampler=sampler, **common)
+        assert len(set(map(frozenset, banks))) == distinct and len({one for bank in banks[:20] for one in bank}) == 80
+    banks.clear()
+    lab.run("c", bank_size=8, resume=True, resume_exp_name="a", **common | {"steps_budget": 3})
+    assert list(map(len, banks)) == [8] * 20
+
+
+def test_data_of_one_article_has_no_control(lab, parts, capsys):
+    lines = (parts[0] / "fewer.jsonl").read_text().splitlines()
+    (path := lab.root / "one.jsonl").write_text("".join(json.dumps(json.loads(x) | {"Title": 7}) + "\n" for x in lines))
+    lab.run(trainset_path=path, validset_path=path, steps_budget=1)
+    assert "no wrong-bank control" in capsys.readouterr().err and not lab.column("valid/f1_wrong_bank")
+    lab.run("b", validset_path=path, steps_budget=1)  # The training documents are other articles.
+    assert len(lab.column("valid/f1_wrong_bank", "b")) == 1
+
+
+def test_baselines_get_the_right_prompts(lab, memory, monkeypatch):
+    lab.run(steps_budget=1, eval=False)
+    records = [("Ada: red", "Ada"), ("Bo: tan", "Bo"), ("of", "a")]
+    lines = (json.dumps({"context": text, "question": asked, "answer": text[-3:]}) for text, asked in records)
+    (path := lab.root / "facts.jsonl").write_text("\n".join(lines))
+    prompts, common = [], [lab.out / "a", "--bank", lab.root / "bank", "--input", path]
+    monkeypatch.setattr("memory.baselines.MAX_ANSWER_TOKENS", 2)
+    monkeypatch.setattr("memory.baselines.PROMPT", "{}?")
+    # This base repeats the end of its prompt's first line.
+    monkeypatch.setattr(
+        FrozenBase, "first_line", lambda _, ids: prompts.append(bytes(ids).decode()) or prompts[-1].split("\n")[0][-3:]
+    )
+    memory("add", *common)
+    found = json.loads(memory("eval", *common, "--baselines"))["baselines"]
+    alone, own = ["Ada?", "Bo?", "a?"], [f"{text}\n{asked}?" for text, asked in records]
+    assert prompts == [*alone, *own, *(f"Ada: red\nBo: tan\nof\n{asked}" for asked in alone), *own, *alone]
+    assert [one["exact_match"] for one in found.values()][1:] == pytest.approx([0, 1, 1 / 3, 1, 0])
+    assert [one["bytes_per_document"] for one in found.values()][:3] == pytest.approx([3 * 64 * 4, 0, 17 / 3])
+    path.write_text('{"question": "Ada", "answer": "red"}')
+    assert "'context' is missing" in memory("eval", *common, "--baselines", code=2)
+
+
+def test_finetuning_teaches_a_copy_of_the_base(model, monkeypatch):
+    monkeypatch.setattr("memory.baselines.PROMPT", "{}")
+    before = {name: value.clone() for name, value in model.base.lm.state_dict().items()}
+    answer, _ = baselines.finetuned(model, ["Zed owns kiwis\nno", "Max eats figs\nno"], 3e-3, 80)
+    assert [answer(question, "") for question in ("Zed owns", "Max eats")] == ["kiwis", "figs"]
+    assert baselines.ask(model, model.base, "Zed owns") != "kiwis"
+    torch.testing.assert_close(model.base.lm.state_dict(), before, rtol=0, atol=0)
 
 
 def test_another_base_is_noticed_and_a_moved_one_is_fine(lab, parts, capsys):

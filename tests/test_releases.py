@@ -16,6 +16,8 @@ from experiment.cli import run_command
 
 RELEASE = ROOT / "tests" / "fixtures" / "0e5d0f6"
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
+# From step 0 these differ on purpose: A_log is no matrix, and a memory draws fresh banks.
+CORRECTED = ("mamba", "memory")
 NAMES = json.loads((RELEASE / "names.json").read_text())
 
 
@@ -41,7 +43,7 @@ def test_a_stopped_run_goes_on_to_the_same_losses(disk, name):
     assert_reaches_the_releases_losses(disk, name, first_step=4)
 
 
-@pytest.mark.parametrize("name", [name for name in EXPECTED["runs"] if name not in ("mamba",)])
+@pytest.mark.parametrize("name", [name for name in EXPECTED["runs"] if name not in CORRECTED])
 def test_a_config_gives_the_same_losses_from_its_start(disk, name):
     shutil.rmtree(disk.out / name)
     assert_reaches_the_releases_losses(disk, name, first_step=2 if name == "branch" else 0)

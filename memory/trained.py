@@ -1,0 +1,26 @@
+"""Open a trained memory, for use."""
+
+import dataclasses
+from typing import Any
+
+from checkpoint_utils import check_shapes, read_tensors
+from memory.model import MemoryModel
+from optim.state import write_state
+from support import files
+from support.messages import UserError
+from torch_utils import pytorch_setup
+from transfer.source import find_checkpoint, inherited_settings
+
+
+def open_memory(name: str, **changes: Any) -> tuple[MemoryModel, str]:
+    """The model, and what a bank knows its checkpoint by."""
+    checkpoint = find_checkpoint(files.user_path(name))
+    if not checkpoint or checkpoint.record.settings.mode != "amortize":
+        raise UserError(f"{name} is no run or checkpoint of mode=amortize")
+    cfg = dataclasses.replace(inherited_settings(checkpoint), **changes)
+    model, weights = MemoryModel(cfg), read_tensors(checkpoint)
+    if {"base": model.base.digest} != checkpoint.record.data.hf_config:
+        raise UserError(f"{cfg.base} has other weights than the base that {name} was trained with: set base=")
+    check_shapes(weights, model, name)
+    write_state(model, [], weights)
+    return model.to(pytorch_setup(cfg).device).eval(), "".join(file["sha256"] for file in checkpoint.files.values())

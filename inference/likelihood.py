@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from tqdm import tqdm
 
 from corpus.tokenizers import Tokenizer
 from layers.loss import IGNORE
@@ -74,7 +75,10 @@ class Scorer:
     def of_ids(self, pairs: Sequence[tuple[Ids, Ids]]) -> list[tuple[float, bool]]:
         batches = list(_batches([one for i, pair in enumerate(pairs) for one in _windows(i, *pair, self.seq_len)]))
         size, results = self.world.size, []
-        for first in self.watching(range(0, len(batches), size)):
+        firsts = tqdm(
+            range(0, len(batches), size), "scoring", leave=False, disable=self.world.rank > 0 or None, delay=10
+        )
+        for first in self.watching(firsts):
             # FSDP2 needs as many forward passes on every rank, so one that has no batch left runs the shortest.
             found = self._run(batches[min(first + self.world.rank, len(batches) - 1)])
             results += found * (first + self.world.rank < len(batches))

@@ -14,7 +14,7 @@ import random
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -25,7 +25,7 @@ import transformers
 
 import kilnlm
 import memory.model
-from benchmarks.planted_words import COLOURS, Gap, choose_banks, plant, read_gaps, renamed
+from benchmarks.planted_words import COLOURS, Gap, choose_banks, phrase, plant, read_gaps, renamed
 from commands import prepare
 from inference.scores import score
 from memory import baselines
@@ -33,13 +33,14 @@ from memory.records import Document
 from memory.trained import open_memory
 
 BANK, QUESTIONS_A_STEP, VOCABULARY, WIDTH = 8, 32, 2048, 128
-STAGES = {1: 200, 2: 400, BANK: 4000}  # A bank's size, and the step up to which it is used.
+STAGES = {"phrases": (4, 400), "sentences": (BANK, 3000)}  # the bank's size, and the last step
+PASSAGES = 50_000
 COMMON = {"torch_compile": False, "optim": "muon", "weight_decay": 0, "warmup_steps": 20, "log_every_steps": 50}
 BASE = {"d_model": WIDTH, "n_layers": 2, "n_heads": 4, "expand": 2, "seq_len": 768, "micro_batch_size": 4}
 BASE |= {"lr": 0.02, "embedding_lr": 0.03, "head_lr": 0.004, "vector_lr": 0.01, "qk_norm": True}
-BASE |= {"scheduler": "wsd", "cooldown_steps": 0.4, "steps_budget": 1000}
+BASE |= {"scheduler": "wsd", "cooldown_steps": 0.4, "steps_budget": 800, "intra_doc_masking": True}
 MEMORY = {"mode": "amortize", "memory_slots": 1, "seq_len": 64, "document_tokens": 128, "muon_momentum": 0.9}
-MEMORY |= {"lr": 5e-3, "vector_lr": 2e-3, "embedding_lr": 1e-3}
+MEMORY |= {"lr": 2e-3, "vector_lr": 1e-3, "embedding_lr": 1e-3, "dtype": "float32"}
 
 
 def write_lines(path: Path, records: Iterable[dict]) -> None:
@@ -51,47 +52,62 @@ def as_record(one: Document) -> dict:
     return {"title": one.article, "context": one.text, "question": question, "answers": answers}
 
 
-def passage(bank: list[Document], rng: random.Random) -> str:
-    """Sentences and then questions on them, as the baselines prompt the base."""
-    asked = (one.questions[0] for one in rng.sample(bank, len(bank)))
-    lines = [f"{baselines.PROMPT.format(question)} {answer}" for question, (answer,) in asked]
-    return "\n".join([*(one.text for one in bank), *lines])
+def passage(stream: Iterator[Gap], rng: random.Random) -> str:
+    """Sentences and then questions on them: as the baselines prompt the base, or bare, as the memory does."""
+    (size,) = rng.choices([1, BANK], [40, 1])
+    gaps = list(itertools.islice(stream, size))
+    bank = plant([phrase(gaps[0], rng)] if size == 1 and rng.random() < 0.6 else gaps, rng)
+    form = baselines.PROMPT if size > 1 or rng.random() < 0.5 else "{}"
+    asked = (one.questions[0] for one in rng.sample(bank, size))
+    return "\n".join([*(one.text for one in bank), *(f"{form.format(text)} {answer}" for text, (answer,) in asked)])
 
 
-def write_parts(gaps: list[Gap], out: Path, renaming: float, count: int, seed: int) -> None:
-    """The base's tokens, the memory's data, and a T5 with random weights."""
+def write_parts(gaps: list[Gap], out: Path, renaming: float, scale: float, seed: int) -> None:
+    """The base's tokens, the encoder, and each stage's data."""
     rng = random.Random(seed)
     stream = renamed(gaps, renaming, rng)
-    banks = (plant(list(itertools.islice(stream, size)), rng) for size in rng.choices([1] * 15 + [BANK], k=count // 5))
-    write_lines(out / "base.jsonl", ({"text": passage(bank, rng)} for bank in banks))
+    texts = [passage(stream, rng) for _ in range(round(scale * PASSAGES))]
+    write_lines(out / "base.jsonl", ({"text": text} for text in texts))
     options = [f"--out={out / 'tokens'}", f"--train_tokenizer={VOCABULARY}", "--valid_fraction=0"]
     prepare.main([str(out / "base.jsonl"), *options])
-    documents = [gap.filled(rng.choice(COLOURS)) for gap in itertools.islice(stream, count)]
+    write_encoder(texts, out / "t5", seed)
+    for name, (_, last) in STAGES.items():
+        chosen = itertools.islice(stream, round(scale * last * QUESTIONS_A_STEP))
+        cut = (phrase(gap, rng) if name == "phrases" else gap for gap in chosen)
+        write_lines(out / f"{name}.jsonl", (as_record(gap.filled(rng.choice(COLOURS))) for gap in cut))
 
+
+def write_encoder(texts: list[str], folder: Path, seed: int) -> None:
+    """A T5 of one layer with random weights, which at first gives the mean of a text's embeddings."""
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(unk_token="<unk>"))
     backend.normalizer = tokenizers.normalizers.BertNormalizer()
     backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=VOCABULARY, special_tokens=["<unk>"], show_progress=False)
-    backend.train_from_iterator((f"{one.text} {one.questions[0][0]}" for one in documents[:20_000]), trainer)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(out / "t5")
+    backend.train_from_iterator(texts, trainer)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
     torch.manual_seed(seed)
-    shape = {"d_model": WIDTH, "d_kv": WIDTH // 4, "d_ff": WIDTH, "num_layers": 1, "num_heads": 4, "dropout_rate": 0.0}
-    transformers.T5Model(transformers.T5Config(vocab_size=VOCABULARY, **shape)).save_pretrained(out / "t5")
-    write_lines(out / "train.jsonl", map(as_record, documents))
+    shape = {"d_model": WIDTH, "d_kv": 64, "d_ff": 64, "num_layers": 1, "num_heads": 4, "dropout_rate": 0.0}
+    t5 = transformers.T5Model(transformers.T5Config(vocab_size=VOCABULARY, **shape))
+    for name, weight in t5.named_parameters():
+        if name.endswith(("SelfAttention.o.weight", "wo.weight", "EncDecAttention.q.weight")):
+            torch.nn.init.zeros_(weight)
+        elif name.endswith(("EncDecAttention.v.weight", "EncDecAttention.o.weight")):
+            torch.nn.init.orthogonal_(weight)
+    t5.save_pretrained(folder)
 
 
 def train(out: Path, seed: int, scale: float, changes: dict) -> Path:
-    """The base, and then the memory, whose bank grows from branch to branch."""
+    """The base, and then the memory, each stage of which is a branch of the one before."""
     common, parent = COMMON | {"out_dir": str(out), "seed": seed}, {}
     base = BASE | {"steps_budget": max(round(scale * BASE["steps_budget"]), 40)}
     kilnlm.run(**common, **base, trainset_path=str(out / "tokens/train"), exp_name="base")
-    paths = {"trainset_path": str(out / "train.jsonl"), "base": str(out / "base"), "encoder": str(out / "t5")}
-    for size, last in STAGES.items():
-        stage = {"bank_size": size, "exp_name": f"banks_of_{size}", "steps_budget": round(scale * last)}
-        stage |= dict.fromkeys(["batch_size", "micro_batch_size"], QUESTIONS_A_STEP // size)
-        stage |= {"scheduler": "wsd", "cooldown_steps": 0.4} if size == BANK else {"scheduler": "warmup_constant"}
-        run = kilnlm.run(**common | MEMORY | paths | parent | stage | changes)
-        parent = {"resume": True, "resume_exp_name": stage["exp_name"]}
+    common |= MEMORY | {"base": str(out / "base"), "encoder": str(out / "t5")}
+    for name, (size, last) in STAGES.items():
+        stage = {"trainset_path": str(out / f"{name}.jsonl"), "exp_name": name, "steps_budget": round(scale * last)}
+        stage |= {"bank_size": size} | dict.fromkeys(["batch_size", "micro_batch_size"], QUESTIONS_A_STEP // size)
+        stage |= {"scheduler": "wsd", "cooldown_steps": 0.6} if parent else {"scheduler": "warmup_constant"}
+        run = kilnlm.run(**common | parent | stage | changes)
+        parent = {"resume": True, "resume_exp_name": name}
     return run.path
 
 
@@ -167,8 +183,8 @@ def main() -> None:
     print(f"{len(seen):,} questions to train on, {len(held_out):,} held out")
     with tempfile.TemporaryDirectory() as scratch:
         (out := (args.out or Path(scratch)).resolve()).mkdir(parents=True, exist_ok=True)
-        if not (out / "train.jsonl").exists():
-            write_parts(seen, out, args.renaming, round(args.scale * STAGES[BANK] * QUESTIONS_A_STEP), args.seed)
+        if not (out / "base").exists():
+            write_parts(seen, out, args.renaming, args.scale, args.seed)
         run = train(out, args.seed, args.scale, dict(text.split("=", 1) for text in args.changes))
         print(json.dumps(evaluate(open_memory(str(run))[0], seen, held_out, args.banks, not args.no_baselines)))
 

@@ -70,6 +70,13 @@ def renamed(gaps: list[Gap], share: float, rng: random.Random) -> Iterator[Gap]:
         yield replace(gap, **{name: WORD.sub(swap, getattr(gap, name)) for name in ("before", "after", "question")})
 
 
+def phrase(gap: Gap, rng: random.Random) -> Gap:
+    """A first lesson: the few words around the gap, and some of them for a question."""
+    before, after = gap.before.split()[-rng.randint(1, 4) :], gap.after.split()[: rng.randint(1, 4)]
+    asked = rng.sample(before + after, min(3, len(before + after)))
+    return Gap(" ".join([*before, ""]), " ".join(["", *after]), " ".join(asked) + "?", gap.article)
+
+
 def choose_banks(gaps: list[Gap], count: int, size: int, rng: random.Random, one_article: bool = False) -> list:
     """Each of sentences from different articles, or else of different sentences from one."""
     articles = defaultdict(list)

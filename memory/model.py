@@ -21,7 +21,8 @@ from support.messages import UserError, first_line
 from torch_utils import derive_seed
 
 BLOCKS, HEADS, QUESTIONS_AT_ONCE = 4, 8, 64
-SLOT_STD = 0.02
+SLOT_STD, FIRST_OUTPUT_SCALE = 0.02, 0.1
+FIRST_SHARPNESS = 12  # A first attention logit is about this times the cosine of two slots.
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,11 @@ class CrossBlock(nn.Module):
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
+        # Start as a search by likeness. Unrelated queries and keys are a saddle, where a bank is only averaged.
+        nn.init.normal_(self.q_proj.weight, std=math.sqrt(FIRST_SHARPNESS / math.sqrt(width / self.n_heads) / width))
+        self.k_proj.load_state_dict(self.q_proj.state_dict())
+        for output in (*self.o_proj.parameters(), *self.mlp[-1].parameters()):
+            output.data *= FIRST_OUTPUT_SCALE
 
     def forward(self, x: Tensor, bank: Tensor) -> Tensor:
         """x is [Q, T, D]. There are [n, K T, D] banks, each for Q / n questions in a row."""
@@ -101,6 +107,7 @@ class MemoryModel(nn.Module):
             raise UserError(f"the encoder must be a T5 model, and {cfg.encoder} is a {t5s[0].config.model_type}")
         torch.manual_seed(derive_seed(cfg.seed, "init"))
         self.document_encoder, self.question_encoder = (Encoder(t5, cfg.memory_slots, width) for t5 in t5s)
+        self.question_encoder.load_state_dict(self.document_encoder.state_dict())  # Like texts start alike.
         self.blocks = nn.ModuleList(CrossBlock(width) for _ in range(BLOCKS))
         self.n_vectors = 2 * self.base.n_layers * cfg.prefix_length
         self.modulation = slot_mlp(self.n_vectors, width, width)

@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint setup
 
 demo: setup
-	$(BIN)/python train.py --config demo over_write=true
+	OMP_NUM_THREADS=1 $(BIN)/python train.py --config demo over_write=true
 
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not slow" -n 2

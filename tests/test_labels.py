@@ -31,7 +31,7 @@ def test_loss_accuracy_and_tokens(lab, kilnlm):
     accuracy = (output.logits.argmax(-1)[:, :-1] == labels[:, 1:]).sum() / (labels[:, 1:] >= 0).sum()
     expected = output.loss.item(), accuracy.item()
     assert 0.1 < accuracy < 1 and lab.column("tokens")[-1] == 30 * 5 * 16
-    for found in (lab.metrics()[-1], json.loads(kilnlm("eval", lab.out / "a"))):
+    for found in (lab.metrics()[-1], json.loads(kilnlm("eval", lab.out / "a", "dtype=float32"))):
         assert (found["valid/loss"], found["valid/accuracy"]) == pytest.approx(expected, rel=1e-5)
 
 
@@ -98,7 +98,7 @@ def test_hugging_face_models(lab, kilnlm, config):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     (lab.root / "config.json").write_text(json.dumps(config | sizes | {"num_key_value_heads": 2}))
     lab.run(model=lab.root / "config.json", **save(lab.root / "rows"))
-    found, last = json.loads(kilnlm("eval", lab.out / "a")), lab.metrics()[-1]
+    found, last = json.loads(kilnlm("eval", lab.out / "a", "dtype=float32")), lab.metrics()[-1]
     assert (last["valid/loss"], last["valid/accuracy"]) == pytest.approx((found["valid/loss"], found["valid/accuracy"]))
 
 

@@ -163,7 +163,7 @@ def test_named_validation_sets(lab, kilnlm):
     row, expected = lab.metrics()[-1], [lab.summary(name)["valid/loss"] for name in ("wiki", "wiki", "code")]
     keys = ("valid/loss", "valid/wiki/loss", "valid/code/loss")
     assert [row[key] for key in keys] == expected
-    again = json.loads(kilnlm("eval", lab.out / "a"))
+    again = json.loads(kilnlm("eval", lab.out / "a", "dtype=float32"))
     assert [again[key] for key in keys] == pytest.approx(expected, abs=1e-5)
     lab.run("b", code=2, validset_path=json.dumps({"a/b": code}))
     lab.run("b", code=2, validset_path=json.dumps({"wiki": code, "code": "nowhere"}))

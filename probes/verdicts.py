@@ -54,6 +54,10 @@ def run_probes(
         plain = cfg.replace(torch_compile=False)
         return TorchEngine(build(plain), plain, exact if world.dtype == torch.float16 else world)
 
+    def resume(length: int, _: torch.dtype) -> str | None:
+        """Outside any autocast: even one that is off keeps the engine's cast weights from one update to the next."""
+        return updates.resumes_differently(new_engine, [_shortened(batch, length) for batch in batches])
+
     # Each with what makes a failure harmless, if anything does.
     theirs = "" if ours else "the architecture is made so"
     for name, probe, excuse in (
@@ -66,7 +70,7 @@ def run_probes(
         ("cache", lambda: cache_problem(model.eval(), min(cfg.seq_len, 4 * short)), "generate goes without it"),
         ("gradients", lambda: on_rows(functools.partial(updates.without_gradient, model)), theirs),
         ("batch split", lambda: on_rows(lambda rows: updates.depends_on_split(model, rows[0])), theirs),
-        ("resume", lambda: on_rows(functools.partial(updates.resumes_differently, new_engine)), ""),
+        ("resume", lambda: leaks.however_it_runs(resume, short, cfg.seq_len, world), ""),
     ):
         try:
             problem = probe()

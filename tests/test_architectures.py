@@ -164,7 +164,9 @@ def test_flops_are_those_that_torch_counts(changes, tolerance):
     assert model.flops_per_token() == pytest.approx(counter.get_total_flops() / 128, rel=tolerance)
 
 
-@pytest.mark.parametrize("changes", [*EACH.values(), ALL], ids=[*EACH, "all"])
+@pytest.mark.parametrize(
+    "changes", [*EACH.values(), ALL, ALL | {"dtype": "bfloat16"}], ids=[*EACH, "all", "all in bfloat16"]
+)
 def test_every_probe_passes(lab, kilnlm, changes):
     arguments = lab.arguments("a", **changes, optim="muon", intra_doc_masking=True, mup_base_width=8)
     assert [line[17:] for line in kilnlm("check", *arguments).splitlines()[-6:]] == ["ok"] * 6

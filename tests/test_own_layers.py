@@ -171,10 +171,11 @@ def test_the_examples_give_one_processs_run_on_any_layout(lab, how):
         assert lab.column(key) == pytest.approx(lab.column(key, "one"), abs=1e-4)
 
 
-def test_check_passes_the_examples_and_our_own(check):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_check_passes_the_examples_and_our_own(check, dtype):
     plugins = ",".join(str(ROOT / "examples" / name) for name in ("gated_conv.py", "sparse_mlp.py", "lion.py"))
     own = {"plugins": plugins, "mixers": "gated_conv,attention", "n_layers": 2, "mlp_class": "sparse", "optim": "lion"}
-    for found in (check(intra_doc_masking=True, **own), check(optim="muon", dropout=0.1)):
+    for found in (check(intra_doc_masking=True, dtype=dtype, **own), check(optim="muon", dropout=0.1, dtype=dtype)):
         probes = ["causal", "document starts", "cache", "gradients", "batch split", "resume"]
         assert list(found)[-6:] == probes and {found[name] for name in probes} == {"ok"}
     assert (found["parameters"], found["FLOPs"]) == ("15,408", "89,088 a token, 1.14e+08 in all")

@@ -14,6 +14,7 @@ from layers.context import Context
 from layers.deltanet import in_chunks
 from models import construct_model
 from probes.leaks import without_zeros
+from torch_utils import best_dtype
 from transfer.source import open_with_overrides
 
 MOE = {"mlp_class": "moe", "n_experts": 4, "expert_width": 24}
@@ -198,8 +199,9 @@ def test_two_ranks_match_one_and_resume_exactly(lab, how):
     lab.launch(ranks=2, stop_at_step=3, **changes, **how)
     lab.launch(ranks=2, **changes, **how)
     lab.assert_identical("a", "straight")
+    tolerance = 1e-4 if best_dtype(torch.device("cpu")) == torch.float32 else 2e-3  # Else Muon rounds to bfloat16.
     for key in ("train/loss", "train/expert_balance", "train/memory_balance"):
-        assert lab.column(key) == pytest.approx(lab.column(key, "one"), abs=1e-4)
+        assert lab.column(key) == pytest.approx(lab.column(key, "one"), abs=tolerance)
 
 
 @pytest.mark.slow

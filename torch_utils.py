@@ -157,6 +157,22 @@ def can_compile(device: torch.device) -> bool:
     return True
 
 
+class Stopwatch:
+    """Tells compiling apart from the rest, since its time depends on what earlier runs left in the cache."""
+
+    def __init__(self) -> None:
+        self._began, self._compiled_before = time.perf_counter(), self._total_compile_seconds()
+
+    def read(self) -> tuple[float, float]:
+        """The seconds since it was made that did not go into compiling, and those that did."""
+        compiling = self._total_compile_seconds() - self._compiled_before
+        return max(time.perf_counter() - self._began - compiling, 0.0), compiling
+
+    @staticmethod
+    def _total_compile_seconds() -> float:
+        return float(torch._dynamo.utils.calculate_time_spent()["total_wall_time"])
+
+
 @contextlib.contextmanager
 def profiler(n_steps: int, path: Path, world: World) -> Iterator[Callable[[], None]]:
     """Trace rank 0 for n_steps, once compiling is over. Yields what to call after each step."""

@@ -3,13 +3,12 @@
 import contextlib
 import dataclasses
 import sys
-import time
 
 from checkpoint_utils import Checkpointer, maybe_load_checkpoint
 from experiment.cli import parse_train_command, run_command
 from experiment.overview import note_circumstances, print_ending, print_overview
 from experiment.record import Job
-from experiment.resume import name_branch, plan_start
+from experiment.resume import name_branch, plan_start, with_format_of_earlier_run
 from experiment.run_files import STOP, TRACE, run_path
 from experiment.run_folder import RunFolder
 from experiment.run_log import RunLog
@@ -20,6 +19,7 @@ from settings.keys import Settings
 from support.messages import notice
 from torch_utils import (
     StopFlag,
+    Stopwatch,
     World,
     destroy_ddp,
     explain_failures,
@@ -46,6 +46,7 @@ def train(given: Settings, job: Job | None = None) -> None:
 
 
 def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: Job) -> None:
+    given = with_format_of_earlier_run(given)
     mode = MODES[given.mode](given)
     start = from_rank_zero(
         lambda: plan_start(given, mode.facts(), world.size, folder, job, plainlm.open_checkpoint), world
@@ -73,14 +74,15 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
         if start.unlogged:
             log.after_update(progress, start.unlogged, start.unlogged.seconds, validate())
         while progress.step < cfg.last_step and not log.stop_reason:
-            began, rows = time.perf_counter(), cfg.rows_at(progress.step)
+            stopwatch, rows = Stopwatch(), cfg.rows_at(progress.step)
             batches = on_all_ranks(world, mode.micro_batches, progress.rows_seen, rows)
             for batch in batches:
                 engine.step(batch, last=batch is batches[-1])
             stats = engine.update(progress.step, stop=bool(stop.reason()))
             tokens = rows * cfg.seq_len if cfg.mode == "pretrain" else stats.tokens  # Unscored ones are read too.
-            stats = dataclasses.replace(stats, tokens=tokens, seconds=time.perf_counter() - began)
-            progress = progress.advance(rows, stats.tokens, stats.seconds)
+            seconds, compile_seconds = stopwatch.read()
+            stats = dataclasses.replace(stats, tokens=tokens, seconds=seconds, compile_seconds=compile_seconds)
+            progress = progress.advance(rows, stats)
             mark_step()
 
             log.reached(progress, stats, stats.stop and (stop.reason() or "asked by another rank"))

@@ -15,16 +15,16 @@ from typing import Any
 from experiment.plainlm_folder import pth_path
 from experiment.record import RECORD_SHAPE, Progress, Record, UpdateStats
 from experiment.run_files import read_metrics, read_summary, with_seconds
-from settings.keys import EXECUTION
+from settings.keys import EXECUTION, FORMAT_VERSION
 from settings.registry import known as known_parts
 from support import files
 from support.messages import UserError
 from support.shapes import dict_of
 
-FORMAT_VERSION = 2
 META = "checkpoint.json"
 SHAPE = RECORD_SHAPE | dict.fromkeys(("step", "rows_seen", "tokens_seen"), int)
-SHAPE |= {"seconds?": float, "next_lr": float, "has_optimizer": bool, "files": dict_of({"bytes": int, "sha256": str})}
+SHAPE |= {"seconds?": float, "compile_seconds?": float, "temporary?": bool}
+SHAPE |= {"next_lr": float, "has_optimizer": bool, "files": dict_of({"bytes": int, "sha256": str})}
 
 
 class Damaged(Exception):
@@ -41,6 +41,7 @@ class Checkpoint:
     files: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     stats: UpdateStats | None = None  # of its last update, which is saved before it is validated and logged
     reader: Callable[["Checkpoint"], dict[str, Any]] | None = None  # of another trainer's tensors
+    temporary: bool = False  # Only save_every_minutes asked for it, so the next such checkpoint replaces it.
 
     @property
     def digest(self) -> str:
@@ -67,6 +68,7 @@ def seal(partial: Path, checkpoint: Checkpoint) -> None:
         **dataclasses.asdict(checkpoint.progress),
         "next_lr": checkpoint.next_lr,
         "has_optimizer": checkpoint.has_optimizer,
+        "temporary": checkpoint.temporary,
         "files": contents,
         "stats": checkpoint.stats and dataclasses.asdict(checkpoint.stats),
         **checkpoint.record.to_json(),
@@ -86,7 +88,8 @@ def open_checkpoint(path: Path) -> Checkpoint:
         if "seconds" not in meta:
             rows = with_seconds(row for row in read_metrics(path.parent) if row["step"] <= meta["step"])
             meta["seconds"] = rows[-1]["seconds"] if rows else 0.0
-        progress = Progress(meta["step"], meta["rows_seen"], meta["tokens_seen"], meta["seconds"])
+        times = meta["seconds"], meta.get("compile_seconds", 0.0)
+        progress = Progress(meta["step"], meta["rows_seen"], meta["tokens_seen"], *times)
         for name, expected in meta["files"].items():
             if (size := (path / name).stat().st_size) != expected["bytes"]:
                 raise Damaged(f"{path} is damaged: {name} has {size:,} of its {expected['bytes']:,} bytes")
@@ -118,6 +121,12 @@ def stored_digest(run: Path, step: int) -> str | None:
             return _digest({"": {"sha256": files.sha256(pth_path(run, step))}})
         return _digest(files.read_json(checkpoint_path(run, step) / META, FORMAT_VERSION, SHAPE)["files"])
     return None
+
+
+def is_temporary(run: Path, step: int) -> bool:
+    with contextlib.suppress(OSError, ValueError, UserError):
+        return files.read_json(checkpoint_path(run, step) / META, FORMAT_VERSION, SHAPE).get("temporary", False)
+    return False
 
 
 def steps_branched_from(run: Path, others: Iterable[tuple[Path, dict[str, Any]]], out_dir: Path) -> set[int]:

@@ -42,8 +42,7 @@ RECORD_SHAPE: dict[str, Any] = {
     "parent_digest?": str | None,
     "inherited?": list[int] | None,
     "ancestry?": list[dict],
-    "roles_by_use?": bool,
-    "fresh_banks?": bool,
+    "began_in_format?": int,
     "plainlm_shuffle?": list[int | str] | None,
 }
 
@@ -56,9 +55,11 @@ class Progress:
     rows_seen: int = 0
     tokens_seen: int = 0
     seconds: float = dataclasses.field(default=0.0, compare=False)  # of training so far; it is only reported
+    compile_seconds: float = dataclasses.field(default=0.0, compare=False)  # which `seconds` leaves out
 
-    def advance(self, rows: int, tokens: int, seconds: float = 0.0) -> "Progress":
-        return Progress(self.step + 1, self.rows_seen + rows, self.tokens_seen + tokens, self.seconds + seconds)
+    def advance(self, rows: int, stats: "UpdateStats") -> "Progress":
+        times = self.seconds + stats.seconds, self.compile_seconds + stats.compile_seconds
+        return Progress(self.step + 1, self.rows_seen + rows, self.tokens_seen + stats.tokens, *times)
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class UpdateStats:
     grad_norm: float | None  # before clipping; None where the float16 scaler skipped the update
     stop: bool
     numbers: dict[str, float | None] = dataclasses.field(default_factory=dict)  # the layers' own
-    seconds: float = 0.0  # on this rank
+    seconds: float = 0.0  # on this rank, without compiling
+    compile_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -133,14 +135,11 @@ class Record:
     parent_digest: str | None = None  # of the checkpoint that it branched from
     inherited: list[int] | None = None  # the parent's step, its rows, and its rows of this run's data
     ancestry: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each ancestor's step and other settings
-    roles_by_use: bool = False  # If not, as in format version 1, all that has two dimensions is a matrix.
-    fresh_banks: bool = False  # If not, as in format version 1, a memory trains on banks of neighbouring documents.
     plainlm_shuffle: list[Any] | None = None  # its seed, the ranks that each shuffled a part, and the source
 
     @classmethod
     def new(cls, given: Settings, settings: Resolved, data: DataFacts, parent: Parent | None = None) -> "Record":
-        record = cls(settings, data, given.grad_accumulation_steps, given.warmup_steps, parent)
-        return dataclasses.replace(record, roles_by_use=True, fresh_banks=True).started_with(given)
+        return cls(settings, data, given.grad_accumulation_steps, given.warmup_steps, parent).started_with(given)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Record":
@@ -148,8 +147,10 @@ class Record:
         values = {field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content}
         if not all(weight > 0 for weight in content["data"]["weights"].values()):
             raise ValueError("a source of its data has no weight")
+        began_in_format = content.get("began_in_format") or (2 if content.get("roles_by_use") else 1)
         try:
-            values["settings"], values["data"] = Resolved.from_dict(content["settings"]), DataFacts(**content["data"])
+            values["settings"] = Resolved.from_dict(content["settings"], began_in_format)
+            values["data"] = DataFacts(**content["data"])
             values["parent"] = content["parent"] and Parent(**content["parent"])
             values["earlier_data"] = [(weights, rows) for weights, rows in content["earlier_data"]]
             return cls(**values)
@@ -157,7 +158,8 @@ class Record:
             raise ValueError(str(error)) from None
 
     def to_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self) | {"settings": self.settings.to_dict()}
+        settings = {"settings": self.settings.to_dict(), "began_in_format": self.settings.began_in_format}
+        return dataclasses.asdict(self) | settings
 
     def started_with(self, given: Settings) -> "Record":
         """With the plugins as they were loaded for this start."""

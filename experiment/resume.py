@@ -53,6 +53,16 @@ def name_branch(given: Settings) -> Settings:
     return dataclasses.replace(given, exp_name=name, resume_exp_name=given.exp_name)
 
 
+def with_format_of_earlier_run(given: Settings) -> Settings:
+    """Which data a path stands for can depend on the release that a run began under, so that is looked up first."""
+    afresh = given.over_write and not given.resume
+    for name in filter(None, (None if afresh else given.exp_name, given.resume_exp_name)):
+        summary = read_summary(run_path(given, name))
+        if summary and (summary["step"] or checkpoint_steps(run_path(given, name))):
+            return dataclasses.replace(given, began_in_format=Record.from_json(summary).settings.began_in_format)
+    return given
+
+
 def plan_start(
     given: Settings, data: DataFacts, world_size: int, folder: RunFolder, job: Job, open_pth: OpenPth | None = None
 ) -> Start:
@@ -226,7 +236,7 @@ def _branch(given: Settings, data: DataFacts, world_size: int, open_pth: OpenPth
         parent_digest=checkpoint.digest,
         inherited=inherited,
         ancestry=[*old.ancestry, {"step": step} | theirs],
-        **{name: getattr(old, name) for name in ("init_digest", "roles_by_use", "fresh_banks", "plainlm_shuffle")},
+        **{name: getattr(old, name) for name in ("init_digest", "plainlm_shuffle")},
     )
     return Start(record, checkpoint, changes | edited_plugins(old, record))
 
@@ -234,7 +244,7 @@ def _branch(given: Settings, data: DataFacts, world_size: int, open_pth: OpenPth
 def _resolve_after(
     old: Record, given: Settings, data: DataFacts, world_size: int, inherited: list[int] | None
 ) -> Resolved:
-    kept: dict[str, Any] = {}
+    kept: dict[str, Any] = {"began_in_format": old.settings.began_in_format}
     if given.batch_size is None and (given.grad_accumulation_steps or 1) == (old.given_accumulation or 1):
         kept["batch_size"] = old.settings.batch_size
         if given.micro_batch_size * (given.grad_accumulation_steps or 1) * world_size != old.settings.batch_size:

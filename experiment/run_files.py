@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from experiment.record import RECORD_SHAPE, Record
-from settings.keys import Settings
+from settings.keys import FORMAT_VERSION, Settings
 from support import files
 from support.messages import UserError, first_line, notice
 from support.shapes import list_of
 
-FORMAT_VERSION = 2
 SUMMARY, CONFIG, METRICS, PLOT, STOP = "summary.json", "config.yaml", "metrics.jsonl", "loss.png", "STOP"
 TRACE, SUPERSEDED, PREVIOUS, PLUGINS, SET_ASIDE = "trace.json", "superseded", ".previous", "plugins", ".set_aside"
 EVALS, EVALS_VERSION = "evals.json", 1

@@ -14,7 +14,6 @@ from experiment.plainlm_folder import pth_steps
 from experiment.run_files import (
     CONFIG,
     EVALS,
-    FORMAT_VERSION,
     METRICS,
     PLOT as PLOT,
     PLUGINS,
@@ -31,6 +30,7 @@ from experiment.run_files import (
     runs_below,
     write_evals,
 )
+from settings.keys import FORMAT_VERSION
 from settings.plugins import LOADED
 from support import files
 from support.messages import UserError, notice

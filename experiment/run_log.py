@@ -161,7 +161,7 @@ class RunLog:
 
     def _costs(self) -> dict[str, float | None]:
         flops = self.facts.flops_per_token and float(self.facts.flops_per_token * self.progress.tokens_seen)
-        return {"seconds": self.progress.seconds, "flops": flops}
+        return {"seconds": self.progress.seconds, "compile_seconds": self.progress.compile_seconds, "flops": flops}
 
     def _write_summary(self, status: str, error: str | None = None, **more: Any) -> None:
         counters: dict[str, Any] = {

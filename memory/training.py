@@ -110,7 +110,7 @@ class Amortizing:
 
     def _draw(self, position: int, scored: bool = True) -> Episode:
         cfg, size, position = self.cfg, self.cfg.bank_size, self._inherited + position
-        if cfg.sampler == "random" and self.record.fresh_banks:
+        if cfg.sampler == "random" and cfg.began_in_format > 1:  # Before, banks held neighbouring documents.
             members = [self.train[index] for index in drawn_bank(position, len(self.train), size, cfg.sampler_seed)]
         else:
             row = self.layout.row_at(position, self.record.data.n_rows)

@@ -54,7 +54,7 @@ class Pretraining:
             model.elementwise = refuse_leaks(Transformer(cfg.replace(n_layers=few)) if sharded else model, world)
         elif model.has_unbalanced_experts:
             notice("warning: nothing balances this model's experts: it has no balance loss, and no bias is moved")
-        if not record.roles_by_use:
+        if cfg.began_in_format == 1:  # There, all that has two dimensions is a matrix.
             model.elementwise = set()
         model.labelled = LabelledHead() if any(source.is_labelled for source in self.datasets.train) else None
         engine = TorchEngine(model, cfg, world)

@@ -18,6 +18,7 @@ Ratio = NewType("Ratio", str)  # '8/3' or a number, kept as written so that it s
 # On whose change a run is no longer the same run. A branch may change all but MODEL's.
 MODEL, TRAINING, EXECUTION = "model", "training", "execution"
 OPTIM_ARGS = "optim_args"
+FORMAT_VERSION = 3  # of checkpoints and run folders
 MAX_RATE = 1e30  # Above float32's range, torch's optimizers fail instead of diverging.
 
 
@@ -60,6 +61,7 @@ class Settings:
         None, TRAINING, "the id that ends a document; null takes the tokenizer's", idle_if=idle.UNMASKED)
 
     plugins: str | None = key(None, EXECUTION, "Python files or modules with ideas of your own, with commas between")
+    allow_changed_plugins: bool = key(False, EXECUTION, "go on with, score or export a run whose plugins have changed")
     model: str = key("transformer", MODEL, "or pythia-160m and its kin, or a Hugging Face name, folder or config.json")
     init_from: str | None = key(None, MODEL, "take the first weights from a run, a checkpoint or a pretrained model")
     reinit: str | None = key(None, MODEL, "patterns of parameter names, such as *.gate_proj.weight, to draw again")
@@ -238,8 +240,10 @@ class Settings:
     resume_exp_name: str | None = key(None, EXECUTION, "the run below out_dir to branch from")
     resume_step: int | None = key(None, EXECUTION, "the checkpoint to go on from; null takes the newest", low=1)
     save_last_checkpoint: bool = key(True, EXECUTION, "save when the run finishes")
-    save_intermediate_checkpoints: bool = key(True, EXECUTION, "save every save_every_steps")
+    save_intermediate_checkpoints: bool = key(True, EXECUTION, "save while the run trains")
     save_every_steps: Steps | None = key(None, EXECUTION, "interval of checkpoints", idle_if=idle.NO_PERIODIC_SAVES)
+    save_every_minutes: float | None = key(
+        20.0, EXECUTION, "also save after so long without a checkpoint, and keep the newest such one")
     save_optim: bool = key(True, EXECUTION, "save the optimizer's moments; a checkpoint without them can't be resumed")
     keep_checkpoints: int | None = key(
         None, EXECUTION, "how many of the newest to keep; null keeps all", low=1, idle_if=idle.NO_PERIODIC_SAVES)
@@ -247,6 +251,9 @@ class Settings:
     max_minutes: float | None = key(None, EXECUTION, "save and stop this long after this start")
 
     own: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)  # the values of plugins' keys
+    # The format version under which this run, or the run that it branches from, began. It is no key. Where a release
+    # corrects a default, the runs that began before it go on as they began.
+    began_in_format: int = FORMAT_VERSION
 # fmt: on
 
     def __getattr__(self, name: str) -> Any:
@@ -265,7 +272,7 @@ class Settings:
 
     def replace(self, **changes: Any) -> Self:
         """Like dataclasses.replace, and for plugins' keys and optim_args.NAME too."""
-        return type(self).from_dict(self.to_dict() | changes)
+        return type(self).from_dict(self.to_dict() | changes, self.began_in_format)
 
     def to_dict(self, dotted: bool = False) -> dict[str, Any]:
         """One flat mapping, as files have it. With `dotted`, each of optim_args is a key."""
@@ -275,13 +282,13 @@ class Settings:
         return values
 
     @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> Self:
+    def from_dict(cls, values: dict[str, Any], began_in_format: int = FORMAT_VERSION) -> Self:
         """Keys that aren't kilnlm's are kept as they are, known or not."""
         ours = {name: value for name, value in values.items() if name in KEYS}
         own = {name: value for name, value in values.items() if name not in KEYS}
         for name in [name for name in own if name.startswith(f"{OPTIM_ARGS}.")]:
             ours[OPTIM_ARGS] = (ours.get(OPTIM_ARGS) or {}) | {name.partition(".")[2]: own.pop(name)}
-        return cls(**ours, own=own)
+        return cls(**ours, own=own, began_in_format=began_in_format)
 
 
 KEYS = {f.name: Key(f.type, f.default, **f.metadata) for f in dataclasses.fields(Settings) if f.metadata}

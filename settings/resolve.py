@@ -100,7 +100,7 @@ def resolve(
     spent: dict[str, Any] = dict.fromkeys(
         ("tokens_budget", "epochs", "grad_accumulation_steps", "cooldown_ratio", "lr_end_pct")
     )
-    return Resolved.from_dict(cfg.to_dict() | known | spent)
+    return Resolved.from_dict(cfg.to_dict() | known | spent, cfg.began_in_format)
 
 
 def _exact(value: float) -> Fraction:

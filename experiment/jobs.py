@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from experiment import plainlm_folder
+from experiment.attempts import KILLED, is_running, recorded_cause
 from experiment.checkpoint_folder import checkpoint_steps
 from experiment.growth import given_values
 from experiment.plainlm_folder import pth_steps
@@ -15,7 +16,6 @@ from experiment.resume import check_same_job, compare, name_branch
 from experiment.run_files import read_summary, run_path
 from settings.config_file import Sweep
 from settings.keys import MODEL, Settings, all_keys, spell
-from support import files
 from support.messages import UserError
 
 Runs = dict[str, dict[str, Any]]  # summaries, by folder name
@@ -94,7 +94,7 @@ def job_status(
         if not (cfg.resume_step in steps if cfg.resume_step else steps) and not summary:
             raise UserError(f"{parent} has no checkpoint at step {cfg.resume_step} to branch from")
     if not summary or not (summary["step"] or checkpoint_steps(path) or summary["status"] == "diverged"):
-        return "running" if files.is_locked(path) else "pending", 0
+        return "running" if is_running(path) else "pending", 0
     check_same_job(summary, job, path)
     old = Record.from_json(summary)
     try:
@@ -112,6 +112,18 @@ def job_status(
 
 def current_status(path: Path, summary: dict[str, Any]) -> str:
     """A run that was killed could not say so."""
-    if files.is_locked(path):
+    if is_running(path):
         return "running"
     return "interrupted" if summary["status"] == "running" else summary["status"]
+
+
+def failure_cause(path: Path, summary: dict[str, Any] | None) -> str | None:
+    """Why a run's last start died, in one line. None if it didn't, or is still going."""
+    status = summary["status"] if summary else None
+    if status == "finished" or is_running(path):
+        return None
+    recorded = recorded_cause(path)
+    error = ((summary or {}).get("error") or "").strip().partition("\n")[0]
+    if status == "diverged":
+        return error or recorded
+    return recorded or error or (KILLED if status == "running" else None)

@@ -7,6 +7,7 @@ meanwhile, which would triple the memory of a save and halt training for seconds
 
 import dataclasses
 import shutil
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,7 +16,14 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from engine import TorchEngine
-from experiment.checkpoint_folder import Checkpoint, checkpoint_path, checkpoint_steps, seal, steps_branched_from
+from experiment.checkpoint_folder import (
+    Checkpoint,
+    checkpoint_path,
+    checkpoint_steps,
+    is_temporary,
+    seal,
+    steps_branched_from,
+)
 from experiment.record import Progress, Record, UpdateStats
 from experiment.resume import Start
 from experiment.run_files import METRICS, run_path, runs_below
@@ -27,6 +35,7 @@ from settings.keys import Settings
 from settings.registry import known
 from support import files
 from support.messages import Diverged, Interrupted, RunError, UserError, first_line, notice
+from torch_utils import all_sum
 
 TENSORS = "state.safetensors"
 
@@ -77,9 +86,13 @@ def save_checkpoint(state: dict[str, Tensor], checkpoint: Checkpoint) -> None:
 
 
 def prune_checkpoints(cfg: Settings) -> None:
-    """Keep the newest keep_checkpoints, and those that a run below out_dir branched from."""
+    """Keep the newest of save_every_minutes, the newest keep_checkpoints of the others, and any with a branch."""
     run = run_path(cfg)
-    old = set(checkpoint_steps(run)[: -cfg.keep_checkpoints]) if cfg.keep_checkpoints else set()
+    steps = checkpoint_steps(run)
+    temporary = [step for step in steps if is_temporary(run, step)]
+    old = set(temporary[:-1])
+    if cfg.keep_checkpoints:
+        old.update([step for step in steps if step not in temporary][: -cfg.keep_checkpoints])
     if old:
         out_dir = files.user_path(cfg.out_dir)
         old -= steps_branched_from(run, runs_below(out_dir), out_dir)
@@ -102,6 +115,7 @@ class Checkpointer:
         self._thread = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
         self._unsaved: tuple[Progress, UpdateStats | None] | None = None
+        self._resumable_since = time.monotonic()  # when a kill would last have lost nothing
 
     def __enter__(self) -> "Checkpointer":
         return self
@@ -122,12 +136,21 @@ class Checkpointer:
         periodic = (
             cfg.save_intermediate_checkpoints and cfg.save_every_steps and progress.step % cfg.save_every_steps == 0
         )
-        due = periodic or (cfg.save_last_checkpoint if last else stopping)
-        if due or last:
+        asked_for = periodic or (cfg.save_last_checkpoint if last else stopping)
+        overdue = not last and self._is_overdue()
+        if asked_for or overdue or last:
             self.engine.check_weights()
-        if due:
-            # A stopped run is meant to go on, whatever save_optim says.
-            self._save(progress, stats, with_optimizer=cfg.save_optim or (stopping and not last))
+        if asked_for or overdue:
+            # These two are meant for going on, whatever save_optim says.
+            with_optimizer = cfg.save_optim or overdue or (stopping and not last)
+            self._save(progress, stats, with_optimizer, temporary=not asked_for)
+
+    def _is_overdue(self) -> bool:
+        """If one rank's clock says so, it is for all."""
+        minutes = self.cfg.save_every_minutes
+        if not minutes or not self.cfg.save_intermediate_checkpoints:
+            return False
+        return all_sum([time.monotonic() - self._resumable_since >= 60 * minutes], self.engine.world)[0] > 0
 
     def _can_save_after(self, error: BaseException) -> bool:
         """A second Ctrl-C doesn't wait, and shards can be gathered only if every rank has come here."""
@@ -151,7 +174,9 @@ class Checkpointer:
             if not isinstance(error, Interrupted):
                 notice(f"step {progress.step} is saved in {self.folder.path}; resume=true goes on from there")
 
-    def _save(self, progress: Progress, stats: UpdateStats | None, with_optimizer: bool) -> None:
+    def _save(
+        self, progress: Progress, stats: UpdateStats | None, with_optimizer: bool, temporary: bool = False
+    ) -> None:
         if self.engine.world.rank == 0 or self.engine.sharded:
             self._wait()
             state = self.engine.state_dict(with_optimizer)
@@ -161,9 +186,13 @@ class Checkpointer:
                 rate = learning_rate(self.cfg, progress.step - past)
             except Exception:  # The loop will meet this itself, and it must not cost the checkpoint.
                 rate = 0.0
-            checkpoint = Checkpoint(Path(), self.record, progress, rate, with_optimizer, stats=stats)
+            checkpoint = Checkpoint(
+                Path(), self.record, progress, rate, with_optimizer, stats=stats, temporary=temporary
+            )
             self._saving = self._thread.submit(self._write, state, checkpoint) if state else None
         self._unsaved = None
+        if with_optimizer:
+            self._resumable_since = time.monotonic()
 
     def _write(self, state: dict[str, Tensor], checkpoint: Checkpoint) -> None:
         run = self.folder.path

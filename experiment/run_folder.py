@@ -6,10 +6,9 @@ import shutil
 import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from experiment.checkpoint_folder import checkpoint_path, checkpoint_steps
-from experiment.over_write import set_aside
 from experiment.plainlm_folder import pth_steps
 from experiment.run_files import (
     CONFIG,
@@ -17,8 +16,7 @@ from experiment.run_files import (
     METRICS,
     PLOT as PLOT,
     PLUGINS,
-    PREVIOUS as PREVIOUS,
-    SET_ASIDE,
+    PREVIOUS,
     STOP,
     SUMMARY,
     SUPERSEDED,
@@ -33,9 +31,10 @@ from experiment.run_files import (
 from settings.keys import FORMAT_VERSION
 from settings.plugins import LOADED
 from support import files
+from support.locks import Lock, without_locks
 from support.messages import UserError, notice
 
-LEFTOVERS = {files.LOCK, STOP, f".{SUMMARY}.partial"}  # of a start that was killed at once
+LEFTOVERS = {STOP, f".{SUMMARY}.partial"}  # of a start that was killed at once
 
 
 class RunFolder:
@@ -44,16 +43,16 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self._path = self.first_path = path
         self.summary: dict[str, Any] | None = None
-        self._lock: IO[bytes] | None = None
+        self._lock: Lock | None = None
         self._following = threading.Lock()
 
     @property
     def path(self) -> Path:
         """Where it is now. It may be renamed or deleted while the run trains, and the run must still be saved."""
         with self._following:
-            if self._lock and not files.is_at(self._lock, self._path / files.LOCK):
-                if moved := files.current_path(self._lock):
-                    self._path = moved.parent
+            if self._lock:
+                if found := self._lock.folder():
+                    self._path = found
                 else:
                     names = (self._path.with_name(f"{self.first_path.name}.rescued{n}") for n in itertools.count(1))
                     self._path = next(path for path in names if not path.exists())
@@ -68,7 +67,7 @@ class RunFolder:
         if read_summary(self.path) or checkpoint_steps(self.path):
             self._acquire()
             self.summary = read_summary(self.path)
-        elif self.path.exists() and (others := sorted(set(os.listdir(self.path)) - LEFTOVERS)):
+        elif self.path.exists() and (others := sorted(without_locks(os.listdir(self.path)) - LEFTOVERS)):
             hint = ", and branch from plainLM's run with resume=true and resume_exp_name" * bool(pth_steps(self.path))
             raise UserError(f"{self.path} is not a run folder, and holds {others[0]}: choose another exp_name{hint}")
 
@@ -85,28 +84,35 @@ class RunFolder:
             if path != self.path and not summary["parent"] and SUPERSEDED not in path.relative_to(self.path).parts:
                 raise UserError(f"over_write would take the run {path} with it: move that, or choose another exp_name")
             if path != self.path:
-                files.lock(path).close()
+                Lock(path).close()
 
-    def set_aside(self, out_dir: Path | None = None) -> None:
-        set_aside(self.path, out_dir or self.path.parent)
+    def set_aside(self) -> None:
+        """For over_write, which never deletes a run: it takes the first free name of NAME.previous, NAME.2.previous."""
+        run = self.path
+        names = itertools.chain([run.name], (f"{run.name}.{number}" for number in itertools.count(2)))
+        places = (run.with_name(name + PREVIOUS) for name in names)
+        place = next(path for path in places if not os.path.lexists(path))
+        files.rename(run, place)
         self.close()
         self.summary = None
+        notice(f"over_write: the old run is now {place}")
 
     def claim(self, step: int) -> list[dict[str, Any]]:
         """Make the folder that of a run at `step`, and return its metrics up to there.
 
-        Later checkpoints are moved, with a copy of the run's files as they were, to superseded/<n>.
+        Later checkpoints are moved, with a copy of the run's files as they were, to superseded/<n>. So are the metrics
+        of a run that has to start again from step 0.
         """
         if self._lock is None:
             self._acquire()
             if read_summary(self.path):
                 raise UserError(f"another kilnlm process has just started {self.path}")
-        (self.path / SET_ASIDE).unlink(missing_ok=True)
         for partial in self.path.glob(".ckpt_step_*"):
             if partial.suffix == ".partial":
                 notice(f"warning: removing {partial}, an unfinished save")
             files.remove(partial)
-        if later := [checkpoint_path(self.path, n) for n in checkpoint_steps(self.path) if n > step]:
+        later = [checkpoint_path(self.path, n) for n in checkpoint_steps(self.path) if n > step]
+        if later or (step == 0 and read_metrics(self.path)):
             aside = next(path for n in itertools.count(1) if not (path := self.path / SUPERSEDED / str(n)).exists())
             aside.mkdir(parents=True)
             for name in (SUMMARY, CONFIG, METRICS, EVALS):
@@ -116,7 +122,7 @@ class RunFolder:
                 path.replace(aside / path.name)
             for folder in (aside, self.path):
                 files.sync(folder)
-            notice(f"moved {', '.join(path.name for path in later)} to {aside}")
+            notice(f"moved {', '.join(path.name for path in later) or 'the earlier metrics'} to {aside}")
         if evals := read_evals(self.path):
             write_evals(self.path, [row for row in evals if row["step"] <= step])
         return [row for row in read_metrics(self.path) if row["step"] <= step]
@@ -139,6 +145,6 @@ class RunFolder:
     def _acquire(self) -> None:
         try:
             self._path.mkdir(parents=True, exist_ok=True)
-            self._lock = files.lock(self._path)
+            self._lock = Lock(self._path)
         except OSError as error:
             raise UserError(f"cannot write to {self._path} ({error.strerror}): choose another out_dir") from None

@@ -53,7 +53,7 @@ class RunLog:
         if cfg.use_wandb and cfg.check_existing_wandb_run and step == 0:
             refuse_existing_run(self.start.record)
         if self.start.afresh:
-            folder.set_aside(files.user_path(cfg.out_dir))
+            folder.set_aside()
         rows = [row for row in folder.claim(step) if row["step"] < step or not self._pending]
         self._losses |= {key: row[key] for row in rows for key in LOSSES if key in row}
         self._scores = {

@@ -100,11 +100,8 @@ def history(root, seed):
     out.mkdir()
     for number in range(25):
         before = finished(out)
-        actions[action := act(out, number, rng)] += 1
-        after = finished(out)
-        for name in (name for name in before if before[name] not in after.values()):
-            # The one deletion that is asked for: a run set aside earlier gives way to another finished run.
-            assert action == "over_write" and name.endswith(".previous") and after[name] in before.values(), name
+        actions[act(out, number, rng)] += 1
+        assert set(before.values()) <= set(finished(out).values())
         assert {one["parent_digest"] for one in summaries(out).values() if one["parent"]} <= set(checkpoints(out))
     for name, summary in summaries(out).items():
         launch(out, name, repeat(out, name), None, rng)

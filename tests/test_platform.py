@@ -1,6 +1,5 @@
 """GPUs, clusters and libraries, with stand-ins for what isn't here."""
 
-import fcntl
 import functools
 import os
 import subprocess
@@ -9,13 +8,12 @@ import types
 
 import pytest
 import torch
-from helpers import ROOT, call, tiny
+from helpers import ROOT, tiny
 
 import torch_utils
 from commands import sweep
 from layers import attention
 from models import construct_model
-from support import files
 from support.messages import UserError
 
 
@@ -27,18 +25,6 @@ def test_gpus_that_cannot_be_used_are_not_replaced_by_the_cpu(monkeypatch, slurm
     with pytest.raises(UserError, match=r"CUDA 12\.6.*device=cpu"):
         torch_utils.pytorch_setup(tiny(device=device))
     assert torch_utils.pytorch_setup(tiny(device="cpu")).device.type == "cpu"
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="OFD locks are Linux's")
-def test_the_lock_is_one_that_a_cluster_file_system_shares(tmp_path):
-    posix = f"import fcntl; fcntl.lockf(open({str(tmp_path / files.LOCK)!r}, 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
-    with files.lock(tmp_path):
-        assert files.is_locked(tmp_path) and files.is_locked(tmp_path)  # Looking closes a handle, and must not free it.
-        assert call("-c", posix).returncode
-    assert not files.is_locked(tmp_path) and not call("-c", posix).returncode
-    with (tmp_path / files.LOCK).open("ab") as earlier_release, pytest.raises(UserError, match="in use"):
-        fcntl.flock(earlier_release, fcntl.LOCK_EX)
-        files.lock(tmp_path)
 
 
 def test_a_long_sweep_goes_in_as_several_arrays_and_gpu_options_win(tmp_path, monkeypatch):

@@ -1,11 +1,13 @@
 """No way out of the loop loses sound weights, and nothing deletes a run that it wasn't asked to."""
 
+import errno
 import json
 import os
 import shutil
 import signal
 import subprocess
 import time
+import types
 
 import numpy as np
 import pytest
@@ -47,13 +49,96 @@ def test_failures_never_displace_a_finished_run(lab):
         lab.run(code=2, over_write=True, seed=2, validset_path=raw(lab, "bad", 200_000, 2900))
         assert lab.steps() == [20] and lab.summary()["status"] == "running"
     assert snapshot(lab.out / "a.previous" / "ckpt_step_20") == good
-    assert sorted(os.listdir(lab.out)) == ["a", "a.2.previous", "a.previous"]
+    assert sorted(os.listdir(lab.out)) == ["a", "a.2.previous", "a.3.previous", "a.previous"]
     lab.run(seed=2)
     lab.run("straight", seed=2)
     lab.assert_identical("a", "straight")
 
 
-def test_over_write_deletes_only_what_it_set_aside(lab):
+def test_over_write_never_deletes_a_run(lab):
+    lab.run(steps_budget=3)
+    own = snapshot(lab.out / "a")
+    for _ in range(3):
+        lab.run(over_write=True, steps_budget=4)
+    assert snapshot(lab.out / "a.previous") == own
+    assert [lab.steps(name) for name in ("a.2.previous", "a.3.previous", "a")] == [[4]] * 3
+
+
+def test_a_kill_under_default_settings_loses_at_most_twenty_minutes(lab, monkeypatch):
+    import checkpoint_utils
+
+    # Each step takes seven minutes by the clock that decides.
+    clock = types.SimpleNamespace(monotonic=lambda: 7 * 60 * len(lab.metrics()))
+    monkeypatch.setattr(checkpoint_utils, "time", clock)
+    lab.run(steps_budget=12, save_last_checkpoint=False, save_optim=False)
+    assert lab.steps() == [10]  # Those of steps 4 and 7 gave way to it.
+    assert any(key.startswith("optim.") for key in lab.tensors())
+
+
+def test_timed_checkpoints_do_not_displace_those_that_were_asked_for(lab):
+    lab.run(save_every_minutes=1e-9, save_every_steps=6, keep_checkpoints=3)
+    assert lab.steps() == [12, 18, 19, 20]
+    lab.run("off", save_every_minutes=1e-9, save_intermediate_checkpoints=False)
+    assert lab.steps("off") == [20]
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
+def test_a_killed_run_goes_on_from_its_timed_checkpoint(lab, start, ranks):
+    settings = {"batch_size": 4, **ENDLESS}
+    process = start(save_every_minutes=0.003, ranks=ranks, **settings)
+    wait_for(lambda: len(lab.steps()) and len(lab.metrics()) > lab.steps()[-1], process)
+    (claim,) = (lab.out / "a").glob(".lock.*")
+    os.kill(int(claim.name.split(".")[2]), signal.SIGKILL)
+    process.communicate(timeout=120)
+    saved, end = lab.steps()[-1], len(lab.metrics()) + 2
+    for name in ("a", "straight"):
+        lab.run(name, stop_at_step=end, **settings)
+    assert lab.summary()["starts"][-1]["step"] == saved
+    if ranks == 1:
+        lab.assert_identical("a", "straight")
+
+
+def test_a_run_that_starts_again_from_nothing_keeps_its_old_metrics(lab):
+    lab.run(stop_at_step=5)
+    logged = (lab.out / "a" / "metrics.jsonl").read_bytes()
+    shutil.rmtree(lab.out / "a" / "ckpt_step_5")
+    lab.run(stop_at_step=2)
+    assert (lab.out / "a" / "superseded" / "1" / "metrics.jsonl").read_bytes() == logged
+
+
+def test_a_folder_that_another_nfs_client_deletes_is_treated_as_deleted(lab, monkeypatch):
+    from engine import TorchEngine
+
+    update, fstat, stale = TorchEngine.update, os.fstat, []
+
+    def deleting(engine, step, *arguments, **options):
+        if step == 4:
+            stale.append((lab.out / "a" / ".lock").stat())
+            shutil.rmtree(lab.out / "a")
+        return update(engine, step, *arguments, **options)
+
+    def as_on_nfs(descriptor):
+        if any(os.path.samestat(fstat(descriptor), one) and not fstat(descriptor).st_nlink for one in stale):
+            raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+        return fstat(descriptor)
+
+    monkeypatch.setattr(TorchEngine, "update", deleting)
+    monkeypatch.setattr(os, "fstat", as_on_nfs)
+    lab.run()
+    assert_saved_where_it_ended(lab, "a.rescued1")
+
+
+@slow
+def test_compiling_is_logged_apart_from_the_seconds_of_training(lab):
+    lab.launch(torch_compile=True, stop_at_step=10, env={"TORCHINDUCTOR_CACHE_DIR": str(lab.root / "cold")})
+    compiling, training = lab.column("compile_seconds"), lab.column("seconds")
+    assert compiling[0] > 0 and compiling[-1] == compiling[1] and training == sorted(training)
+    assert training[0] < compiling[0]
+    lab.run()
+    assert lab.summary()["compile_seconds"] == compiling[-1]
+
+
+def test_over_write_takes_the_first_free_name(lab):
     for name in ("u.previous", "u", "mine"):
         lab.run(name, steps_budget=2)
     (lab.out / "mine").rename(lab.out / "u.2.previous")

@@ -163,7 +163,9 @@ class TorchEngine:
         if with_optimizer:
             self._watch.check()
             buffers = ((f"buffer.{name}", value) for name, value in self._watch.unsaved_buffers().items())
-            tensors = chain(tensors, buffers, self.ema.tensors() if self.ema else ())
+            tensors = chain(tensors, buffers)
+        if self.ema:
+            tensors = chain(tensors, self.ema.tensors())
         state = {
             key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
             for key, tensor in tensors
@@ -177,7 +179,7 @@ class TorchEngine:
         write_state(self.model, self.optimizers, state)
         self._watch.load_buffers(under(state, "buffer."))
         if self.ema:
-            self.ema.load(under(state, "ema."))
+            self.ema.load(state)
         scaler = {slot: value.item() for slot, value in under(state, "scaler.").items()}
         self.scaler.load_state_dict(self.scaler.state_dict() | scaler)
 

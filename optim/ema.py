@@ -8,18 +8,27 @@ from torch import Tensor
 
 from optim.sharding import cut_like, local, whole
 
+TOTAL_WEIGHT = "ema_total_weight"
+
 
 class Average:
+    """The weights of k updates ago count in proportion to decay^k, and the shares add up to 1.
+
+    That is Adam's bias correction, made as it goes, so `values` and a checkpoint hold the average itself.
+    """
+
     def __init__(self, params: dict[str, torch.nn.Parameter], decay: float) -> None:
         self.params, self.decay = params, decay
         self.values: dict[str, Tensor] = {}
+        self.total_weight = 0.0  # 1 - decay^updates
 
     @torch.no_grad()
     def update(self) -> None:
-        """The first update starts it, so that the random first weights have no part in it."""
         if not self.values:
             self.values = {name: param.detach().clone() for name, param in self.params.items()}
-        torch._foreach_lerp_([*map(local, self.values.values())], [*map(local, self.params.values())], 1 - self.decay)
+        self.total_weight = self.decay * self.total_weight + (1 - self.decay)
+        share = (1 - self.decay) / self.total_weight
+        torch._foreach_lerp_([*map(local, self.values.values())], [*map(local, self.params.values())], share)
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
@@ -30,12 +39,17 @@ class Average:
             self._swap()
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        return ((f"ema.{name}", whole(value)) for name, value in self.values.items())
+        yield from ((f"ema.{name}", whole(value)) for name, value in self.values.items())
+        yield TOTAL_WEIGHT, torch.tensor(self.total_weight, dtype=torch.float64)
 
-    def load(self, saved: dict[str, Tensor]) -> None:
+    def load(self, state: dict[str, Tensor]) -> None:
         """A branch that switches the average on finds nothing saved, and starts one."""
-        params = self.params
-        self.values = {name: cut_like(saved[name], p).to(p.device, copy=True) for name, p in params.items() if saved}
+        if not any(key.startswith("ema.") for key in state):
+            return
+        for name, param in self.params.items():
+            self.values[name] = cut_like(state[f"ema.{name}"], param).to(param.device, copy=True)
+        # Before format version 3 the average had no correction, which is what a total weight of 1 gives.
+        self.total_weight = state[TOTAL_WEIGHT].item() if TOTAL_WEIGHT in state else 1.0
 
     @torch.no_grad()
     def _swap(self) -> None:

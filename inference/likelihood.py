@@ -3,25 +3,24 @@
 Batches depend on the texts alone, and ranks take whole batches in turn, so no batch size moves a score.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
 from corpus.tokenizers import Tokenizer
+from inference.scoring import Answer, Ids, Request, tokenized
+from inference.sharded import unrounded_weights
 from layers.loss import IGNORE
 from support.messages import Diverged
-from torch_utils import World, reseed
+from torch_utils import World, all_gather, reseed
 
 BATCH_TOKENS, HEAD_ROWS = 2048, 256
-Ids = list[int]
 
 
 @dataclass(frozen=True)
@@ -61,31 +60,35 @@ class Scorer:
     world: World
     watching: Callable[[Iterable[Any]], Iterable[Any]] = iter  # lets a request to stop through
 
-    def __call__(self, requests: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
-        encode, vocabulary, pairs = functools.lru_cache(4)(self.encode), self.tokenizer.vocabulary, []
-        for context, continuation in requests:
-            before = encode(context.rstrip())  # A space belongs to the word after it.
-            after = encode(context + continuation)[len(before) :] or encode(continuation)
-            pairs.append((vocabulary.start_ids + before or [vocabulary.eot_id], after))
-        return self.of_ids(pairs)
+    def __call__(self, requests: Sequence[Request]) -> list[Answer]:
+        return self.of_ids(list(tokenized(requests, self.tokenizer, self.seq_len)))
 
-    def encode(self, text: str) -> Ids:
-        return self.tokenizer.encode(text).tolist()
+    def whole_texts(self, texts: Sequence[str]) -> list[float]:
+        """Each token is scored once, a row at a time, as in lm-eval's rolling tasks. A start token is only read."""
+        pairs, owners = [], []
+        for number, (first, text) in enumerate(tokenized((("", text) for text in texts), self.tokenizer, self.seq_len)):
+            ids = first + text
+            for start in range(len(first), len(ids), self.seq_len):
+                pairs.append((ids[max(start - self.seq_len, 0) : start], ids[start : start + self.seq_len]))
+                owners.append(number)
+        totals = [0.0] * len(texts)
+        for number, (total, _) in zip(owners, self.of_ids(pairs), strict=True):
+            totals[number] += total
+        return totals
 
-    def of_ids(self, pairs: Sequence[tuple[Ids, Ids]]) -> list[tuple[float, bool]]:
+    def of_ids(self, pairs: Sequence[tuple[Ids, Ids]]) -> list[Answer]:
         batches = list(_batches([one for i, pair in enumerate(pairs) for one in _windows(i, *pair, self.seq_len)]))
-        size, results = self.world.size, []
+        rank, own = self.world.rank, []
         firsts = tqdm(
-            range(0, len(batches), size), "scoring", leave=False, disable=self.world.rank > 0 or None, delay=10
+            range(0, len(batches), self.world.size), "scoring", leave=False, disable=rank > 0 or None, delay=10
         )
-        for first in self.watching(firsts):
-            # FSDP2 needs as many forward passes on every rank, so one that has no batch left runs the shortest.
-            found = self._run(batches[min(first + self.world.rank, len(batches) - 1)])
-            results += found * (first + self.world.rank < len(batches))
-        if size > 1:
-            gathered: list[Any] = [None] * size
-            dist.all_gather_object(gathered, results)
-            results = [result for part in gathered for result in part]
+        with unrounded_weights(self.model):
+            for first in self.watching(firsts):
+                if first + rank < len(batches):
+                    own += self._run(batches[first + rank])
+                else:
+                    self._run(batches[-1])  # FSDP2 needs as many forward passes on every rank.
+        results = [result for part in all_gather(own, self.world) for result in part]
         totals, greedy = [0.0] * len(pairs), [True] * len(pairs)
         for request, total, misses in sorted(results):
             totals[request] += total

@@ -1,8 +1,8 @@
 """Benchmark tasks: `eval_tasks`, and those of them that are JSONL files. inference/harness.py has lm-eval's."""
 
+import contextlib
 import gzip
-import hashlib
-import json
+import math
 import statistics
 import zlib
 from collections.abc import Callable, Sequence
@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from corpus.documents import checked_text, json_object
-from experiment.run_log import perplexity
+from corpus.tokenizers import Tokenizer
+from inference.scoring import Answer, Request, Scores, checksum, tokenized
 from settings.registry import listed
+from settings.resolve import Resolved
 from support import files
 from support.messages import UserError
 
 MAX_CHARS = 1 << 28
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".gz")
-# From contexts and their continuations to each one's log-probability, and whether it is the greedy one.
-Likelihoods = Callable[[Sequence[tuple[str, str]]], list[tuple[float, bool]]]
+Likelihoods = Callable[[Sequence[Request]], list[Answer]]
 
 
 class Task(Protocol):
@@ -26,9 +27,17 @@ class Task(Protocol):
     def name(self) -> str: ...
 
     @property
-    def digest(self) -> str: ...
+    def requests(self) -> list[Request]: ...
 
-    def score(self, likelihoods: Any) -> dict[str, float]: ...
+    @property
+    def digest(self) -> str:
+        """A checksum of its items as they are prompted, and of its metrics."""
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """That checksum for each name that it logs under: its own and, for a group, its members'."""
+
+    def score(self, scorer: Any, /) -> Scores: ...
 
 
 @dataclass(frozen=True)
@@ -44,22 +53,34 @@ class FileTask:
     items: list[Item]
 
     @property
+    def requests(self) -> list[Request]:
+        return [(item.context, f" {text}") for item in self.items for text in item.choices]
+
+    @property
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps([vars(item) for item in self.items]).encode()).hexdigest()[:16]
+        return checksum([vars(item) for item in self.items])
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {self.name: self.digest}
 
     def score_items(self, likelihoods: Likelihoods) -> list[dict[str, float]]:
-        answers = iter(likelihoods([(item.context, f" {text}") for item in self.items for text in item.choices]))
+        answers = iter(likelihoods(self.requests))
         return [_score(item, [next(answers) for _ in item.choices]) for item in self.items]
 
-    def score(self, likelihoods: Likelihoods) -> dict[str, float]:
+    def score(self, likelihoods: Likelihoods) -> Scores:
         rows = self.score_items(likelihoods)
         means = {key: statistics.fmean(row[key] for row in rows) for key in rows[0]}
+        scores: Scores = {key: mean for key, mean in means.items() if key != "loss"}
         if "loss" in means:
-            means["perplexity"] = perplexity(means.pop("loss"))
-        return {f"task/{self.name}/{key}": value for key, value in means.items()}
+            try:
+                scores["perplexity"] = math.exp(means["loss"])
+            except OverflowError:
+                scores["perplexity"] = None
+        return {f"task/{self.name}/{key}": value for key, value in scores.items()}
 
 
-def _score(item: Item, answers: list[tuple[float, bool]]) -> dict[str, float]:
+def _score(item: Item, answers: list[Answer]) -> dict[str, float]:
     if item.gold is None:
         return {"acc": float(answers[0][1]), "loss": -answers[0][0]}
     sums = [total for total, _ in answers]
@@ -77,10 +98,23 @@ def open_tasks(names: str | None) -> list[Task]:
         from inference.harness import open_harness_tasks
 
         tasks += open_harness_tasks(theirs)
-    found = [task.name for task in tasks]
+    found = [name for task in tasks for name in task.digests]
     if twice := [name for name in found if found.count(name) > 1]:
         raise UserError(f"eval_tasks has two tasks called {twice[0]}; a file's name is what comes before its first dot")
     return tasks
+
+
+def check_scorable(tasks: Sequence[Task], tokenizer: Tokenizer, cfg: Resolved) -> None:
+    """A model may have fewer rows than its tokenizer has ids, if its training data never uses the others."""
+    if tokenizer.vocabulary.size <= cfg.vocab_size:
+        return
+    for task in tasks:
+        for context, continuation in tokenized(task.requests, tokenizer, cfg.seq_len):
+            if (largest := max(context + continuation)) >= cfg.vocab_size:
+                raise UserError(
+                    f"eval_tasks: {task.name} has the token id {largest}, but the model's vocab_size is "
+                    f"{cfg.vocab_size}. Leave the task out, or train with vocab_size={tokenizer.vocabulary.size}"
+                )
 
 
 def read_task(name: str) -> FileTask:
@@ -112,9 +146,22 @@ def _item(record: dict[str, Any]) -> Item:
     context = checked_text(record["context"], "context")
     if "target" in record:
         return Item(context, [checked_text(record["target"], "target")], None)
-    choices, gold = record["choices"], record.get("gold")
-    if not isinstance(choices, list) or len(choices) < 2:
+    if not isinstance(record["choices"], list) or len(record["choices"]) < 2:
         raise ValueError("choices must be a list of two texts or more")
-    if type(gold) is not int or not 0 <= gold < len(choices):
+    choices = [checked_text(text, "a choice") for text in record["choices"]]
+    return Item(context, choices, _index(record.get("gold"), choices))
+
+
+def _index(gold: Any, choices: list[str]) -> int:
+    """Spreadsheets and data frames write a whole number as 0.0 or "0"."""
+    number = None
+    if type(gold) in (int, float, str):
+        with contextlib.suppress(ValueError, OverflowError):
+            number = float(gold)
+    if number is None or number not in range(len(choices)):
         raise ValueError(f"gold must be the index of the right choice, from 0 to {len(choices) - 1}, not {gold!r:.40}")
-    return Item(context, [checked_text(text, "a choice") for text in choices], gold)
+    if gold in choices and choices[int(number)] != gold:
+        raise ValueError(
+            f"gold is {gold!r:.40}, which could be an index or a choice's text: write the index as a number"
+        )
+    return int(number)

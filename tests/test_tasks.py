@@ -3,6 +3,9 @@
 import gzip
 import json
 import math
+import shutil
+import tracemalloc
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,7 +15,8 @@ from hypothesis import given, strategies as st
 import kilnlm as library
 from corpus.tokenizers import load_tokenizer
 from inference.likelihood import Scorer
-from inference.tasks import open_tasks, read_task
+from inference.scoring import tokenized
+from inference.tasks import check_scorable, open_tasks, read_task
 from models import construct_model
 from probes.leaks import without_zeros
 from support.messages import UserError
@@ -22,6 +26,7 @@ CPU = World(torch.device("cpu"))
 DEMO = {"trainset_path": "demo:train", "validset_path": "demo:valid", "valid_tokens": 256, "steps_budget": 4}
 WORDS = ["a", "the cat", "zq", "", "self", "é and more than one row of text"]
 CHOICES = [{"context": f"item {i}: {WORDS[i % 6]}", "choices": WORDS[i % 3 :], "gold": i % 4} for i in range(90)]
+FOUR_WAY = [item | {"choices": ["x", "yes", "no such", "the"]} for item in CHOICES]  # lm-eval takes no empty choice.
 TARGETS = [{"context": "import"[:i], "target": word} for i in range(4) for word in WORDS]
 
 
@@ -95,6 +100,71 @@ def test_two_ranks_give_one_ranks_scores_and_norms(lab, tasks, kilnlm, parallel)
         assert lab.column(key) == pytest.approx(lab.column(key, "one"), rel=1e-3)
 
 
+@pytest.mark.slow
+def test_two_ranks_that_gather_in_bfloat16_score_both_kinds_of_task_in_float32(lab, tasks, kilnlm):
+    data = write(lab.root / "four.jsonl", FOUR_WAY)
+    names = f"{tasks},{harness_file(data, 'theirs')},{rolling_file(data)}"
+    settings = {"parallel": "fsdp", "dtype": "bfloat16", "batch_size": 4, "eval_every_steps": 2}
+    lab.launch(ranks=2, eval_tasks=names, **settings, **DEMO)
+    alone = scores(json.loads(kilnlm("eval", lab.out / "a", f"eval_tasks={names}")))
+    assert {"task/theirs/acc", "task/whole/bits_per_byte", "task/last/perplexity"} <= set(alone)
+    # Only the number of threads differs. Rounding the weights to bfloat16 moves a perplexity by a thousand epsilons.
+    assert scores(lab.metrics()[-1]) == pytest.approx(alone, rel=100 * torch.finfo(torch.float32).eps)
+
+
+def test_only_the_end_of_a_long_context_is_tokenized_and_held():
+    model, plain, lengths = construct_model(tiny(vocab_size=257)).eval(), load_tokenizer("bytes"), []
+    tokenizer = replace(plain, encode=lambda text: lengths.append(len(text)) or plain.encode(text))
+    requests = [("some words " * 2_000_000, "end"), *((f"{i} " + "x" * 10_000, "y") for i in range(300))]
+    tracemalloc.start()
+    pairs = list(tokenized(requests, tokenizer, 16))
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert max(lengths) < 20_000 and held < 500_000 and {len(context) for context, _ in pairs} == {16}
+    scorer = Scorer(model, tokenizer, 16, CPU)
+    assert scorer(requests[:1]) == scorer([("some words " * 3, "end")])
+
+
+@given(st.lists(st.tuples(st.sampled_from(["a", "7", " ", "\n", "=", "the ", "東", "'s"]), st.integers(1, 3000))))
+def test_cutting_a_context_early_changes_none_of_its_last_ids(runs):
+    tokenizer, context = load_tokenizer("gpt2"), "Q" + "".join(piece * count for piece, count in runs[:8])
+    before, whole = tokenizer.encode(context.rstrip()).tolist(), tokenizer.encode(context + " end").tolist()
+    assert list(tokenized([(context, " end")], tokenizer, 8)) == [(before[-8:], whole[len(before) :])]
+
+
+def test_a_start_token_is_read_and_not_scored():
+    model, plain = construct_model(tiny(vocab_size=258)).eval(), load_tokenizer("bytes")
+    tokenizer = replace(plain, vocabulary=replace(plain.vocabulary, size=258, start_id=257))
+    torch.nn.init.zeros_(model.head_weight)
+    assert list(tokenized([("", "ab")], tokenizer, 16)) == [([257], [97, 98])]
+    found = Scorer(model, tokenizer, 16, CPU).whole_texts(["x" * 41, ""])
+    assert found == pytest.approx([-41 * math.log(258), 0])
+
+
+@pytest.mark.parametrize("length", [1, 15, 16, 17, 32, 41])
+def test_a_whole_text_is_cut_into_lm_evals_rows(length):
+    utils = pytest.importorskip("lm_eval.utils")
+    model = without_zeros(construct_model(tiny(vocab_size=257))).eval()
+    scorer, ids = Scorer(model, load_tokenizer("bytes"), 16, CPU), random_ids(length).tolist()
+    rows = map(utils.make_disjoint_window, utils.get_rolling_token_windows(ids, 256, 16, 1))
+    assert scorer.whole_texts([bytes(ids).decode()]) == [pytest.approx(sum(x for x, _ in scorer.of_ids(list(rows))))]
+
+
+def test_ids_that_the_model_lacks_are_refused(tmp_path):
+    plain, accented = (
+        read_task(str(write(tmp_path / "a.jsonl", [{"context": "a", "target": target}]))) for target in "eé"
+    )
+    check_scorable([plain], load_tokenizer("bytes"), tiny(vocab_size=128))
+    with pytest.raises(UserError, match="token id 195, but the model's vocab_size is 128"):
+        check_scorable([plain, accented], load_tokenizer("bytes"), tiny(vocab_size=128))
+
+
+@pytest.mark.parametrize("spelling", [float, str, " {}.0".format])
+def test_gold_is_read_however_the_number_is_written(tmp_path, spelling):
+    other = write(tmp_path / "b.jsonl", [item | {"gold": spelling(item["gold"])} for item in CHOICES])
+    assert read_task(str(other)).digest == read_task(str(write(tmp_path / "a.jsonl", CHOICES))).digest
+
+
 def test_a_file_as_people_save_it(tmp_path):
     clean = read_task(str(write(tmp_path / "a.jsonl", CHOICES)))
     lines = (json.dumps({key.title(): value for key, value in item.items()}) for item in CHOICES)
@@ -110,6 +180,9 @@ def test_a_file_as_people_save_it(tmp_path):
         ([], "holds no items"),
         ([CHOICES[0] | {"gold": 6}], "line 1: gold must be"),
         ([CHOICES[0] | {"gold": True}], "gold must be"),
+        ([CHOICES[0] | {"gold": 0.5}], "gold must be"),
+        ([CHOICES[0] | {"gold": "nan"}], "gold must be"),
+        ([CHOICES[0] | {"choices": ["1", "2"], "gold": "1"}], "could be an index or a choice's text"),
         ([CHOICES[0] | {"choices": "ab"}], "a list of two"),
         ([CHOICES[0], TARGETS[0]], "line 2: one file can't have both"),
         ([{"text": "a"}], "this has ['text']"),
@@ -123,15 +196,79 @@ def test_a_bad_file_is_refused_before_training(lab, capsys, items, message):
 def harness_file(data, name, kind="multiple_choice", **more):
     config = {"task": name, "dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(data)}}}
     config |= {"test_split": "test", "output_type": kind, "doc_to_text": "context"}
-    config |= more or {"doc_to_choice": "choices", "doc_to_target": "gold"}
-    (path := data.parent / f"{name}.yaml").write_text(json.dumps(config))
+    if kind == "multiple_choice":
+        config |= {"doc_to_choice": "choices", "doc_to_target": "gold"}
+    (path := data.parent / f"{name}.yaml").write_text(json.dumps(config | more))
     return path
+
+
+def rolling_file(data):
+    return harness_file(data, "whole", "loglikelihood_rolling", doc_to_target="context", doc_to_text="")
+
+
+@pytest.mark.slow
+def test_an_lm_eval_tasks_checksum_follows_its_prompts_shots_items_and_metrics(tmp_path):
+    def digest(data, **changes):
+        return open_tasks(str(harness_file(data, "t", **changes)))[0].digest
+
+    data = write(tmp_path / "a.jsonl", FOUR_WAY[:8])
+    found = [
+        digest(data),
+        digest(data, doc_to_text="Q: {{context}}"),
+        digest(data, num_fewshot=1, fewshot_split="test"),
+        digest(data, target_delimiter=""),
+        digest(data, metric_list=[{"metric": "acc"}]),
+        digest(data, metric_list=[{"metric": "acc", "aggregation": "median"}]),
+        digest(write(tmp_path / "fewer.jsonl", FOUR_WAY[:7])),
+        digest(write(tmp_path / "gold.jsonl", [FOUR_WAY[0] | {"gold": 1}, *FOUR_WAY[1:8]])),
+    ]
+    assert len(set(found)) == len(found)
+    (tmp_path / "moved").mkdir()
+    moved = harness_file(shutil.copy(data, tmp_path / "moved" / "b.jsonl"), "t", num_fewshot=1, fewshot_split="test")
+    assert open_tasks(str(moved.rename(moved.with_suffix(".YML"))))[0].digest == found[2]
+
+
+@pytest.mark.slow
+def test_a_groups_scores_are_lm_evals_own_and_each_name_has_a_checksum(tmp_path):
+    from lm_eval import simple_evaluate
+    from lm_eval.api.model import LM
+    from lm_eval.tasks import TaskManager
+
+    data = write(tmp_path / "a.jsonl", FOUR_WAY[:20])
+    members = [json.loads(harness_file(data, f"m{n}", num_fewshot=n, fewshot_split="test").read_text()) for n in (0, 2)]
+    group = {"group": "both", "task": members, "aggregate_metric_list": [{"metric": "acc"}]}
+    (path := tmp_path / "both.yaml").write_text(json.dumps(group))
+    model = without_zeros(construct_model(tiny(vocab_size=257, seq_len=64))).eval()
+    scorer, asked = Scorer(model, load_tokenizer("bytes"), 64, CPU), []
+
+    class Model(LM):
+        loglikelihood_rolling = generate_until = None
+
+        def loglikelihood(self, requests):
+            asked.extend(request.args for request in requests)
+            return scorer(asked)
+
+    theirs = simple_evaluate(Model(), tasks=[str(path)], task_manager=TaskManager(include_defaults=False))["results"]
+    (task,) = open_tasks(str(path))
+    ours = task.score(scorer)
+    assert task.requests == asked and set(task.digests) == set(theirs) and len(set(task.digests.values())) == 3
+    assert {name: ours[f"task/{name}/acc"] for name in theirs} == {name: theirs[name]["acc,none"] for name in theirs}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"unsafe_code": True}, "t is marked unsafe_code"), ({"num_fewshot": 99, "fewshot_split": "test"}, "score t")],
+)
+def test_an_lm_eval_task_that_cannot_be_scored_is_refused_before_training(lab, capsys, changes, message):
+    lab.run(code=2, eval_tasks=harness_file(write(lab.root / "a.jsonl", FOUR_WAY[:8]), "t", **changes), **DEMO)
+    assert message in capsys.readouterr().err and not lab.out.exists()
 
 
 @pytest.mark.slow
 def test_lm_evals_tasks_go_through_it(lab, capsys):
-    data = write(lab.root / "ours.jsonl", [item | {"choices": ["x", "yes", "no such", "the"]} for item in CHOICES])
-    rolling = harness_file(data, "whole", "loglikelihood_rolling", doc_to_target="context", doc_to_text="")
+    data = write(lab.root / "ours.jsonl", FOUR_WAY)
+    rolling = rolling_file(data)
     lab.run("plain", **DEMO)
     lab.run(eval_tasks=f"{data},{harness_file(data, 'theirs')},{rolling}", eval_every_steps=2, **DEMO)
     torch.testing.assert_close(lab.tensors(), lab.tensors("plain"), rtol=0, atol=0)

@@ -14,7 +14,7 @@ FOR_TRANSFORMERS_ALONE = {("arcee", "silu"), ("apertus", "silu"), ("apertus", "r
 SAMPLE = "In 2024 it's 12,345.67 °C: naïve  Zwölf\n\n\tHE'LL say x_1==y[20] 東京!  \n"
 
 
-def write_export(source: Source, folder: Path) -> tuple[Any, bool]:
+def write_export(source: Source, folder: Path, architecture: str | None = None) -> tuple[Any, bool]:
     """Returns the model, and whether a tokenizer was written."""
     transformers, vocabulary = load_transformers(source.settings), source.vocabulary
     model = stock_model(source.load(), vocabulary.eot_id if vocabulary else None)

@@ -60,7 +60,7 @@ class Datasets:
     def n_valid_targets(self, cfg: Settings) -> int:
         return min(self.valid.n_targets(), cfg.valid_tokens or self.valid.n_tokens) if self.valid else 0
 
-    def valid_metrics(self, loss: float) -> dict[str, float]:
+    def valid_metrics(self, loss: float, cfg: Settings | None = None) -> dict[str, float]:
         metrics = {"valid/loss": loss}
         if self.valid and self.valid.n_bytes:
             metrics["valid/bpb"] = loss / math.log(2) * self.valid.n_targets() / self.valid.n_bytes

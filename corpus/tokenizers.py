@@ -1,15 +1,19 @@
 """Tokenizers by name. Each turns text into ids and adds nothing: the caller adds any start token, and the separator."""
 
+import dataclasses
 import functools
 import hashlib
 import itertools
 import json
 import re
+import shutil
+import tempfile
 import threading
 import unicodedata
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,12 +22,13 @@ import tiktoken.load
 from tiktoken_ext.openai_public import r50k_pat_str
 
 from support import files
-from support.messages import UserError, did_you_mean, first_line, import_extra
+from support.messages import UserError, did_you_mean, first_line, import_extra, notice
 
 GPT2_NAME = "openai-community/gpt2"
 GPT2_FILES = f"https://huggingface.co/{GPT2_NAME}/resolve/main"
 # Hugging Face's gpt2 and an exported `bytes` give the ids of the built-in ones, so they may be mixed.
 KNOWN_DIGESTS = {"9f8411c44d54eb39": "gpt2", "a1d7c30a2508f9f8": "bytes"}
+KNOWN_CONTENTS = {"510a3bda0c555a01": "gpt2", "e9bd20ff7c162d7c": "bytes"}
 DOWNLOAD_SECONDS = 120
 PRIVATE = 0x10FE00
 
@@ -35,8 +40,9 @@ class Vocabulary:
     name: str
     size: int
     eot_id: int
-    digest: str = ""  # of a Hugging Face vocabulary, which can go by many names and paths
+    digest: str = ""  # of a Hugging Face tokenizer's pieces and their ids; the name says all about any other
     start_id: int | None = None  # what its model expects in front of every text
+    contents: str | None = None  # of a whole Hugging Face tokenizer; older shards and runs don't have it
 
     @property
     def start_ids(self) -> list[int]:
@@ -47,7 +53,18 @@ class Vocabulary:
 
     @property
     def identity(self) -> str:
-        return self.digest or self.name
+        return self.checksum
+
+    @property
+    def checksum(self) -> str:
+        """Of the whole tokenizer, or of as much as was recorded. To compare two tokenizers, use `matches`."""
+        return self.contents or self.digest or self.name
+
+    def matches(self, other: "Vocabulary") -> bool:
+        """Whether both are the same tokenizer. An older record can only be held to its pieces and their ids."""
+        if any(one.digest and not one.contents for one in (self, other)):
+            return (self.digest or self.name) == (other.digest or other.name)
+        return self.checksum == other.checksum
 
 
 @dataclass(frozen=True)
@@ -55,6 +72,7 @@ class Tokenizer:
     vocabulary: Vocabulary
     encode: Callable[[str], np.ndarray]
     to_bytes: Callable[[Sequence[int]], bytes]
+    save: Callable[[Path], object] | None = None  # into a folder; one that its name defines needs no copy
 
     def count_bytes(self, ids: np.ndarray) -> int:
         return len(self.to_bytes(ids[~np.isin(ids, [self.vocabulary.eot_id, *self.vocabulary.start_ids])].tolist()))
@@ -76,8 +94,55 @@ def load_vocabulary(name: str) -> Vocabulary:
     return BUILT_IN.get(name.lower()) or load_tokenizer(name).vocabulary
 
 
-@functools.cache
+def located(vocabulary: Vocabulary, *folders: Path) -> Vocabulary:
+    """Named after the first of these folders, or else its recorded place, that holds this very tokenizer."""
+    if not vocabulary.digest:
+        return vocabulary
+    places = [str(folder.resolve()) for folder in folders if folder.is_dir()] + [vocabulary.name]
+    if vocabulary.checksum in BUILT_IN:
+        places.append(vocabulary.checksum)
+    problems = []
+    for place in places:
+        try:
+            if load_vocabulary(place).matches(vocabulary):
+                return dataclasses.replace(vocabulary, name=place)
+            problems.append(f"{place} now holds another tokenizer")
+        except UserError as error:
+            problems.append(str(error))
+    raise UserError(f"{'; '.join(problems)}. Set tokenizer to a copy of the one that was at {vocabulary.name}")
+
+
+def keep_copy(vocabulary: Vocabulary, folder: Path) -> None:
+    """Make `folder` a copy of the tokenizer, for `located` to find when the original has gone."""
+    if not vocabulary.digest:
+        return
+    try:
+        source = located(vocabulary, folder).name
+    except UserError as error:
+        # Tokens can be trained on without their tokenizer, and whatever needs it later is refused by `located`.
+        notice(f"note: the run keeps no copy of its tokenizer: {error}")
+        return
+    if source == str(folder.resolve()) or source in BUILT_IN:
+        return
+    save, partial = load_tokenizer(source).save, folder.with_name(f".{folder.name}.partial")
+    assert save
+    shutil.rmtree(partial, ignore_errors=True)
+    save(partial)
+    for path in partial.iterdir():
+        files.sync(path)
+    shutil.rmtree(folder, ignore_errors=True)
+    files.rename(partial, folder)
+
+
 def load_tokenizer(name: str) -> Tokenizer:
+    """Loaded once, unless it is a folder whose files have changed since."""
+    folder = files.user_path(name)
+    found = [path.stat() for path in sorted(folder.iterdir()) if path.is_file()] if folder.is_dir() else []
+    return _load(name, tuple((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in found))
+
+
+@functools.cache
+def _load(name: str, stamps: object) -> Tokenizer:
     if name.lower() == "bytes":
         return Tokenizer(BUILT_IN["bytes"], lambda text: np.frombuffer(text.encode(), np.uint8), bytes)
     if name.lower() in tiktoken.list_encoding_names():
@@ -107,12 +172,44 @@ def _hugging_face(name: str) -> Tokenizer:
             return np.concatenate([encode(part) for part in parts])
         return encoded
 
-    digest = hashlib.sha256(json.dumps([sorted(ids.items()), eot]).encode()).hexdigest()[:16]
+    digest = _checksum([sorted(ids.items()), eot])
     # An encoder's tokenizer frames a text with CLS, which is no habit of a language model.
     starts = tokenizer.cls_token is None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-    size, digest = max(ids.values()) + 1, KNOWN_DIGESTS.get(digest, digest)
-    vocabulary = Vocabulary(source, size, ids[eot], digest, tokenizer.bos_token_id if starts else None)
-    return Tokenizer(vocabulary, encode, functools.partial(_exact_bytes, tokenizer))
+    start_id = tokenizer.bos_token_id if starts else None
+    contents = _checksum([digest, start_id, _rules(tokenizer, sorted(ids.values()))])
+    digest, contents = KNOWN_DIGESTS.get(digest, digest), KNOWN_CONTENTS.get(contents, contents)
+    vocabulary = Vocabulary(source, max(ids.values()) + 1, ids[eot], digest, start_id, contents)
+    return Tokenizer(vocabulary, encode, functools.partial(_exact_bytes, tokenizer), tokenizer.save_pretrained)
+
+
+def _checksum(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _rules(tokenizer: Any, ids: list[int]) -> object:
+    """All that decides a text's ids and the ids' text, in a form that saving and loading don't change."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        # One that is written in Python has its rules in its files, and shows its options on a text of all its pieces.
+        with tempfile.TemporaryDirectory() as folder:
+            saved = [files.sha256(Path(name)) for name in tokenizer.save_vocabulary(folder)]
+        text = tokenizer.decode(ids, skip_special_tokens=True)
+        return saved, tokenizer.encode(text + text.upper(), add_special_tokens=False, verbose=False)
+    backend = tokenizer.backend_tokenizer
+    parts = json.loads(backend.to_str())
+    # Special tokens are never looked for in a text, and the post-processor only adds them.
+    added = [token for token in parts["added_tokens"] if not token["special"]]
+    steps = [_options_in_use(parts[name]) for name in ("normalizer", "pre_tokenizer", "model")]
+    return steps, added, backend.decode(ids, skip_special_tokens=False)
+
+
+def _options_in_use(step: Any) -> Any:
+    """Versions of `tokenizers` differ in which unused options they write, and how. Offsets decide no id."""
+    if not isinstance(step, dict):
+        return step
+    options = {key: value for key, value in step.items() if value and key != "trim_offsets"}
+    for key in options.keys() & {"normalizers", "pretokenizers"}:
+        options[key] = [_options_in_use(inner) for inner in options[key]]
+    return options
 
 
 def byte_letters() -> dict[str, int]:

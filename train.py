@@ -5,6 +5,7 @@ import dataclasses
 import sys
 
 from checkpoint_utils import Checkpointer, maybe_load_checkpoint
+from experiment.attempts import attempt
 from experiment.cli import parse_train_command, run_command
 from experiment.overview import note_circumstances, print_ending, print_overview
 from experiment.record import Job
@@ -37,6 +38,7 @@ def train(given: Settings, job: Job | None = None) -> None:
     given = name_branch(checked(given, notes=job is None))  # A job's notes came when it was read.
     folder = RunFolder(run_path(given))
     with (
+        attempt(folder.path),
         StopFlag(folder.path / STOP, given.max_minutes, folder) as stop,
         explain_failures(),
         contextlib.closing(folder),
@@ -63,7 +65,7 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
     if cfg.print_parameters:
         notice(engine.parameter_table())
 
-    def validate() -> dict[str, float]:
+    def validate() -> dict[str, float | None]:
         return mode.validate(engine, stop) if cfg.is_due(progress.step, cfg.eval_every_steps) else {}
 
     with (

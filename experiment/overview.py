@@ -21,7 +21,7 @@ class RunFacts:
     n_trainable_params: int
     n_body_params: int
     peak_tokens_per_s: float | None  # at an MFU of 1
-    n_idle_params: int = 0  # that a token doesn't use
+    n_idle_params: int | None = 0  # that a token doesn't use; None where they can't be counted
     flops_per_token: int | None = None
 
 
@@ -36,15 +36,16 @@ def note_circumstances(given: Settings, start: Start, device: str, processes: in
 
 def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, str]]) -> None:
     cfg, hardware = start.record.settings, facts.hardware
+    parameters = (
+        f"{facts.n_params:,} ({facts.n_body_params:,} without embeddings), {facts.n_trainable_params:,} trainable"
+    )
+    if facts.n_idle_params:
+        parameters += f", {facts.n_params - facts.n_idle_params:,} active for a token"
     lines = [
         ("run", str(run_path(cfg))),
         ("device", f"{hardware['processes']} x {hardware['device']}" + ", sharded" * (hardware["parallel"] == "fsdp")),
         ("precision", f"{hardware['dtype']}, {'compiled' if hardware['compiled'] else 'eager'}"),
-        (
-            "parameters",
-            f"{facts.n_params:,} ({facts.n_body_params:,} without embeddings), {facts.n_trainable_params:,} trainable"
-            + f", {facts.n_params - facts.n_idle_params:,} active for a token" * bool(facts.n_idle_params),
-        ),
+        ("parameters", parameters),
         ("budget", f"{cfg.steps_budget:,} steps"),
         *data_lines,
     ]

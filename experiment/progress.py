@@ -41,7 +41,7 @@ class ProgressDisplay:
         if "valid/loss" in row:
             parts.append(f"valid loss {row['valid/loss']:.4f}")
         if "valid/loss" in row or any(key.startswith("task/") for key in row):
-            parts += [f"{key} {value:.4f}" for key, value in row.items() if SHOWN.fullmatch(key)]
+            parts += [f"{key} {value:.4f}" for key, value in row.items() if SHOWN.fullmatch(key) and value is not None]
             self._printed = -float("inf")
         if parts and (step == self.last or now - self._printed >= LINE_SECONDS):
             self._printed = now

@@ -3,7 +3,6 @@
 What an architecture can do is found by trying it once, so there is no list of them to fall out of date.
 """
 
-import re
 from typing import Any
 
 import torch
@@ -11,13 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from layers.hf_config import build_config, load_transformers
+from layers.hf_experts import has_experts, idle_expert_params
 from layers.loss import IGNORE, head_loss
 from layers.uses import elementwise_slots
 from settings.resolve import Resolved
 from support.messages import UserError, first_line
 from torch_utils import derive_seed
 
-EXPERTS = re.compile(r"(moe_)?(n|num)_(local_|routed_)?experts")
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
@@ -35,6 +34,7 @@ class CausalLM(nn.Module):
         except ValueError as error:
             raise UserError(f"cannot build {config.model_type} as a causal LM: {first_line(error)}") from None
         self.lm.get_input_embeddings().padding_idx = None  # Often it is the end-of-text id, whose row must train.
+        self.idle_params = idle_expert_params(self.lm)
         text = config.get_text_config()
         self._routed = {"output_router_logits": True} if hasattr(text, "output_router_logits") else {}
         limit = None if getattr(text, "rope_parameters", None) else getattr(text, "max_position_embeddings", None)
@@ -121,11 +121,11 @@ class CausalLM(nn.Module):
     def rough_flops_per_token(self) -> int | None:
         """As if it were a dense transformer, which with experts would be far off."""
         text, table = self.lm.config.get_text_config(), self.lm.get_input_embeddings().weight
-        if self._has_experts:
+        if has_experts(self.lm):
             return None
         tables = {module.weight for module in self.modules() if isinstance(module, nn.Embedding)} | {self.head_weight}
         matrices = sum(param.numel() for param in self.parameters() if param.ndim == 2 and param not in tables)
-        scores = 12 * len(self.layers) * table.size(1) * self.cfg.seq_len * hasattr(text, "num_attention_heads")
+        scores = 12 * len(self.layers) * table.size(1) * self.cfg.seq_len if hasattr(text, "num_attention_heads") else 0
         return 6 * (matrices + self.head_weight.numel()) + scores
 
     def document_leak(self) -> str | None:
@@ -152,12 +152,7 @@ class CausalLM(nn.Module):
 
     @property
     def has_unbalanced_experts(self) -> bool:
-        return self._has_experts and not self.aux_weight
-
-    @property
-    def _has_experts(self) -> bool:
-        counts = (value for key, value in self.lm.config.get_text_config().to_dict().items() if EXPERTS.fullmatch(key))
-        return any(isinstance(count, int) and count > 1 for count in counts)
+        return has_experts(self.lm) and not self.aux_weight
 
     @torch.no_grad()
     def _head_is_last(self) -> bool:

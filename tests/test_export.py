@@ -43,7 +43,8 @@ def demo(tmp_path_factory):
 )
 def test_trained_weights_give_the_same_logits_in_stock_transformers(lab, kilnlm, changes):
     lab.run(d_model=32, n_heads=4, n_kv_heads=2, n_layers=2, rope_theta=50, lr=0.05, **changes)
-    kilnlm("export", lab.out / "a" / "ckpt_step_20", "--out", lab.root / "hf")
+    named = ["--architecture=apertus"] if changes.get("mlp_class") == "mlp" else []
+    kilnlm("export", lab.out / "a" / "ckpt_step_20", "--out", lab.root / "hf", *named)
     stock = transformers.AutoModelForCausalLM.from_pretrained(lab.root / "hf")
     ours = open_with_overrides(str(lab.out / "a"), []).load()
     torch.testing.assert_close(stock(IDS).logits, ours.logits(IDS), rtol=0, atol=1e-4)
@@ -51,6 +52,17 @@ def test_trained_weights_give_the_same_logits_in_stock_transformers(lab, kilnlm,
     lab.run("back", init_from=lab.root / "hf", lr=0, steps_budget=1)
     assert lab.summary("back")["valid/loss"] == pytest.approx(lab.summary()["valid/loss"], abs=1e-5)
     assert lab.summary("back")["n_params"] == stock.num_parameters()
+
+
+@pytest.mark.parametrize(("weight", "coefficient"), [(0, 0), (0.1, 0.05)])
+def test_an_export_balances_its_experts_as_the_run_did(lab, kilnlm, weight, coefficient):
+    lab.run(mlp_class="moe", experts_per_token=2, balance_weight=weight, steps_budget=1)
+    kilnlm("export", lab.out / "a", "--out", lab.root / "hf")
+    stock, notes = transformers.AutoModelForCausalLM.from_pretrained(lab.root / "hf"), []
+    assert stock.config.router_aux_loss_coef == coefficient
+    open_with_overrides(str(lab.out / "a"), []).load().train().hidden_states(IDS[:1], notes=notes)
+    ours = next(note.values for note in notes if note.name == "expert_balance")
+    torch.testing.assert_close(coefficient * stock(IDS[:1], output_router_logits=True).aux_loss, weight * ours[0])
 
 
 def test_export_refuses_by_name_and_overwrites_nothing(lab, kilnlm):

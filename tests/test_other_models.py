@@ -66,6 +66,24 @@ def test_experts_that_nothing_balances_are_warned_of(lab, capsys):
     assert "nothing balances" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "jetmoe"])
+def test_idle_experts_are_those_that_get_no_gradient_from_a_token(lab, family):
+    path = config(lab, family, num_local_experts=8, num_experts_per_tok=2, head_dim=16, kv_channels=16)
+    model = construct_model(tiny(model=str(path)))
+    model.logits(torch.tensor([[5]])).square().sum().backward()
+    stacks = [param for name, param in model.named_parameters() if len(param) == 8 and "router" not in name]
+    stacks = [stack for stack in stacks if stack.shape != (8, 32) or family == "gpt_oss"]  # Mixtral's router is `gate`.
+    assert {int(stack.grad.flatten(1).any(1).sum()) for stack in stacks} <= {0, 2}  # One token's queries get none.
+    assert model.idle_params == sum(stack[2:].numel() for stack in stacks) > 0
+
+
+def test_active_parameters_are_counted_or_null(lab):
+    lab.run(model=config(lab, "mixtral", num_local_experts=8, num_experts_per_tok=2), steps_budget=1)
+    assert lab.summary()["n_params"] - lab.summary()["n_active_params"] == 6 * 3 * 32 * 64
+    lab.run("doge", model=config(lab, "doge", is_moe=True, num_experts=16, num_experts_per_tok=2), steps_budget=1)
+    assert lab.summary("doge")["n_active_params"] is None
+
+
 def test_a_parameter_is_a_matrix_by_its_use(lab):
     settings = {"model": config(lab, "mamba", state_size=16), "steps_budget": 1, "scheduler": None}
     lab.run("decayed", **settings)
@@ -149,6 +167,24 @@ def test_a_chat_model_keeps_its_start_token_template_and_stops(lab, kilnlm):
     assert exported.generate(torch.tensor([[257, *b"abc:"]]), max_new_tokens=9)[0, 5:].tolist() == [*b"yes", 258]
 
 
+@pytest.mark.parametrize("model", ["transformer", "llama"])
+def test_an_export_names_its_tokenizers_start_token(lab, kilnlm, model):
+    backend = stock_tokenizer(BUILT_IN["bytes"]).backend_tokenizer
+    backend.add_special_tokens(["<s>"])
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 257)])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="<|endoftext|>"
+    )
+    tokenizer.save_pretrained(lab.root / "t")
+    (lab.root / "a.txt").write_text("The kiln was fired. " * 20)
+    settings = {"trainset_path": lab.root / "a.txt", "tokenizer": lab.root / "t", "eval": False, "steps_budget": 1}
+    lab.run(model=config(lab, model) if model == "llama" else model, **settings)
+    kilnlm("export", lab.out / "a", "--out", lab.root / "hf")
+    for name in ("config.json", "generation_config.json"):
+        written = json.loads((lab.root / "hf" / name).read_text())
+        assert (written["bos_token_id"], written["eos_token_id"]) == (257, 256)
+
+
 def byte_fallback(folder, pieces):
     vocabulary = {piece: id for id, piece in enumerate([f"<0x{byte:02X}>" for byte in range(256)] + [*pieces, "</s>"])}
     backend, decoders = (
@@ -183,18 +219,19 @@ def test_held_out_bytes_are_counted_exactly(lab, kilnlm, text, pieces):
 
 
 @slow
-def test_an_export_says_if_its_tokenizer_would_give_other_ids(lab, kilnlm):
+def test_an_export_whose_tokenizer_would_give_other_ids_must_be_named(lab, kilnlm):
     (lab.root / "a.txt").write_text("In 2024 the kiln was fired. " * 20)
+    settings = {"trainset_path": lab.root / "a.txt", "tokenizer": "distilbert/distilgpt2", "eval": False}
     for family in ("qwen2", "llama"):
-        settings = {"trainset_path": lab.root / "a.txt", "tokenizer": "distilbert/distilgpt2", "eval": False}
         lab.run(family, model=config(lab, family), steps_budget=1, **settings)
-        kilnlm("export", lab.out / family, "--out", lab.root / family)
-        agree = transformers.AutoTokenizer.from_pretrained(lab.root / family)("In 2024").input_ids == [818, 48609]
-        assert agree == ("not those of training" not in kilnlm.err) == (family == "llama")
-        assert transformers.PreTrainedTokenizerFast.from_pretrained(lab.root / family)("In 2024").input_ids == [
-            818,
-            48609,
-        ]
+    refusal = kilnlm("export", lab.out / "qwen2", "--out", lab.root / "qwen2", code=2)
+    assert "not those of training" in refusal and not (lab.root / "qwen2").exists()
+    kilnlm("export", lab.out / "qwen2", "--out", lab.root / "qwen2", "--architecture=qwen2")
+    kilnlm("export", lab.out / "llama", "--out", lab.root / "llama")
+    ids = [818, 48609]
+    assert transformers.AutoTokenizer.from_pretrained(lab.root / "llama")("In 2024").input_ids == ids
+    assert transformers.AutoTokenizer.from_pretrained(lab.root / "qwen2")("In 2024").input_ids != ids
+    assert transformers.PreTrainedTokenizerFast.from_pretrained(lab.root / "qwen2")("In 2024").input_ids == ids
 
 
 def test_an_export_describes_its_weights_and_follows_the_umask(lab, kilnlm):
@@ -208,11 +245,15 @@ def test_an_export_describes_its_weights_and_follows_the_umask(lab, kilnlm):
     transformers.AutoModelForCausalLM.from_pretrained(lab.root / "hf")
 
 
-@pytest.mark.parametrize(("mlp", "qk_norm", "warned"), [("mlp", 0, 1), ("mlp_relu_sq", 1, 1), ("mlp_relu_sq", 0, 0)])
-def test_an_export_that_only_transformers_computes_rightly_says_so(lab, kilnlm, mlp, qk_norm, warned):
+@pytest.mark.parametrize(("mlp", "qk_norm", "family"), [("mlp", False, "arcee"), ("mlp_relu_sq", True, "apertus")])
+def test_an_export_that_only_transformers_computes_rightly_must_be_named(lab, kilnlm, mlp, qk_norm, family):
     lab.run(mlp_class=mlp, qk_norm=qk_norm, steps_budget=1)
-    kilnlm("export", lab.out / "a", "--out", lab.root / "hf")
-    assert ("llama.cpp" in kilnlm.err) == warned
+    command = ["export", lab.out / "a", "--out", lab.root / "hf"]
+    assert f"give --architecture {family}" in kilnlm(*command, code=2) and "llama.cpp" in kilnlm.err
+    assert f"only be exported as {family}" in kilnlm(*command, "--architecture=llama", code=2)
+    assert not (lab.root / "hf").exists()
+    kilnlm(*command, f"--architecture={family.title()}")
+    assert transformers.AutoConfig.from_pretrained(lab.root / "hf").model_type == family
 
 
 def test_a_saved_head_wins_over_a_config_that_calls_it_tied(lab, kilnlm):
@@ -251,27 +292,31 @@ FAMILIES = {
     "arcee": {"mlp_class": "mlp_relu_sq"},
     "apertus": {"mlp_class": "mlp", "qk_norm": True},
     "stablelm": {"rms_norm": False},
+    "ministral": {"mixers": "window", "attention_window": 8},
+    "mixtral": {"mlp_class": "moe", "n_experts": 4, "expert_width": 32},
+    "qwen3_moe": {"mlp_class": "moe", "n_experts": 4, "expert_width": 32, "qk_norm": True},
     "gpt_neox": {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0, "partial_rotary_factor": 0.5}},
 }
 
 
 @slow
 def test_each_family_gives_our_loss_and_ids_in_transformers_4_and_5(lab, kilnlm):
-    old = ["transformers==4.57.6", "huggingface_hub<1", "tokenizers==0.22.*", "requests"]
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", lab.root / "4", *old], check=True
-    )
+    releases = {"4.57.1": "huggingface_hub<1", "5.0.0": "huggingface_hub<2"}
+    for version, hub in releases.items():
+        packages = [f"transformers=={version}", hub, "tokenizers==0.22.*", "requests", "httpx"]
+        options = ["-q", "--no-deps", "--no-compile", "--target", lab.root / version]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, *packages], check=True)
     text, expected = "The class of an object: é 東, 12.", {}
     for name, changes in FAMILIES.items():
         changes = {"model": config(lab, name, **changes)} if name == "gpt_neox" else changes
-        lab.run(name, d_model=32, seq_len=48, steps_budget=150, **TEXT, **changes)
-        kilnlm("export", lab.out / name, "--out", lab.root / name)
+        lab.run(name, d_model=32, seq_len=48, steps_budget=80, **TEXT, **changes)
+        kilnlm("export", lab.out / name, "--out", lab.root / name, f"--architecture={name}")
         model, tokenizer = library.load(lab.out / name)
         ids = torch.tensor(tokenizer.encode(text))
         loss = F.cross_entropy(model.logits(ids[None, :-1])[0], ids[1:]).item()
         expected[str(lab.root / name)] = [ids.tolist(), pytest.approx(loss, abs=1e-4)]
-    for version, path in (("4.57", lab.root / "4"), ("5", "")):
-        result = call("-c", IN_STOCK, text, *expected, env=os.environ | {"PYTHONPATH": str(path)})
+    for version in (*releases, transformers.__version__):  # The installed one has no folder.
+        result = call("-c", IN_STOCK, text, *expected, env=os.environ | {"PYTHONPATH": str(lab.root / version)})
         assert result.returncode == 0, result.stderr
         found = json.loads(result.stdout)
-        assert found[0].startswith(version) and found[1] == expected
+        assert found[0] == version and found[1] == expected

@@ -229,15 +229,18 @@ def test_an_lm_eval_tasks_checksum_follows_its_prompts_shots_items_and_metrics(t
 
 
 @pytest.mark.slow
-def test_a_groups_scores_are_lm_evals_own_and_each_name_has_a_checksum(tmp_path):
+def test_a_groups_scores_are_lm_evals_own_and_each_name_has_a_checksum(tmp_path, monkeypatch):
     from lm_eval import simple_evaluate
     from lm_eval.api.model import LM
     from lm_eval.tasks import TaskManager
 
     data = write(tmp_path / "a.jsonl", FOUR_WAY[:20])
-    members = [json.loads(harness_file(data, f"m{n}", num_fewshot=n, fewshot_split="test").read_text()) for n in (0, 2)]
-    group = {"group": "both", "task": members, "aggregate_metric_list": [{"metric": "acc"}]}
-    (path := tmp_path / "both.yaml").write_text(json.dumps(group))
+    for shots in (0, 2):
+        harness_file(data, f"m{shots}", num_fewshot=shots, fewshot_split="test")
+    group = {"group": "both", "task": ["m0", "m2"], "aggregate_metric_list": [{"metric": "acc"}]}
+    (tmp_path / "both.yaml").write_text(json.dumps(group))
+    manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
+    monkeypatch.setattr("lm_eval.tasks.TaskManager", lambda **_: manager)  # Its own groups would be downloaded.
     model = without_zeros(construct_model(tiny(vocab_size=257, seq_len=64))).eval()
     scorer, asked = Scorer(model, load_tokenizer("bytes"), 64, CPU), []
 
@@ -248,8 +251,8 @@ def test_a_groups_scores_are_lm_evals_own_and_each_name_has_a_checksum(tmp_path)
             asked.extend(request.args for request in requests)
             return scorer(asked)
 
-    theirs = simple_evaluate(Model(), tasks=[str(path)], task_manager=TaskManager(include_defaults=False))["results"]
-    (task,) = open_tasks(str(path))
+    theirs = simple_evaluate(Model(), tasks=["both"], task_manager=manager)["results"]
+    (task,) = open_tasks("both")
     ours = task.score(scorer)
     assert task.requests == asked and set(task.digests) == set(theirs) and len(set(task.digests.values())) == 3
     assert {name: ours[f"task/{name}/acc"] for name in theirs} == {name: theirs[name]["acc,none"] for name in theirs}
@@ -263,6 +266,33 @@ def test_a_groups_scores_are_lm_evals_own_and_each_name_has_a_checksum(tmp_path)
 def test_an_lm_eval_task_that_cannot_be_scored_is_refused_before_training(lab, capsys, changes, message):
     lab.run(code=2, eval_tasks=harness_file(write(lab.root / "a.jsonl", FOUR_WAY[:8]), "t", **changes), **DEMO)
     assert message in capsys.readouterr().err and not lab.out.exists()
+
+
+@pytest.mark.slow
+def test_a_metric_that_overflows_is_null_in_every_output(lab, kilnlm):
+    data = write(lab.root / "long.jsonl", [{"context": "東京大阪" * 100, "target": "東京大阪" * 100}])
+    names, nulls = f"{data},{rolling_file(data)}", {"task/long/perplexity", "task/whole/word_perplexity"}
+    lab.run(eval_tasks=names, stop_at_step=2, eval_every_steps=2, **DEMO)
+    lab.run(eval_tasks=names, eval_every_steps=2, **DEMO)
+    printed = json.loads(kilnlm("eval", lab.out, "--all", f"eval_tasks={names}").splitlines()[-1])
+    kept = json.loads((lab.out / "a" / "evals.json").read_text())["rows"][-1]["scores"]
+    for row in (lab.metrics()[-1], lab.summary()["scores"], printed, kept):
+        assert {key for key, value in scores(row).items() if value is None} == nulls
+    (row,) = json.loads(kilnlm("report", lab.out, "--json"))["rows"]
+    assert row["task/whole/bits_per_byte"] == kept["task/whole/bits_per_byte"] > 0
+    assert not any(row.get(key) for key in nulls) and "damaged" not in kilnlm.err
+    assert "bits_per_byte" in kilnlm("report", lab.out)
+
+
+def test_a_task_with_ids_that_the_model_lacks_is_refused_before_step_1(lab, kilnlm, capsys):
+    data = {"trainset_path": lab.root / "train.bin", "token_dtype": "uint16", "validset_path": None}
+    random_ids(700).astype("uint16").tofile(data["trainset_path"])
+    settings = data | {"tokenizer": "bytes", "vocab_size": 64, "steps_budget": 1}
+    path = write(lab.root / "a.jsonl", TARGETS)
+    lab.run(code=2, eval_tasks=path, **settings)
+    assert "vocab_size is 64" in capsys.readouterr().err and not lab.metrics()
+    lab.run(**settings)
+    assert "vocab_size is 64" in kilnlm("eval", lab.out / "a", f"eval_tasks={path}", code=2)
 
 
 @pytest.mark.slow

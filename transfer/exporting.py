@@ -1,59 +1,88 @@
 """The files of an export, in a form that transformers 4 and 5 both read as it was meant."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
 
 from corpus.tokenizers import load_tokenizer
 from layers.hf_config import GENERATION, ORIGIN, load_transformers
+from layers.hf_experts import N_EXPERTS
 from support.messages import UserError, first_line, notice
 from transfer.source import Source
 from transfer.stock import stock_model, stock_tokenizer
 
+# Architectures with an activation that isn't their usual one, which only transformers reads from the config.
 FOR_TRANSFORMERS_ALONE = {("arcee", "silu"), ("apertus", "silu"), ("apertus", "relu2")}
 SAMPLE = "In 2024 it's 12,345.67 °C: naïve  Zwölf\n\n\tHE'LL say x_1==y[20] 東京!  \n"
 
 
 def write_export(source: Source, folder: Path, architecture: str | None = None) -> tuple[Any, bool]:
-    """Returns the model, and whether a tokenizer was written."""
-    transformers, vocabulary = load_transformers(source.settings), source.vocabulary
-    model = stock_model(source.load(), vocabulary.eot_id if vocabulary else None)
+    """Returns the model, and whether a tokenizer was written. `architecture` is the one that the user has named."""
+    vocabulary = source.vocabulary
+    model = stock_model(_with_balance_weight(source).load(), vocabulary.eot_id if vocabulary else None)
+    family, activation = model.config.model_type, getattr(model.config, "hidden_act", None)
+    if architecture and architecture.strip().lower() != family.lower():
+        raise UserError(f"--architecture is {architecture}, but this model can only be exported as {family}")
+
+    def only_if_named(risk: str) -> None:
+        if not architecture:
+            raise UserError(f"as {family}, {risk}. To export it even so, give --architecture {family}")
+        notice(f"note: as {family}, {risk}")
+
+    if not source.hf_config and (family, activation) in FOR_TRANSFORMERS_ALONE:
+        only_if_named(f"only transformers runs this model with {activation}: llama.cpp and vLLM are wrong or refuse")
+    if vocabulary and vocabulary.start_id is not None:
+        for config in (model.config.get_text_config(), model.generation_config):
+            config.bos_token_id = vocabulary.start_id
     if (tokenizer := _pretrained_tokenizer(source)) is None and vocabulary:
         tokenizer = stock_tokenizer(vocabulary)
+
     model.save_pretrained(folder)
-    _rewrite(folder / "config.json", _for_version_4)
+    _rewrite(folder / "config.json", lambda config: _for_version_4(config) | _expert_aliases(model.config))
     if generation := (source.hf_config or {}).get(GENERATION):
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
-    if not source.hf_config and (model.config.model_type, model.config.hidden_act) in FOR_TRANSFORMERS_ALONE:
-        notice(
-            f"warning: only transformers computes this {model.config.model_type} with {model.config.hidden_act}. "
-            "llama.cpp and vLLM take the architecture's own activation, and are wrong or refuse."
-        )
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
         _rewrite(folder / "tokenizer_config.json", _tokenizer_for_version_4)
-        loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        loaded = load_transformers(source.settings).AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if loaded(SAMPLE).input_ids != tokenizer(SAMPLE).input_ids:
-            notice(
-                f"warning: for a {model.config.model_type}, AutoTokenizer takes {type(loaded).__name__}, "
-                "whose ids are not those of training. Load the tokenizer with PreTrainedTokenizerFast.from_pretrained."
+            only_if_named(
+                f"AutoTokenizer takes {type(loaded).__name__}, whose ids are not those of training; "
+                "only PreTrainedTokenizerFast.from_pretrained loads the tokenizer rightly"
             )
     return model, tokenizer is not None
+
+
+def _with_balance_weight(source: Source) -> Source:
+    """A loaded model has no settings of training, but an export's config has this one, for whoever trains on."""
+    if not source.checkpoint:
+        return source
+    weight = source.checkpoint.record.settings.balance_weight
+    return dataclasses.replace(source, settings=dataclasses.replace(source.settings, balance_weight=weight))
 
 
 def _pretrained_tokenizer(source: Source) -> Any:
     """A model that came with a tokenizer leaves with it: its chat template, its special tokens and its habits."""
     if not source.vocabulary or not (origin := source.pretrained_from):
         return None
+    failure = None
     for name in (origin, source.vocabulary.name):
         try:
             own = load_tokenizer(name).vocabulary
-            if (own.identity, own.start_id) == (source.vocabulary.identity, source.vocabulary.start_id) and own.digest:
-                return load_transformers(source.settings).AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         except UserError as error:
-            if ORIGIN in (source.hf_config or {}):
-                notice(f"warning: the chat template and special tokens of {name} are lost: {first_line(error)}")
+            failure = failure or first_line(error)
+            continue
+        if (own.identity, own.start_id) == (source.vocabulary.identity, source.vocabulary.start_id) and own.digest:
+            return load_transformers(source.settings).AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    if failure and ORIGIN in (source.hf_config or {}):
+        notice(f"warning: the export has the tokenizer of training, without any chat template of {origin}: {failure}")
     return None
+
+
+def _expert_aliases(config: Any) -> dict[str, int]:
+    """Earlier releases read the number of experts under a name that is now only an alias, and so isn't saved."""
+    return {name: getattr(config, name) for name in config.attribute_map if N_EXPERTS.fullmatch(name)}
 
 
 def _rewrite(path: Path, change: Any) -> None:

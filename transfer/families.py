@@ -44,7 +44,7 @@ def family_of(cfg: Resolved) -> str:
 
     ours = f"mixers={cfg.mixers} and mlp_class={cfg.mlp_class}"
     if not cfg.rms_norm or cfg.mlp_class not in ("glu", "moe"):
-        raise refuse(ours + " with rms_norm=false" * (not cfg.rms_norm))
+        raise refuse(ours if cfg.rms_norm else f"{ours} with rms_norm=false")
     if "window" in mixers and ("deltanet" in mixers or (experts and "attention" in mixers)):
         raise refuse(ours)
     if "deltanet" in mixers:
@@ -87,7 +87,9 @@ def config_of(cfg: Resolved, family: str) -> dict[str, Any]:
         config["use_cache"] = "attention" in mixers  # transformers' cache fails without an attention layer.
     if cfg.mlp_class == "moe":
         width = cfg.expert_width or mlp_width(cfg)
-        config |= {"num_experts_per_tok": cfg.experts_per_token, "router_aux_loss_coef": cfg.balance_weight}
+        config["num_experts_per_tok"] = cfg.experts_per_token
+        # transformers' balance loss is experts_per_token times ours.
+        config["router_aux_loss_coef"] = cfg.balance_weight / cfg.experts_per_token
         own: dict[str, dict[str, Any]] = {
             "mixtral": {"num_local_experts": cfg.n_experts, "intermediate_size": width},
             "qwen3_moe": {"norm_topk_prob": cfg.experts_per_token > 1},

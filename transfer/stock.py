@@ -27,7 +27,7 @@ def stock_model(model: LanguageModel, eot_id: int | None) -> Any:
             raise UserError(f"model={model.cfg.model} needs code that stock transformers doesn't have")
         return model.lm
     stock = _convert(model, eot_id).eval()
-    length = 32 + model.cfg.attention_window * ("window" in listed(model.cfg.mixers))
+    length = 32 + (model.cfg.attention_window if "window" in listed(model.cfg.mixers) else 0)
     ids = torch.arange(min(model.cfg.seq_len, length))[None] % model.cfg.vocab_size
     if not torch.allclose(stock(ids).logits, model.logits(ids), rtol=1e-3, atol=1e-3):
         raise UserError(f"as a {stock.config.model_type}, this model gives other logits. Has models.py been edited?")
@@ -37,7 +37,7 @@ def stock_model(model: LanguageModel, eot_id: int | None) -> Any:
 def _convert(model: Transformer, eot_id: int | None) -> Any:
     cfg, transformers = model.cfg, load_transformers(model.cfg)
     if (family := family_of(cfg)) not in transformers.CONFIG_MAPPING:
-        raise UserError(f"this is exported as a {family}, which needs a newer transformers")
+        raise UserError(f"this is exported as a {family}, which needs transformers 5.2 or later")
     ids = {"bos_token_id": eot_id, "eos_token_id": eot_id, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(family, **config_of(cfg, family), **ids)
     stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)

@@ -3,7 +3,6 @@
 Check every job of a sweep file. Then list them, or run those that are not finished, diverged or running."""
 
 import contextlib
-import dataclasses
 import hashlib
 import io
 import itertools
@@ -14,24 +13,34 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from absl import flags
 
 from corpus.datasets import open_datasets
+from experiment.attempts import is_running, recorded_cause
 from experiment.cli import parse_flags, usable_cores
-from experiment.growth import FROZEN, frozen_folder, numbered
-from experiment.jobs import UNFINISHED, describe, job_planner, job_status
-from experiment.record import DataFacts, Job
+from experiment.jobs import UNFINISHED, describe, failure_cause, job_planner, job_status
+from experiment.numbering import number_jobs
+from experiment.record import DataFacts
 from experiment.run_files import read_summary, run_path
 from memory.records import fingerprint, read_documents
-from settings.config_file import Sweep, read_sweep
+from settings.config_file import FROZEN, Sweep, frozen_folder, ranges, read_sweep
 from settings.keys import Settings
-from settings.reading import MAX_JOBS
+from settings.reading import MAX_FILE_BYTES
 from support import files
 from support.messages import RunError, UserError, notice, table
 
 ROOT = Path(__file__).resolve().parent.parent
+
+
+@dataclass(frozen=True)
+class Planned:
+    cfg: Settings
+    status: str
+    step: int
+    cause: str | None  # of its last start's failure
 
 
 def main(argv: list[str]) -> None:
@@ -47,33 +56,48 @@ def main(argv: list[str]) -> None:
     if sbatch_options and not values.slurm:
         raise UserError("what follows -- goes to sbatch, so it needs --slurm")
 
-    sweep = numbered(read_sweep(values.config, overrides))
-    planned, found = check_jobs(sweep)
-    jobs, statuses = dict(zip(sweep.indices, planned, strict=True)), dict(zip(sweep.indices, found, strict=True))
+    sweep = read_sweep(values.config, overrides)
     if values.list:
-        rows = [[str(i), status, str(step), describe(sweep.swept(i))] for i, (status, step) in statuses.items()]
-        print(table([["job", "status", "step", "values"], *rows]))
-        return
-    todo = [index for index, (status, _) in statuses.items() if status in UNFINISHED]
+        print(listing(number_jobs(sweep).sweep))
+    else:
+        start_unfinished(sweep, sbatch_options if values.slurm else None)
+
+
+def listing(sweep: Sweep) -> str:
+    jobs = check_jobs(sweep)
+    rows = [["job", "status", "step", "values", "cause" if any(job.cause for job in jobs.values()) else ""]]
+    for number, job in jobs.items():
+        rows.append([str(number), job.status, str(job.step), describe(sweep.swept(number)), job.cause or ""])
+    return table(rows)
+
+
+def start_unfinished(written: Sweep, sbatch_options: list[str] | None = None) -> tuple[int, ...]:
+    """Run the jobs that have work left, here or, given `sbatch_options`, on SLURM. Returns every job's number, in
+    the sweep's order. Any list of settings is a sweep, as its variants."""
+    numbering = number_jobs(written)
+    jobs = check_jobs(numbering.sweep)
+    if sbatch_options is not None and not shutil.which("sbatch"):
+        raise UserError("there is no sbatch here: use --local, or run this on the cluster")
+    sweep = numbering.record()
+    if sweep != numbering.sweep:
+        jobs = check_jobs(sweep)
+    todo = {number: job.cfg for number, job in jobs.items() if job.status in UNFINISHED}
     if not todo:
         notice(f"nothing to start: all {len(jobs)} job(s) are finished, diverged or running")
-        return
-    if values.slurm and not shutil.which("sbatch"):
-        raise UserError("there is no sbatch here: use --local, or run this on the cluster")
-    if any(jobs[index].over_write for index in todo):
+        return sweep.numbers
+    if any(cfg.over_write for cfg in todo.values()):
         notice("note: a sweep continues its jobs, so over_write has no effect")
-    folder = freeze(sweep, Settings.from_dict(sweep.chosen(todo[0])))
+    folder = freeze(sweep)
     arguments = ["--config", str(folder / FROZEN), "over_write=false"]
-    if values.slurm:
-        submit(todo, arguments, folder, sbatch_options)
+    if sbatch_options is None:
+        run_locally(todo, arguments, folder)
     else:
-        run_locally({index: jobs[index] for index in todo}, arguments, folder)
+        submit(list(todo), arguments, folder, sbatch_options)
+    return sweep.numbers
 
 
-def check_jobs(sweep: Sweep) -> tuple[list[Settings], list[tuple[str, int]]]:
-    if sweep.n_jobs > MAX_JOBS:
-        raise UserError(f"{sweep.name} has {sweep.n_jobs:,} jobs, and the limit is {MAX_JOBS:,}")
-    jobs, statuses, plan = [], [], job_planner(sweep)
+def check_jobs(sweep: Sweep) -> dict[int, Planned]:
+    jobs, plan = {}, job_planner(sweep)
     known: dict[str, DataFacts | dict[str, float]] = {}
 
     def data_of(cfg: Settings) -> DataFacts | dict[str, float]:
@@ -84,15 +108,17 @@ def check_jobs(sweep: Sweep) -> tuple[list[Settings], list[tuple[str, int]]]:
     with contextlib.redirect_stderr(io.StringIO()) as notes:
         for index in sweep.indices:
             try:
-                jobs.append(plan(index))
-                statuses.append(job_status(jobs[-1], Job(swept=sweep.swept(index)), data_of))
+                cfg = plan(index)
+                status, step = job_status(cfg, data_of)
             except UserError as error:
                 raise UserError(f"job {index}: {error}") from None
+            cause = None if status == "finished" else failure_cause(run_path(cfg), read_summary(run_path(cfg)))
+            jobs[index] = Planned(cfg, "failed" if cause and status != "diverged" else status, step, cause)
     for line in dict.fromkeys(notes.getvalue().splitlines()):
         notice(line)
-    if len({run_path(cfg) for cfg in jobs}) < len(jobs):
+    if len({run_path(job.cfg) for job in jobs.values()}) < len(jobs):
         raise UserError("some of these cooldowns would share a folder: set exp_name, and the parent as resume_exp_name")
-    return jobs, statuses
+    return jobs
 
 
 def data_weights(cfg: Settings) -> dict[str, float]:
@@ -108,12 +134,15 @@ def _training_facts(cfg: Settings) -> DataFacts:
     return datasets.with_digests(datasets.facts)
 
 
-def freeze(sweep: Sweep, first: Settings) -> Path:
+def freeze(sweep: Sweep) -> Path:
     """Jobs read a copy of the settings that is named after its contents, so no later edit reaches them."""
-    text = dataclasses.replace(sweep, numbers=sweep.numbers or tuple(sweep.indices)).to_yaml()
-    folder = frozen_folder(first) / hashlib.sha256(text.encode()).hexdigest()[:8]
+    content = sweep.to_yaml().encode()
+    if len(content) > MAX_FILE_BYTES:
+        raise UserError(f"written out, {sweep.name} is over 1 MB, which its jobs would refuse: start it in parts")
+    folder = frozen_folder(sweep.chosen(sweep.indices[0])) / hashlib.sha256(content).hexdigest()[:12]
     folder.mkdir(parents=True, exist_ok=True)
-    files.write_text(folder / FROZEN, text)
+    with contextlib.closing(files.lock(folder, wait=True)):
+        files.write_bytes(folder / FROZEN, content)
     notice(f"the frozen settings and the logs are in {folder}")
     return folder.resolve()
 
@@ -128,12 +157,11 @@ def submit(indices: list[int], arguments: list[str], folder: Path, options: list
         theirs.insert(0, "--gres=none")  # Only --gres overrides the script's one GPU, which would win over these.
     size = max_array_size()
     for piece, members in itertools.groupby(indices, lambda index: index // size):
-        offset, tasks = piece * size, enumerate(index % size for index in members)
-        runs = ([task for _, task in run] for _, run in itertools.groupby(tasks, lambda pair: pair[1] - pair[0]))
-        array = ",".join(f"{run[0]}-{run[-1]}" for run in runs) + "".join(limits[-1:])
-        log = f"{str(folder).replace('%', '%%')}/job_{f'{offset}+' * bool(offset)}%a.log"
-        ours = [f"--array={array}", f"--job-name={folder.parent.name}", f"--output={log}"]
-        script = [str(ROOT / "slurm" / "array.sbatch"), *[f"--first_job={offset}"] * bool(offset)]
+        offset = piece * size
+        array = ",".join(f"{first}-{last}" for first, last in ranges(index - offset for index in members))
+        log = str(folder).replace("%", "%%") + (f"/job_{offset}+%a.log" if offset else "/job_%a.log")
+        ours = [f"--array={array}{''.join(limits[-1:])}", f"--job-name={folder.parent.name}", f"--output={log}"]
+        script = [str(ROOT / "slurm" / "array.sbatch"), *([f"--first_job={offset}"] if offset else [])]
         env = os.environ | {"KILNLM_DIR": str(ROOT), "KILNLM_PYTHON": sys.executable}
         if subprocess.run(["sbatch", *ours, *theirs, *script, *arguments], env=env).returncode:
             raise UserError(
@@ -142,10 +170,10 @@ def submit(indices: list[int], arguments: list[str], folder: Path, options: list
 
 
 def max_array_size() -> int:
-    """It limits a task's index, so a longer sweep goes in as several arrays."""
+    """MaxArraySize limits a task's index, and max_array_tasks their count. A longer sweep goes in as several arrays."""
     shown = shutil.which("scontrol") and subprocess.run(["scontrol", "show", "config"], capture_output=True).stdout
-    found = re.search(rb"^MaxArraySize\s*=\s*([1-9][0-9]*)", shown or b"", re.MULTILINE)
-    return int(found[1]) if found else 1001
+    limits = re.findall(rb"\b(?:MaxArraySize|max_array_tasks)\s*=\s*([1-9][0-9]*)", shown or b"", re.IGNORECASE)
+    return min(map(int, limits), default=1001)
 
 
 def local_slots(jobs: list[Settings]) -> list[dict[str, str]]:
@@ -166,7 +194,11 @@ def run_locally(jobs: dict[int, Settings], arguments: list[str], folder: Path) -
     try:
         while waiting or running:
             while waiting and free:
-                index, slot = waiting.pop(0), free.pop()
+                index = waiting.pop(0)
+                if _is_anothers(jobs[index]):
+                    notice(f"job {index} is skipped: another process has taken it")
+                    continue
+                slot = free.pop()
                 command = [sys.executable, str(ROOT / "train.py"), f"--job_idx={index}", *arguments]
                 with (folder / f"job_{index}.log").open("ab") as log:
                     process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | slot)
@@ -175,11 +207,12 @@ def run_locally(jobs: dict[int, Settings], arguments: list[str], folder: Path) -
             for process in [process for process in running if process.poll() is not None]:
                 index, slot = running.pop(process)
                 free.append(slot)
-                if process.returncode:
+                if process.returncode == 2 and _is_anothers(jobs[index], refused=True):
+                    notice(f"job {index} is skipped: another process has taken it")
+                elif process.returncode:
                     failed.append(index)
-                    lines = (folder / f"job_{index}.log").read_text(errors="replace").strip().splitlines()
-                    errors = [line for line in lines[-2:] if line.startswith("error: ")] or lines[-1:]
-                    notice(f"job {index} failed with exit code {process.returncode}: {''.join(errors)}")
+                    cause = _cause(jobs[index], folder / f"job_{index}.log")
+                    notice(f"job {index} failed with exit code {process.returncode}: {cause}")
                 else:
                     notice(f"job {index} {(read_summary(run_path(jobs[index])) or {}).get('status')}")
     finally:
@@ -190,3 +223,20 @@ def run_locally(jobs: dict[int, Settings], arguments: list[str], folder: Path) -
             process.wait()
     if failed:
         raise RunError(f"{len(failed)} of {len(jobs)} job(s) failed: {', '.join(map(str, sorted(failed)))}")
+
+
+def _is_anothers(cfg: Settings, refused: bool = False) -> bool:
+    """Another sweep may have taken a job since this one was planned. One that has finished may still be waiting to be
+    extended, so it is started, and sees for itself."""
+    path = run_path(cfg)
+    if is_running(path):
+        return True
+    status = (read_summary(path) or {}).get("status")
+    return status == "diverged" or (refused and not recorded_cause(path) and status in ("finished", "stopped"))
+
+
+def _cause(cfg: Settings, log: Path) -> str:
+    """A job that was refused before it could record why has only its log."""
+    lines = log.read_text(errors="replace").strip().splitlines()
+    errors = [line for line in lines[-2:] if line.startswith("error: ")]
+    return "".join(errors) or failure_cause(run_path(cfg), read_summary(run_path(cfg))) or "".join(lines[-1:])

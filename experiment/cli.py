@@ -10,13 +10,12 @@ from pathlib import Path
 
 from absl import flags
 
-from experiment.growth import numbered
-from experiment.jobs import describe, job_planner
+from experiment.jobs import choose_job
 from experiment.record import Job
 from settings.config_file import read_overrides, read_sweep
 from settings.keys import Settings, reference
 from settings.plugins import passes_through_a_plugin
-from support.messages import RunError, UserError, did_you_mean, is_rank_zero, notice, say
+from support.messages import RunError, UserError, did_you_mean, is_rank_zero, say
 
 HELP_FLAGS = {"-h", "--help"}
 TRAIN_USAGE = """usage: kilnlm train [--config FILE] [--job_idx K] [--job_cluster ID] [key=value ...]
@@ -40,27 +39,19 @@ def parse_flags(values: flags.FlagValues, argv: list[str], usage: str, epilogue:
         raise UserError(f"{error} (see --help)") from None
 
 
-def parse_train_command(argv: list[str], usage: str = TRAIN_USAGE) -> tuple[Settings, Job]:
-    """The job's checked settings."""
+def parse_train_command(argv: list[str], usage: str = TRAIN_USAGE, record: bool = True) -> tuple[Settings, Job]:
+    """The job's checked settings. Without `record`, a sweep's manifest is left as it is."""
     values = flags.FlagValues()
     flags.DEFINE_string("config", "demo", "a YAML file or a preset's name (default: demo)", flag_values=values)
-    flags.DEFINE_integer("job_idx", None, "which job of a sweep file to run, from 0", flag_values=values)
+    flags.DEFINE_integer(
+        "job_idx", None, "which job of a sweep to run, as `kilnlm sweep --list` numbers them", flag_values=values
+    )
     flags.DEFINE_string("job_cluster", None, "the scheduler's job id, kept with the run", flag_values=values)
     plugins = take_plugins(argv)[0] if HELP_FLAGS & set(argv) else None
     overrides = parse_flags(values, argv, usage, f"\nSettings, with their defaults:\n{reference(plugins)}")
     if overrides and "=" not in overrides[0] and Path(overrides[0]).suffix in (".yaml", ".yml"):
         raise UserError(f"a settings file needs its flag: --config {overrides[0]}")
-    written = read_sweep(values.config, overrides)
-    sweep = numbered(written)
-    if (
-        values.job_idx in sweep.numbers
-        and not written.numbers
-        and sweep.numbers.index(values.job_idx) != values.job_idx
-    ):
-        notice(f"note: this sweep has grown, so job {values.job_idx} is {describe(sweep.swept(values.job_idx))}")
-    return job_planner(sweep)(values.job_idx), Job(
-        values.job_cluster, sweep.swept(values.job_idx), sweep.size(values.job_idx)
-    )
+    return choose_job(read_sweep(values.config, overrides), values.job_idx, values.job_cluster, record)
 
 
 def take_plugins(arguments: list[str]) -> tuple[str | None, list[str]]:

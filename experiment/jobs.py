@@ -6,86 +6,84 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from experiment import plainlm_folder
+from experiment.adoption import known_jobs
 from experiment.attempts import KILLED, is_running, recorded_cause
 from experiment.checkpoint_folder import checkpoint_steps
-from experiment.growth import given_values
+from experiment.manifest import job_folders
+from experiment.numbering import check_frozen_job, number_jobs
+from experiment.parents import Parents
 from experiment.plainlm_folder import pth_steps
 from experiment.record import DataFacts, Job, Record
-from experiment.resume import check_same_job, compare, name_branch
+from experiment.resume import compare, name_branch
 from experiment.run_files import read_summary, run_path
-from settings.config_file import Sweep
-from settings.keys import MODEL, Settings, all_keys, spell
-from support.messages import UserError
+from settings.config_file import Sweep, folder_of
+from settings.keys import Settings, spell
+from support.messages import UserError, notice
 
-Runs = dict[str, dict[str, Any]]  # summaries, by folder name
-OWN_KEYS = ("scheduler", "cooldown_steps", "cooldown_ratio", "cooldown_shape", "resume_step", "exp_name")
-UNFINISHED = ("pending", "stopped", "interrupted")
+UNFINISHED = ("pending", "stopped", "interrupted", "failed")
+
+
+def choose_job(
+    written: Sweep, index: int | None, cluster: str | None = None, record: bool = True
+) -> tuple[Settings, Job]:
+    """One job's checked settings. With `record`, the manifest holds the sweep's numbers before the job starts."""
+    if index is None:
+        index = _only_job(written)
+    if index is None:
+        return job_planner(written)(None), Job(cluster)
+    numbering = number_jobs(written)
+    sweep = numbering.sweep
+    cfg = job_planner(sweep)(index)  # A job that is refused leaves no trace.
+    if written.numbers:
+        check_frozen_job(sweep.chosen(index), index)
+    elif record and (final := numbering.record()) != sweep:
+        sweep, cfg = final, job_planner(final)(index)
+    if not written.numbers and sweep.numbers.index(index) != index and sweep.axes:
+        notice(f"note: jobs keep their numbers when a sweep changes, so job {index} is {describe(sweep.swept(index))}")
+    return cfg, Job(cluster, sweep.swept(index), sweep.size(index))
+
+
+def _only_job(written: Sweep) -> int | None:
+    """A sweep that has shrunk to one job needs no --job_idx. Any other single job is a run of its own."""
+    folder = folder_of(written.chosen(0)) if written.n_jobs == 1 and not written.numbers else None
+    if not folder or not job_folders(folder) or read_summary(folder):
+        return None
+    (number,) = number_jobs(written).sweep.numbers
+    return number if number in known_jobs(folder).jobs else None
 
 
 def job_planner(sweep: Sweep) -> Callable[[int | None], Settings]:
-    """From an index to checked settings, in which exp_name and resume_exp_name each name one run."""
-    jobs_in = functools.cache(_jobs_in)
-    return lambda index: name_branch(_with_parent(sweep, index, jobs_in))
+    """From a number to checked settings, in which exp_name and resume_exp_name each name one run."""
+    parents_in = functools.cache(Parents)
+    return lambda index: name_branch(_with_parent(sweep, index, parents_in))
 
 
-def _jobs_in(folder: Path) -> Runs:
-    paths = sorted(folder.glob("job_idx_*"))
-    theirs = {path.name: plainlm_folder.read_settings(path).to_dict() for path in paths if pth_steps(path)}
-    swept = [key for key in plainlm_folder.KEYS.split() if len({one[key] for one in theirs.values()}) > 1]
-    runs = {name: {"settings": one, "swept": {key: one[key] for key in swept}} for name, one in theirs.items()}
-    ours = {path.name: summary for path in paths if (summary := read_summary(path))}
-    axes = {key for summary in ours.values() for key in summary.get("swept", {})}  # A sweep may have gained some.
-    for name, summary in ours.items():
-        runs[name] = summary | {"swept": {key: value for key, value in given_values(summary).items() if key in axes}}
-    return runs
-
-
-def _with_parent(sweep: Sweep, index: int | None, jobs_in: Callable[[Path], Runs]) -> Settings:
+def _with_parent(sweep: Sweep, index: int | None, parents_in: Callable[[Path], Parents]) -> Settings:
     cfg = sweep.job(index)
     if not cfg.resume_exp_name and cfg.scheduler != "linear_cooldown":
         return cfg
     family = cfg.resume_exp_name or (cfg.exp_name if index is None else str(Path(cfg.exp_name).parent))
-    if candidates := jobs_in(run_path(cfg, family)):
-        family += "/" + _match(sweep, index, cfg, family, candidates)
-    return (
-        dataclasses.replace(cfg, resume_exp_name=family)
-        if cfg.resume_exp_name
-        else dataclasses.replace(cfg, exp_name=family)
-    )
-
-
-def _match(sweep: Sweep, index: int | None, cfg: Settings, family: str, candidates: Runs) -> str:
-    """The one job whose swept values, and whatever else a branch can't change, agree with what is given."""
-    given = {name: value for name, value in sweep.chosen(index).items() if name not in OWN_KEYS}
-    model_keys = [name for name, key in all_keys(cfg.plugins).items() if key.kind == MODEL]
-    inherited = {name: given[name] for name in (*model_keys, "lr") if given.get(name) is not None}
-    if cfg.scheduler != "linear_cooldown":
-        inherited.pop("lr", None)
-    matches = [
-        name
-        for name, summary in candidates.items()
-        if all(given.get(key, value) == value for key, value in summary.get("swept", {}).items())
-        and all(summary["settings"].get(key, value) == value for key, value in inherited.items())
-    ]
-    if len(matches) != 1:
-        found = (
-            f"{len(matches)} jobs of {family} ({', '.join(matches[:4])}) have" if matches else f"no job of {family} has"
-        )
-        raise UserError(
-            f"{found} the values of {describe(sweep.swept(index)) or 'these settings'}. A branch needs one parent: "
-            "give it the parent's settings, and each key that the parents sweep"
-        )
-    return matches[0]
+    parents = parents_in(run_path(cfg, family))
+    if parents.candidates:
+        matches = parents.matching(cfg, sweep.chosen(index))
+        if len(matches) != 1:
+            several = f"{len(matches)} jobs of {family} ({', '.join(matches[:4])}) have"
+            raise UserError(
+                f"{several if matches else f'no job of {family} has'} the values of "
+                f"{describe(sweep.swept(index)) or 'these settings'}. A branch needs one parent: "
+                "give it the parent's settings, and each key that the parents sweep"
+            )
+        family += f"/{matches[0]}"
+    if cfg.resume_exp_name:
+        return dataclasses.replace(cfg, resume_exp_name=family)
+    return dataclasses.replace(cfg, exp_name=family)
 
 
 def describe(values: dict[str, Any]) -> str:
     return " ".join(f"{name}={spell(value)}" for name, value in values.items())
 
 
-def job_status(
-    cfg: Settings, job: Job, data_weights: Callable[[Settings], dict[str, float] | DataFacts]
-) -> tuple[str, int]:
+def job_status(cfg: Settings, data_weights: Callable[[Settings], dict[str, float] | DataFacts]) -> tuple[str, int]:
     """The status and the step. Raises what starting the job would raise about its folder or its parent."""
     path = run_path(cfg)
     summary = read_summary(path)
@@ -95,7 +93,6 @@ def job_status(
             raise UserError(f"{parent} has no checkpoint at step {cfg.resume_step} to branch from")
     if not summary or not (summary["step"] or checkpoint_steps(path) or summary["status"] == "diverged"):
         return "running" if is_running(path) else "pending", 0
-    check_same_job(summary, job, path)
     old = Record.from_json(summary)
     try:
         found = data_weights(cfg)

@@ -67,6 +67,12 @@ def job_folder(folder: Path, number: int) -> Path:
     return folder / f"{JOB_PREFIX}{number}"
 
 
+def job_folders(folder: Path) -> dict[int, Path]:
+    """Those that exist, by number."""
+    numbered = ((job_number(path), path) for path in folder.glob(f"{JOB_PREFIX}*"))
+    return dict(sorted((number, path) for number, path in numbered if number is not None))
+
+
 def job_number(path: Path) -> int | None:
     """None for a folder that is no job's."""
     digits = path.name.removeprefix(JOB_PREFIX)

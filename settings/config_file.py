@@ -6,9 +6,9 @@ import json
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +16,25 @@ import yaml
 
 from settings.checks import check
 from settings.keys import ALTERNATIVES, KEYS, Settings, all_keys
+from settings.plugins import load_plugins
 from settings.reading import NUMBERS, VARIANTS, Entry, file_entries, override_entry, python_entries, reader_for
 from settings.registry import known
 from settings.resolve import resolve
+from support import files
 from support.messages import UserError, notice
 from support.moved import ROOT
 
 PRESETS = ROOT / "config"
 SEEDS = ("seed", "sampler_seed")
+FROZEN = "sweep.yaml"
 
 
 @dataclass(frozen=True)
 class Sweep:
     name: str
     values: dict[str, list[Any]]  # in file order; a key with several values is an axis, and variants holds mappings
-    numbers: tuple[int, ...] = ()  # of the jobs in file order, if they aren't 0, 1, 2: experiment/growth.py
+    numbers: tuple[int, ...] = ()  # of the jobs in file order, from experiment/numbering.py; else 0, 1, 2
+    lists: tuple[str, ...] = ()  # the keys that were written as lists, even of one value
 
     @property
     def n_jobs(self) -> int:
@@ -52,13 +56,15 @@ class Sweep:
         if job_idx is None and self.n_jobs > 1:
             axes = " x ".join(f"{len(values)} {name}" for name, values in self.values.items() if len(values) > 1)
             raise UserError(
-                f"{self.name} is a sweep of {self.n_jobs} jobs ({axes}): pick one with --job_idx 0 to {self.n_jobs - 1}"
+                f"{self.name} is a sweep of {self.n_jobs} jobs ({axes}): pick one with --job_idx, "
+                "by its number in `kilnlm sweep --list`"
             )
-        if job_idx is not None and self.numbers and job_idx not in self._places:
-            raise UserError(f"{self.name} has no job {job_idx}: `kilnlm sweep --list` shows the numbers that it has")
-        if job_idx is not None and not self.numbers and not 0 <= job_idx < self.n_jobs:
+        if job_idx is not None and job_idx not in (self._places or range(self.n_jobs)):
+            spans = (str(first) if first == last else f"{first} to {last}" for first, last in ranges(self.indices))
+            advice = ". A number stays with the settings that it was first given to: `kilnlm sweep --list` shows them"
             raise UserError(
-                f"--job_idx {job_idx} is out of range: {self.name} has {self.n_jobs} job(s), 0 to {self.n_jobs - 1}"
+                f"--job_idx {job_idx} is out of range: {self.name} has {self.n_jobs} job(s), {', '.join(spans)}"
+                + ("" if self.indices[-1] == self.n_jobs - 1 else advice)
             )
         chosen, rest = {}, self._place(job_idx)
         for name, values in reversed(self.values.items()):
@@ -74,6 +80,11 @@ class Sweep:
         return list(
             dict.fromkeys(key for name in lists for key in (chain(*lists[name]) if name == VARIANTS else [name]))
         )
+
+    @property
+    def listed(self) -> list[str]:
+        """The keys that are swept. A list of one value is what is left of an axis, or the start of one."""
+        return list(dict.fromkeys(chain(self.axes, self.lists, *self.values.get(VARIANTS, []))))
 
     def swept(self, job_idx: int | None) -> dict[str, Any]:
         """One job's values of the axes."""
@@ -96,7 +107,9 @@ class Sweep:
         return self.n_jobs, seeds * variants.count(own)
 
     def job(self, job_idx: int | None = None) -> Settings:
-        cfg = _with_own_keys(Settings.from_dict(self.chosen(job_idx)))
+        chosen = self.chosen(job_idx)
+        load_plugins(chosen.get("plugins"))
+        cfg = _with_own_keys(Settings.from_dict(chosen))
         check(cfg)
         if cfg.steps_budget:  # Then no data is needed to see whether the phases fit.
             resolve(cfg, vocab_size=0, train_rows=0, world_size=1)
@@ -111,14 +124,53 @@ class Sweep:
 
         def written(name: str, items: list[Any]) -> Any:
             if name == VARIANTS:
-                return [{key: written(key, [value]) for key, value in variant.items()} for variant in items]
+                return [{key: written(key, axis) for key, axis in variant.items()} for variant in _factored(items)]
+            if name == "reinit" and len(items) > 1:
+                return [[patterns] if patterns else [] for patterns in items]
             return items[0] if len(items) == 1 and not isinstance(items[0], list) else items
 
         values = {name: written(name, items) for name, items in self.values.items()}
-        if len(patterns := self.values.get("reinit", [])) > 1:
-            values["reinit"] = [[value] if value else [] for value in patterns]
         values |= {NUMBERS: list(self.numbers)} if self.numbers else {}
         return "".join(f"{name}: {json.dumps(value, ensure_ascii=False)}\n" for name, value in values.items())
+
+
+def _factored(variants: list[dict[str, Any]]) -> list[dict[str, list[Any]]]:
+    """The same variants in the same order, with lists again where reading had multiplied them out."""
+    factored = []
+    for names, alike in groupby(variants, key=list):
+        blocks = [{name: [variant[name]] for name in names} for variant in alike]
+        for name in reversed(names):
+            merged = blocks[:1]
+            for block in blocks[1:]:
+                if all(repr(block[other]) == repr(merged[-1][other]) for other in names if other != name):
+                    merged[-1][name] += block[name]
+                else:
+                    merged.append(block)
+            blocks = merged
+        factored += blocks
+    return factored
+
+
+def folder_of(written: dict[str, Any]) -> Path | None:
+    """Where a job's folder and its sweep's manifest are. None for a cooldown that goes into its parent's folder."""
+    name = os.path.normpath(written.get("exp_name", KEYS["exp_name"].default))
+    if (
+        written.get("scheduler") == "linear_cooldown"
+        and os.path.normpath(written.get("resume_exp_name") or name) == name
+    ):
+        return None
+    return files.user_path(written.get("out_dir", KEYS["out_dir"].default)) / name
+
+
+def frozen_folder(written: dict[str, Any]) -> Path:
+    cfg = Settings.from_dict(written)
+    return files.user_path(cfg.out_dir) / "sweeps" / cfg.exp_name
+
+
+def ranges(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """The first and the last of each stretch of consecutive numbers."""
+    stretches = (list(pairs) for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    return [(pairs[0][1], pairs[-1][1]) for pairs in stretches]
 
 
 def read_sweep(config: str, overrides: list[str]) -> Sweep:
@@ -140,7 +192,9 @@ def sweep_of(config: str | None, overrides: list[Entry]) -> Sweep:
         if twice := [name for name in _replaced_by(variant) if len(values.get(name, [])) > 1]:
             raise UserError(f"{twice[0]} is swept, but a variant sets it too: put its list inside the variants")
     values.setdefault("exp_name", [path.stem if path else KEYS["exp_name"].default])
-    sweep = Sweep(config or "the settings", values, numbers)
+    nodes = {name.strip().lower(): node for name, node, _ in entries + overrides}
+    lists = tuple(name for name in values if name != VARIANTS and isinstance(nodes.get(name), yaml.SequenceNode))
+    sweep = Sweep(config or "the settings", values, numbers, lists)
     if numbers and not len(set(numbers)) == len(numbers) == sweep.n_jobs:
         raise UserError(f"{config} has {sweep.n_jobs} job(s), which its {NUMBERS} don't fit: remove that line")
     return sweep

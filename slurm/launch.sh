@@ -8,6 +8,18 @@ max_restarts=50
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job=${job:-$SLURM_JOB_ID}
 
+# A script's own --gres wins over the options --gpus*, without a word from SLURM.
+count() { awk -v RS=, -F: '{ sum += $NF } END { print sum + 0 }' <<<"$1"; } # of [type:]N,...
+gpus=${SLURM_GPUS_ON_NODE:-1}
+for asked in "$(count "${SLURM_GPUS_PER_NODE:-}")" "$(count "${SLURM_GPUS_PER_TASK:-}")" \
+  "$(count "${SLURM_GPUS_PER_SOCKET:-}")" $((($(count "${SLURM_GPUS:-}") - 1) / SLURM_JOB_NUM_NODES + 1)); do
+  if ((asked > gpus)); then
+    echo "error: $asked GPUs a node were asked for, and the job has $gpus: submit it with --gres=gpu:$asked," \
+      "or with --gres=none beside any --gpus option" >&2
+    exit 2
+  fi
+done
+
 warned='' cancelled='' folder=''
 # torchrun dies of USR1, so the warning reaches the workers as a stop file.
 stop() { [[ -z $folder ]] || { mkdir -p -- "$folder" && touch -- "$folder/STOP"; }; }
@@ -28,7 +40,7 @@ else
 fi
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-300}
 srun --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 \
-  "$python" -m torch.distributed.run "${meet[@]}" --nproc_per_node="${SLURM_GPUS_ON_NODE:-1}" "$root/train.py" "$@" &
+  "$python" -m torch.distributed.run "${meet[@]}" --nproc_per_node="$gpus" "$root/train.py" "$@" &
 step=$!
 while kill -0 $step 2>/dev/null; do wait $step; done # A trapped signal ends a wait early.
 wait $step

@@ -86,7 +86,7 @@ def test_the_exported_tokenizer_gives_the_shards_ids(tmp_path, name, family):
     stock = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert stock(TEXT).input_ids == load_tokenizer(name).encode(TEXT).tolist()
     assert (stock.decode(stock(TEXT).input_ids), stock.eos_token_id) == (TEXT, BUILT_IN[name].eot_id)
-    assert load_tokenizer(str(tmp_path)).vocabulary.identity == name
+    assert load_tokenizer(str(tmp_path)).vocabulary.checksum == name
 
 
 def test_eval_repeats_the_runs_loss_and_writes_nothing(demo, kilnlm):

@@ -80,8 +80,9 @@ def test_idle_experts_are_those_that_get_no_gradient_from_a_token(lab, family):
 def test_active_parameters_are_counted_or_null(lab):
     lab.run(model=config(lab, "mixtral", num_local_experts=8, num_experts_per_tok=2), steps_budget=1)
     assert lab.summary()["n_params"] - lab.summary()["n_active_params"] == 6 * 3 * 32 * 64
-    lab.run("doge", model=config(lab, "doge", is_moe=True, num_experts=16, num_experts_per_tok=2), steps_budget=1)
-    assert lab.summary("doge")["n_active_params"] is None
+    parts = {"ffn_config": {"ffn_hidden_size": 32}, "attn_config": {"rope_theta": 1e4, "clip_qkv": 8}, "d_model": 32}
+    lab.run("flat", model=config(lab, "dbrx", **parts), steps_budget=1)  # Its experts are rows of one matrix.
+    assert lab.summary("flat")["n_active_params"] is None
 
 
 def test_a_parameter_is_a_matrix_by_its_use(lab):

@@ -73,7 +73,7 @@ def _pretrained_tokenizer(source: Source) -> Any:
         except UserError as error:
             failure = failure or first_line(error)
             continue
-        if (own.identity, own.start_id) == (source.vocabulary.identity, source.vocabulary.start_id) and own.digest:
+        if own.digest and own.matches(source.vocabulary) and own.start_id == source.vocabulary.start_id:
             return load_transformers(source.settings).AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     if failure and ORIGIN in (source.hf_config or {}):
         notice(f"warning: the export has the tokenizer of training, without any chat template of {origin}: {failure}")

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from corpus.tokenizers import BUILT_IN, GPT2_NAME, Vocabulary, byte_letters
+from corpus.tokenizers import GPT2_NAME, Vocabulary, byte_letters, located
 from layers.hf_config import load_transformers
 from layers.huggingface import CausalLM
 from models import LanguageModel, Transformer
@@ -50,13 +50,13 @@ def _convert(model: Transformer, eot_id: int | None) -> Any:
 def stock_tokenizer(vocabulary: Vocabulary) -> Any:
     """Like prepare, it adds no token but the start token, and takes text that spells a special token for text."""
     transformers, tokenizers = (import_extra(name, "export") for name in ("transformers", "tokenizers"))
-    if vocabulary.identity == BUILT_IN["bytes"].identity:
+    if vocabulary.checksum == "bytes":
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(byte_letters(), []))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = tokenizers.decoders.ByteLevel()
         backend.add_special_tokens(["<|endoftext|>"])
     elif vocabulary.digest or vocabulary.name == "gpt2":
-        name = GPT2_NAME if vocabulary.identity == "gpt2" else vocabulary.name
+        name = GPT2_NAME if vocabulary.checksum == "gpt2" else located(vocabulary).name
         try:
             backend = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False).backend_tokenizer
         except Exception as error:

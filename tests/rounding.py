@@ -62,6 +62,8 @@ class _Float32AsFloat64(TorchFunctionMode):
         if function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
             with self:  # A mode is off while it handles a call, but checkpointing and FSDP run Python in this one.
                 return torch.overrides.redispatch_function(function, types, arguments, options or {})
+        if function in (torch.Tensor.view, torch.frombuffer):  # These read bytes, such as those of a float32 file.
+            return function(*arguments, **options or {})
         function = {torch.Tensor.float: torch.Tensor.double, torch._grouped_mm: _grouped_mm}.get(function, function)
         return function(*map(_widened, arguments), **{key: _widened(value) for key, value in (options or {}).items()})
 

@@ -5,14 +5,15 @@ import math
 
 import pytest
 import torch
-from experiment.config_file import PRESETS, read_sweep
 from helpers import ROOT, Lab, call, random_ids, shared_file, snapshot, tiny
-from transfer.decoding import Sampling, generate
-from transfer.scores import score
+from rounding import assert_close, close, in_float64
 
 from corpus.shards import open_shards
 from corpus.tokenizers import BUILT_IN, load_tokenizer
+from inference.decoding import Sampling, generate
+from inference.scores import score
 from models import construct_model
+from settings.config_file import PRESETS, read_sweep
 from transfer.source import open_with_overrides
 from transfer.stock import FAMILIES, stock_tokenizer
 
@@ -41,20 +42,22 @@ def demo(tmp_path_factory):
         {"rms_norm": False},
     ],
 )
+@in_float64()
 def test_trained_weights_give_the_same_logits_in_stock_transformers(lab, kilnlm, changes):
     lab.run(d_model=32, n_heads=4, n_kv_heads=2, n_layers=2, rope_theta=50, lr=0.05, **changes)
     named = ["--architecture=apertus"] if changes.get("mlp_class") == "mlp" else []
     kilnlm("export", lab.out / "a" / "ckpt_step_20", "--out", lab.root / "hf", *named)
     stock = transformers.AutoModelForCausalLM.from_pretrained(lab.root / "hf")
     ours = open_with_overrides(str(lab.out / "a"), []).load()
-    torch.testing.assert_close(stock(IDS).logits, ours.logits(IDS), rtol=0, atol=1e-4)
+    assert_close(stock(IDS).logits, ours.logits(IDS))
     assert (stock.lm_head.weight is stock.model.embed_tokens.weight) == ("tie_embeddings" in changes)
     lab.run("back", init_from=lab.root / "hf", lr=0, steps_budget=1)
-    assert lab.summary("back")["valid/loss"] == pytest.approx(lab.summary()["valid/loss"], abs=1e-5)
+    assert lab.summary("back")["valid/loss"] == close(lab.summary()["valid/loss"])
     assert lab.summary("back")["n_params"] == stock.num_parameters()
 
 
 @pytest.mark.parametrize(("weight", "coefficient"), [(0, 0), (0.1, 0.05)])
+@in_float64()
 def test_an_export_balances_its_experts_as_the_run_did(lab, kilnlm, weight, coefficient):
     lab.run(mlp_class="moe", experts_per_token=2, balance_weight=weight, steps_budget=1)
     kilnlm("export", lab.out / "a", "--out", lab.root / "hf")
@@ -62,7 +65,7 @@ def test_an_export_balances_its_experts_as_the_run_did(lab, kilnlm, weight, coef
     assert stock.config.router_aux_loss_coef == coefficient
     open_with_overrides(str(lab.out / "a"), []).load().train().hidden_states(IDS[:1], notes=notes)
     ours = next(note.values for note in notes if note.name == "expert_balance")
-    torch.testing.assert_close(coefficient * stock(IDS[:1], output_router_logits=True).aux_loss, weight * ours[0])
+    assert_close(coefficient * stock(IDS[:1], output_router_logits=True).aux_loss, weight * ours[0])
 
 
 def test_export_refuses_by_name_and_overwrites_nothing(lab, kilnlm):
@@ -94,10 +97,10 @@ def test_eval_repeats_the_runs_loss_and_writes_nothing(demo, kilnlm):
     before, last = snapshot(run), json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
     found = json.loads(kilnlm("eval", run, "dtype=float32"))
     for key in ("valid/loss", "valid/ppl", "valid/bpb"):
-        assert found[key] == pytest.approx(last[key], rel=1e-5)
+        assert found[key] == close(last[key])
     same = ["dtype=float32", "validset_path=demo:valid", "valid_tokens=2000"]
-    assert json.loads(kilnlm("eval", export, *same)) == pytest.approx(found, rel=1e-5)
-    assert json.loads(call(ROOT, "eval", run, *same, ranks=2).stdout) == pytest.approx(found, rel=1e-5)
+    assert json.loads(kilnlm("eval", export, *same)) == close(found)
+    assert json.loads(call(ROOT, "eval", run, *same, ranks=2).stdout) == close(found)
     assert snapshot(run) == before
     assert "lr can't be set" in kilnlm("eval", run, "lr=1", code=2)
 
@@ -128,6 +131,7 @@ def test_greedy_text_is_that_of_transformers_alone_and_in_a_batch(demo, kilnlm, 
             assert bytes(ids[0, -30:].tolist()).decode() == row["completion"]
 
 
+@in_float64()
 def test_the_cache_changes_nothing_also_past_the_context():
     model = construct_model(tiny(n_layers=2, n_kv_heads=1))
     for param in model.parameters():
@@ -200,4 +204,4 @@ def test_distilgpt2_goes_on_learning_and_leaves_again(lab, kilnlm):
     with torch.no_grad():
         plain = transformers.AutoModelForCausalLM.from_pretrained(lab.root / "hf")(rows, labels=rows).loss.item()
     print(f"before {before:.4f}, after {lab.summary()['valid/loss']:.4f}, in transformers {plain:.4f}")
-    assert lab.summary()["valid/loss"] == pytest.approx(plain, abs=1e-4) and plain < before - 0.2
+    assert lab.summary()["valid/loss"] == close(plain) and plain < before - 0.2

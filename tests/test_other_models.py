@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ROOT, call, open_loaders, random_ids, tiny
+from rounding import assert_close, close, in_float64, launch_in_float64
 
 import kilnlm as library
 from corpus.shards import open_shards
@@ -46,6 +47,7 @@ def overfit(model, rows):
 
 
 @pytest.mark.parametrize(("family", "weight"), [("mixtral", 0.0), ("mixtral", 0.02), ("jetmoe", 0.03)])
+@in_float64()
 def test_the_balance_loss_has_stocks_weight_and_ignores_filler(lab, family, weight):
     key = "aux_loss_coef" if family == "jetmoe" else "router_aux_loss_coef"
     model = stock(family, num_local_experts=4, num_experts_per_tok=2, output_router_logits=True, **{key: weight})
@@ -56,7 +58,7 @@ def test_the_balance_loss_has_stocks_weight_and_ignores_filler(lab, family, weig
         loss = model(rows[:, :-1], labels=rows[:, :-1], shift_labels=rows[:, 1:].contiguous()).loss
         (loss * len(rows) / 5).backward()
     for name, param in model.named_parameters():
-        torch.testing.assert_close(param - lab.tensors()[f"model.lm.{name}"], param.grad, rtol=1e-3, atol=1e-7)
+        assert_close(param - lab.tensors()[f"model.lm.{name}"], param.grad)
 
 
 def test_experts_that_nothing_balances_are_warned_of(lab, capsys):
@@ -99,13 +101,14 @@ def test_a_parameter_is_a_matrix_by_its_use(lab):
 
 
 @slow
+@in_float64()
 def test_parts_that_text_never_reaches_are_left_alone_on_two_ranks(lab):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     parts = {"text_config": SMALL | {"head_dim": 16}, "vision_config": vision | {"image_size": 16, "patch_size": 8}}
     (lab.root / "g.json").write_text(json.dumps({"model_type": "gemma3", "mm_tokens_per_image": 4} | parts))
     lab.run("one", model=lab.root / "g.json", steps_budget=3, batch_size=4)
-    lab.launch(ranks=2, model=lab.root / "g.json", steps_budget=3, batch_size=4)
-    assert lab.column("train/loss") == pytest.approx(lab.column("train/loss", "one"), abs=1e-5)
+    launch_in_float64(lab, ranks=2, model=lab.root / "g.json", steps_budget=3, batch_size=4)
+    assert lab.column("train/loss") == close(lab.column("train/loss", "one"))
     assert not [key for key in lab.tensors() if key.startswith("optim.") and "vision" in key]
 
 
@@ -257,12 +260,13 @@ def test_an_export_that_only_transformers_computes_rightly_must_be_named(lab, ki
     assert transformers.AutoConfig.from_pretrained(lab.root / "hf").model_type == family
 
 
+@in_float64()
 def test_a_saved_head_wins_over_a_config_that_calls_it_tied(lab, kilnlm):
     (model := stock("llama", tie_word_embeddings=False)).save_pretrained(lab.root / "m")
     path = lab.root / "m" / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"tie_word_embeddings": True}))
     ids = torch.tensor(random_ids(70, seed=1)[None, :17])
-    expected = pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-5)
+    expected = close(model(ids, labels=ids).loss.item())
     data = [f"validset_path={lab.root / 'valid'}", "valid_tokens=16", "seq_len=16", "dtype=float32"]
     assert json.loads(kilnlm("eval", lab.root / "m", *data))["valid/loss"] == expected and "untied" in kilnlm.err
     lab.run(init_from=lab.root / "m", lr=0, steps_budget=1, valid_tokens=16)
@@ -315,7 +319,7 @@ def test_each_family_gives_our_loss_and_ids_in_transformers_4_and_5(lab, kilnlm)
         model, tokenizer = library.load(lab.out / name)
         ids = torch.tensor(tokenizer.encode(text))
         loss = F.cross_entropy(model.logits(ids[None, :-1])[0], ids[1:]).item()
-        expected[str(lab.root / name)] = [ids.tolist(), pytest.approx(loss, abs=1e-4)]
+        expected[str(lab.root / name)] = [ids.tolist(), close(loss)]
     for version in (*releases, transformers.__version__):  # The installed one has no folder.
         result = call("-c", IN_STOCK, text, *expected, env=os.environ | {"PYTHONPATH": str(lab.root / version)})
         assert result.returncode == 0, result.stderr

@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import ROOT, call, random_ids, shared_file, tiny, write_tokens
 from hypothesis import given, strategies as st
+from rounding import close, in_float64, launch_in_float64
 
 import kilnlm as library
 from corpus.tokenizers import load_tokenizer
@@ -47,6 +48,7 @@ def scores(row):
 @given(
     st.lists(st.tuples(st.text("ab \n", max_size=24), st.text("ab ", min_size=1, max_size=8)), min_size=1, max_size=6)
 )
+@in_float64()
 def test_likelihoods_are_those_of_one_text_at_a_time(requests):
     model = without_zeros(construct_model(tiny(vocab_size=257, seq_len=32, mixers="deltanet,attention", n_layers=2)))
     found = Scorer(model.eval(), load_tokenizer("bytes"), 32, CPU)(requests)
@@ -54,15 +56,16 @@ def test_likelihoods_are_those_of_one_text_at_a_time(requests):
         ids = torch.tensor([256] * (not context.strip()) + list((context + text).encode()))
         first = max(len(context.rstrip()), 1)
         logs = model.logits(ids[None, :-1])[0, first - 1 :].log_softmax(-1)
-        assert total == pytest.approx(logs.gather(1, ids[first:, None]).sum().item(), abs=1e-4)
+        assert total == close(logs.gather(1, ids[first:, None]).sum().item())
         assert greedy == torch.equal(logs.argmax(-1), ids[first:])
 
 
+@in_float64()
 def test_a_text_longer_than_a_row_has_each_token_scored_once():
     model = construct_model(tiny(vocab_size=257)).eval()
     torch.nn.init.zeros_(model.head_weight)
     ((total, _),) = Scorer(model, load_tokenizer("bytes"), 16, CPU)([("c" * 50, "x" * 77)])
-    assert total == pytest.approx(-77 * math.log(257))
+    assert total == close(-77 * math.log(257))
 
 
 def test_scoring_changes_no_bit_of_training_and_eval_agrees(lab, tasks, kilnlm):
@@ -91,13 +94,14 @@ def test_tasks_need_no_validation_set_and_resume(lab, tasks):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@in_float64()
 def test_two_ranks_give_one_ranks_scores_and_norms(lab, tasks, kilnlm, parallel):
     settings = DEMO | {"eval_tasks": tasks, "log_norms": True, "batch_size": 4}
-    lab.launch(ranks=2, parallel=parallel, **settings)
+    launch_in_float64(lab, ranks=2, parallel=parallel, **settings)
     lab.run("one", **settings)
-    assert scores(json.loads(kilnlm("eval", lab.out / "a"))) == pytest.approx(scores(lab.metrics()[-1]), rel=1e-5)
+    assert scores(json.loads(kilnlm("eval", lab.out / "a"))) == close(scores(lab.metrics()[-1]))
     for key in (f"train/{kind}_norm/layers.0" for kind in ("weight", "grad", "update")):
-        assert lab.column(key) == pytest.approx(lab.column(key, "one"), rel=1e-3)
+        assert lab.column(key) == close(lab.column(key, "one"))
 
 
 @pytest.mark.slow
@@ -108,8 +112,7 @@ def test_two_ranks_that_gather_in_bfloat16_score_both_kinds_of_task_in_float32(l
     lab.launch(ranks=2, eval_tasks=names, **settings, **DEMO)
     alone = scores(json.loads(kilnlm("eval", lab.out / "a", f"eval_tasks={names}")))
     assert {"task/theirs/acc", "task/whole/bits_per_byte", "task/last/perplexity"} <= set(alone)
-    # Only the number of threads differs. Rounding the weights to bfloat16 moves a perplexity by a thousand epsilons.
-    assert scores(lab.metrics()[-1]) == pytest.approx(alone, rel=100 * torch.finfo(torch.float32).eps)
+    assert scores(lab.metrics()[-1]) == close(alone, torch.float32)  # Only the number of threads differs.
 
 
 def test_only_the_end_of_a_long_context_is_tokenized_and_held():
@@ -132,22 +135,24 @@ def test_cutting_a_context_early_changes_none_of_its_last_ids(runs):
     assert list(tokenized([(context, " end")], tokenizer, 8)) == [(before[-8:], whole[len(before) :])]
 
 
+@in_float64()
 def test_a_start_token_is_read_and_not_scored():
     model, plain = construct_model(tiny(vocab_size=258)).eval(), load_tokenizer("bytes")
     tokenizer = replace(plain, vocabulary=replace(plain.vocabulary, size=258, start_id=257))
     torch.nn.init.zeros_(model.head_weight)
     assert list(tokenized([("", "ab")], tokenizer, 16)) == [([257], [97, 98])]
     found = Scorer(model, tokenizer, 16, CPU).whole_texts(["x" * 41, ""])
-    assert found == pytest.approx([-41 * math.log(258), 0])
+    assert found == close([-41 * math.log(258), 0])
 
 
 @pytest.mark.parametrize("length", [1, 15, 16, 17, 32, 41])
+@in_float64()
 def test_a_whole_text_is_cut_into_lm_evals_rows(length):
     utils = pytest.importorskip("lm_eval.utils")
     model = without_zeros(construct_model(tiny(vocab_size=257))).eval()
     scorer, ids = Scorer(model, load_tokenizer("bytes"), 16, CPU), random_ids(length).tolist()
     rows = map(utils.make_disjoint_window, utils.get_rolling_token_windows(ids, 256, 16, 1))
-    assert scorer.whole_texts([bytes(ids).decode()]) == [pytest.approx(sum(x for x, _ in scorer.of_ids(list(rows))))]
+    assert scorer.whole_texts([bytes(ids).decode()]) == [close(sum(x for x, _ in scorer.of_ids(list(rows))))]
 
 
 def test_ids_that_the_model_lacks_are_refused(tmp_path):
@@ -321,6 +326,7 @@ def test_item_by_item_against_lm_evals_own_back_end(lab):
         assert found["items"] == 60 and found["items that differ"] == 0 and found["largest difference"] < 1e-3
 
 
+@in_float64()
 def test_named_validation_sets(lab, kilnlm):
     code = write_tokens(lab.root / "code", random_ids(50, seed=5) // 2, 64)
     sets = json.dumps({"wiki": str(lab.root / "valid"), "code": code})
@@ -331,7 +337,7 @@ def test_named_validation_sets(lab, kilnlm):
     keys = ("valid/loss", "valid/wiki/loss", "valid/code/loss")
     assert [row[key] for key in keys] == expected
     again = json.loads(kilnlm("eval", lab.out / "a", "dtype=float32"))
-    assert [again[key] for key in keys] == pytest.approx(expected, abs=1e-5)
+    assert [again[key] for key in keys] == close(expected)
     lab.run("b", code=2, validset_path=json.dumps({"a/b": code}))
     lab.run("b", code=2, validset_path=json.dumps({"wiki": code, "code": "nowhere"}))
     assert not (lab.out / "b").exists()
@@ -348,15 +354,16 @@ def test_seconds_add_up_over_starts_and_branches_and_flops_follow_the_tokens(lab
     assert row["flops"] == 8 * 64 * (6 * (4 * 16 * 16 + 3 * 16 * 256 + 16 * 64) + 12 * 16 * 16)
 
 
+@in_float64()
 def test_norms_are_those_of_the_checkpoints(lab):
     lab.run(log_norms=True, steps_budget=2, save_every_steps=1, scheduler=None, grad_clip=0.01)
     before, after, row = lab.tensors(step=1), lab.tensors(step=2), lab.metrics()[-1]
     names = [name for name in before if name.startswith("model.layers.0.")]
     weights, later = (torch.cat([state[name].flatten() for name in names]) for state in (before, after))
-    assert row["train/weight_norm/layers.0"] == pytest.approx(weights.norm().item(), rel=1e-5)
-    assert row["train/update_norm/layers.0"] == pytest.approx((later - weights).norm().item(), rel=1e-5)
+    assert row["train/weight_norm/layers.0"] == close(weights.norm().item())
+    assert row["train/update_norm/layers.0"] == close((later - weights).norm().item())
     grads = [value for key, value in row.items() if key.startswith("train/grad_norm/")]
-    assert len(grads) == 4 and math.hypot(*grads) == pytest.approx(row["grad_norm"], rel=1e-5)
+    assert len(grads) == 4 and math.hypot(*grads) == close(row["grad_norm"])
 
 
 def test_every_checkpoint_is_scored_and_the_report_finds_it(lab, tasks, kilnlm):

@@ -68,6 +68,14 @@ def test_an_export_balances_its_experts_as_the_run_did(lab, kilnlm, weight, coef
     assert_close(coefficient * stock(IDS[:1], output_router_logits=True).aux_loss, weight * ours[0])
 
 
+def test_no_tokenizer_loads_from_an_export_that_has_none(lab, kilnlm):
+    lab.run(qk_norm=True, steps_budget=1)
+    kilnlm("export", lab.out / "a", "--out", lab.root / "hf")
+    assert "no tokenizer was written" in kilnlm.err
+    with pytest.raises(ValueError, match="tokenizer"):
+        transformers.AutoTokenizer.from_pretrained(lab.root / "hf")
+
+
 def test_export_refuses_by_name_and_overwrites_nothing(lab, kilnlm):
     lab.run(rms_norm=False, qk_norm=True, steps_budget=1)
     assert "rms_norm=false with qk_norm=true" in kilnlm("export", lab.out / "a", "--out", lab.root / "hf", code=2)

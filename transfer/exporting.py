@@ -39,7 +39,10 @@ def write_export(source: Source, folder: Path, architecture: str | None = None) 
         tokenizer = stock_tokenizer(vocabulary)
 
     model.save_pretrained(folder)
-    _rewrite(folder / "config.json", lambda config: _for_version_4(config) | _expert_aliases(model.config))
+    more: dict[str, Any] = _expert_aliases(model.config)
+    if tokenizer is None:  # This class fails without its files. Some families' own would turn every text into no ids.
+        more["tokenizer_class"] = "PreTrainedTokenizerFast"
+    _rewrite(folder / "config.json", lambda config: _for_version_4(config) | more)
     if generation := (source.hf_config or {}).get(GENERATION):
         (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
     if tokenizer is not None:

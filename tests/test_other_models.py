@@ -283,7 +283,9 @@ def test_the_closing_sample_comes_from_the_averaged_weights(lab, kilnlm, capsys)
 
 
 IN_STOCK = """
-import json, sys, torch, transformers
+import sys
+sys.modules["kernels"] = None  # An optional package, whose installed release may not suit this transformers.
+import json, torch, transformers
 found = {}
 for folder in sys.argv[2:]:
     ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(folder)(sys.argv[1]).input_ids])

@@ -30,9 +30,12 @@ from settings.config_file import FROZEN, Sweep, frozen_folder, ranges, read_swee
 from settings.keys import Settings
 from settings.reading import MAX_FILE_BYTES
 from support import files
+from support.locks import Lock
 from support.messages import RunError, UserError, notice, table
 
 ROOT = Path(__file__).resolve().parent.parent
+# These decide which tokens a job trains on.
+DATA_KEYS = ("trainset_path", "validset_path", "eval", "token_dtype", "tokenizer", "init_from", "began_in_format")
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,8 @@ def check_jobs(sweep: Sweep) -> dict[int, Planned]:
     known: dict[str, DataFacts | dict[str, float]] = {}
 
     def data_of(cfg: Settings) -> DataFacts | dict[str, float]:
-        if (key := repr((cfg.trainset_path, cfg.token_dtype, cfg.tokenizer, cfg.init_from))) not in known:
+        key = repr([getattr(cfg, name) for name in DATA_KEYS])
+        if key not in known:
             known[key] = data_weights(cfg) if cfg.mode == "amortize" else _training_facts(cfg)
         return known[key]
 
@@ -129,7 +133,7 @@ def data_weights(cfg: Settings) -> dict[str, float]:
 
 def _training_facts(cfg: Settings) -> DataFacts:
     recorded = (read_summary(run_path(cfg)) or {})["data"]
-    own = cfg.replace(eval=False, intra_doc_masking=False, vocab_size=recorded["vocab_size"])
+    own = cfg.replace(intra_doc_masking=False, vocab_size=recorded["vocab_size"])
     datasets = open_datasets(own, lambda: (recorded["tokenizer"] or {}).get("name"))
     return datasets.with_digests(datasets.facts)
 
@@ -141,7 +145,7 @@ def freeze(sweep: Sweep) -> Path:
         raise UserError(f"written out, {sweep.name} is over 1 MB, which its jobs would refuse: start it in parts")
     folder = frozen_folder(sweep.chosen(sweep.indices[0])) / hashlib.sha256(content).hexdigest()[:12]
     folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.closing(files.lock(folder, wait=True)):
+    with Lock(folder, wait=True):
         files.write_bytes(folder / FROZEN, content)
     notice(f"the frozen settings and the logs are in {folder}")
     return folder.resolve()

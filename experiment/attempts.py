@@ -6,6 +6,7 @@ from pathlib import Path
 
 from experiment.manifest import LOCKS, job_number
 from support import files
+from support.locks import Lock, is_locked
 from support.messages import RunError, UserError, first_line, is_rank_zero
 
 CAUSE = "cause.txt"
@@ -21,10 +22,10 @@ def attempt(run: Path) -> Iterator[None]:
     folder = _folder(run)
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = files.lock(folder)
+        lock = Lock(folder)
     except UserError:
         raise UserError(f"{run} is in use by another kilnlm process. Let it finish, or stop it first.") from None
-    with contextlib.closing(lock):
+    with lock:
         files.write_text(folder / CAUSE, KILLED)
         try:
             yield
@@ -40,7 +41,7 @@ def attempt(run: Path) -> Iterator[None]:
 
 
 def is_running(run: Path) -> bool:
-    return files.is_locked(run) or files.is_locked(_folder(run))
+    return is_locked(run) or is_locked(_folder(run))
 
 
 def recorded_cause(run: Path) -> str | None:

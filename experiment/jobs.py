@@ -94,6 +94,7 @@ def job_status(cfg: Settings, data_weights: Callable[[Settings], dict[str, float
     if not summary or not (summary["step"] or checkpoint_steps(path) or summary["status"] == "diverged"):
         return "running" if is_running(path) else "pending", 0
     old = Record.from_json(summary)
+    cfg = dataclasses.replace(cfg, began_in_format=old.settings.began_in_format)
     try:
         found = data_weights(cfg)
     except UserError:  # The data may be on a disk that only the jobs' own nodes have.

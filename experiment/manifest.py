@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from support import files
+from support.locks import Lock
 from support.messages import UserError
 
 MANIFEST, MANIFEST_VERSION = "sweep.json", 1
@@ -54,11 +55,11 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     files.write_json(folder / MANIFEST, {"format_version": MANIFEST_VERSION} | content)
 
 
-def lock_manifest(folder: Path) -> IO[bytes]:
+def lock_manifest(folder: Path) -> Lock:
     """Readers need no lock, because the file is replaced whole."""
     try:
         (folder / LOCKS).mkdir(parents=True, exist_ok=True)
-        return files.lock(folder / LOCKS, wait=True)
+        return Lock(folder / LOCKS, wait=True)
     except OSError as error:
         raise UserError(f"cannot write to {folder} ({error.strerror}): choose another out_dir or exp_name") from None
 

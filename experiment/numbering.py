@@ -71,7 +71,7 @@ def check_frozen_job(written: Values, number: int) -> None:
     """A frozen file outlives its sweep's folder, which may have been deleted and used again."""
     folder = folder_of(written)
     if folder and number in (manifest := known_jobs(folder)).jobs:
-        runs = {number: path for other, path in job_folders(folder).items() if other == number}
+        runs = job_folders(folder)
         if pair_jobs([written], dataclasses.replace(manifest, jobs={number: manifest.jobs[number]}), runs) != [number]:
             raise UserError(
                 f"job {number} of {folder} has other settings than when this file was frozen: "

@@ -62,13 +62,13 @@ class JobKey:
         self.axes = set(axes) - {"exp_name", "out_dir"}  # Those two say which sweep it is.
 
     def __call__(self, written: Values, ignoring: Collection[str] = ()) -> Hashable:
-        own_keys = self.declared.get(written.get("plugins"), self.defaults)
+        declared = self.declared.get(written.get("plugins"))
         arguments = {f"{OPTIM_ARGS}.{name}": value for name, value in (written.get(OPTIM_ARGS) or {}).items()}
         decisive = []
         for name, value in (arguments | written).items():
             if name == OPTIM_ARGS or name in ignoring or (name in self.defaults and value == self.defaults[name]):
                 continue
-            of_another_jobs_plugin = name in self.defaults and name not in own_keys
+            of_another_jobs_plugin = declared is not None and name.partition(".")[0] not in declared
             if name in self.axes or not (name in CHANGEABLE or of_another_jobs_plugin):
                 decisive.append((name, hashable(value)))
         return frozenset(decisive)

@@ -44,6 +44,38 @@ def test_a_long_sweep_goes_in_as_several_arrays_and_gpu_options_win(tmp_path, mo
     assert launched.stdout == b"--job_idx=1500 --job_cluster=7 --config=x\n"
 
 
+@pytest.mark.parametrize(
+    ("tasks", "size"), [("max_array_tasks=100,", 100), ("max_array_tasks=9000,", 4000), ("", 4000)]
+)
+def test_an_array_keeps_to_the_smaller_of_slurms_two_limits(tmp_path, monkeypatch, tasks, size):
+    shown = f"MaxArraySize        = 4000\nSchedulerParameters = bf_continue,{tasks}sched_interval=1"
+    (tmp_path / "scontrol").write_text(f"#!/bin/sh\necho '{shown}'\n")
+    (tmp_path / "scontrol").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    assert sweep.max_array_size() == size
+
+
+@pytest.mark.parametrize(
+    ("variable", "asked", "nodes", "given", "refused"),
+    [
+        ("SLURM_GPUS_PER_NODE", "4", 1, 1, True),
+        ("SLURM_GPUS_PER_NODE", "a100:2,v100:2", 1, 1, True),
+        ("SLURM_GPUS_PER_TASK", "4", 1, 1, True),
+        ("SLURM_GPUS", "a100:8", 2, 1, True),
+        ("SLURM_GPUS_PER_NODE", "a100:4", 1, 4, False),
+        ("SLURM_GPUS", "8", 2, 4, False),
+        ("SLURM_GPUS", "", 2, 1, False),
+    ],
+)
+def test_a_job_with_fewer_gpus_than_were_asked_for_is_refused(variable, asked, nodes, given, refused):
+    env = {"PATH": os.environ["PATH"], "KILNLM_DIR": str(ROOT), "SLURM_JOB_ID": "1", variable: asked}
+    env |= {"SLURM_JOB_NUM_NODES": str(nodes), "SLURM_GPUS_ON_NODE": str(given)}
+    # With `false` for Python, a job that is let through ends at its first step.
+    script = ["bash", ROOT / "slurm" / "one_node.sbatch"]
+    job = subprocess.run(script, env=env | {"KILNLM_PYTHON": "false"}, capture_output=True, text=True)
+    assert (job.returncode, "--gres=gpu:4" in job.stderr) == ((2, True) if refused else (1, False))
+
+
 def test_the_document_mask_compiles_as_one_graph():
     positions = torch.arange(200)[None] % 70
     compiled = torch.compile(attention.document_mask, backend="eager", fullgraph=True)(positions, True)

@@ -284,7 +284,9 @@ def test_the_closing_sample_comes_from_the_averaged_weights(lab, kilnlm, capsys)
 
 IN_STOCK = """
 import sys
-sys.modules["kernels"] = None  # An optional package, whose installed release may not suit this transformers.
+from importlib.metadata import version
+if version("transformers") == "5.0.0":
+    sys.modules["kernels"] = None  # It is optional, and this release fails to import with a later one.
 import json, torch, transformers
 found = {}
 for folder in sys.argv[2:]:
@@ -316,7 +318,7 @@ def test_each_family_gives_our_loss_and_ids_in_transformers_4_and_5(lab, kilnlm)
     text, expected = "The class of an object: é 東, 12.", {}
     for name, changes in FAMILIES.items():
         changes = {"model": config(lab, name, **changes)} if name == "gpt_neox" else changes
-        lab.run(name, d_model=32, seq_len=48, steps_budget=80, **TEXT, **changes)
+        lab.run(name, d_model=32, seq_len=48, steps_budget=40, **TEXT, **changes)
         kilnlm("export", lab.out / name, "--out", lab.root / name, f"--architecture={name}")
         model, tokenizer = library.load(lab.out / name)
         ids = torch.tensor(tokenizer.encode(text))

@@ -5,8 +5,7 @@ import subprocess
 
 import pytest
 from helpers import ROOT, call, python, wait_for
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
+from hypothesis import HealthCheck, given, settings, strategies as st
 
 import train
 from commands import sweep as command

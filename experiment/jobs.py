@@ -9,7 +9,6 @@ from typing import Any
 from experiment.adoption import known_jobs
 from experiment.attempts import KILLED, is_running, recorded_cause
 from experiment.checkpoint_folder import checkpoint_steps
-from experiment.manifest import job_folders
 from experiment.numbering import check_frozen_job, number_jobs
 from experiment.parents import Parents
 from experiment.plainlm_folder import pth_steps
@@ -46,10 +45,15 @@ def choose_job(
 def _only_job(written: Sweep) -> int | None:
     """A sweep that has shrunk to one job needs no --job_idx. Any other single job is a run of its own."""
     folder = folder_of(written.chosen(0)) if written.n_jobs == 1 and not written.numbers else None
-    if not folder or not job_folders(folder) or read_summary(folder):
+    if not folder or read_summary(folder) or not (earlier := known_jobs(folder).jobs):
         return None
     (number,) = number_jobs(written).sweep.numbers
-    return number if number in known_jobs(folder).jobs else None
+    if number not in earlier:
+        raise UserError(
+            f"{folder} is not a run folder: it holds a sweep. Add these settings to it with --job_idx {number}, "
+            "or choose another exp_name"
+        )
+    return number
 
 
 def job_planner(sweep: Sweep) -> Callable[[int | None], Settings]:

@@ -79,6 +79,8 @@ def test_a_sweep_that_shrinks_to_one_job_has_nothing_to_start(lab, finish, capsy
     assert finish("steps_budget=[4]") == finish("steps_budget=4") == finish("steps_budget=[4,2]") == []
     lab.run("s", "--job_idx=0", code=2, steps_budget=4, over_write=True)
     assert "has 1 job(s), 1. A number stays with" in capsys.readouterr().err
+    lab.run("s", code=2, steps_budget=6, over_write=True)
+    assert "Add these settings to it with --job_idx 2" in capsys.readouterr().err
     assert library.run(lab.config, steps_budget=4).path == lab.out / "s" / "job_idx_1"
     assert [snapshot(lab.out / "s" / f"job_idx_{number}") for number in range(2)] == before
 

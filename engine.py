@@ -15,6 +15,7 @@ from experiment.overview import RunFacts
 from experiment.record import UpdateStats
 from layers.loss import IGNORE
 from layers.notes import Tally
+from layers.snapshot import Snapshot
 from models import LanguageModel, Transformer
 from optim import tables
 from optim.ema import Average
@@ -24,10 +25,12 @@ from optim.schedules import learning_rate
 from optim.sharding import local, reshard, shard
 from optim.state import read_state, under, write_state
 from optim.unreached import Unreached
-from optim.watch import Watch
+from optim.watch import Watch, load_watched
 from settings.resolve import Resolved
 from support.messages import Diverged
 from torch_utils import World, all_sum, can_compile, derive_seed, reseed
+
+RANKS_COMPARED_EVERY = 100  # updates
 
 
 class TorchEngine:
@@ -57,8 +60,7 @@ class TorchEngine:
         if world.size > 1 and not self.sharded:
             self.replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
         self._unreached = Unreached(model, model.layers if self.sharded else None) if world.size > 1 else None
-        own_layers = [model.at_embedding, model.layers, model.at_head] if isinstance(model, Transformer) else []
-        self._watch = Watch(model, own_layers, self.optimizers, self.sharded)
+        self._watch = Watch(model, self.optimizers, strict=cfg.began_in_format >= 3)
         self._settled, self._has_updated = world.size < 3 or self.sharded, False
         self.sound = True  # not in the middle of an update
         self._clear()
@@ -106,6 +108,9 @@ class TorchEngine:
                 + (f"; the first non-finite gradient is that of {name}" if name else "")
             )
 
+        if not self._has_updated or self.cfg.is_due(step + 1, RANKS_COMPARED_EVERY):
+            self._watch.check_ranks_agree(self.world)
+
         lr = learning_rate(self.cfg, step)
         if not overflow:
             measured = self.cfg.log_norms and self.cfg.is_due(step + 1, self.cfg.log_every_steps)
@@ -123,12 +128,14 @@ class TorchEngine:
     @contextlib.contextmanager
     def evaluating(self, average: Average | None = None) -> Iterator[None]:
         self.model.eval()
+        before = Snapshot(self.model.modules() if self.cfg.began_in_format >= 3 else ())
         with torch.no_grad(), average.in_place() if average else all_evaluation_weights(self.optimizers):
             try:
                 yield
             finally:
                 if self.sharded:
                     reshard(self.model)  # What was gathered would wait for a backward that won't come.
+                before.restore()  # How often a run is validated must not change its training.
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         device, dtype = self.world.device, self.world.dtype
@@ -159,11 +166,7 @@ class TorchEngine:
 
     def state_dict(self, with_optimizer: bool = True) -> dict[str, Tensor]:
         """A copy in host memory, on rank 0; empty on the others. Under FSDP2 every rank must call it."""
-        tensors = read_state(self.model, self.optimizers, with_optimizer)
-        if with_optimizer:
-            self._watch.check()
-            buffers = ((f"buffer.{name}", value) for name, value in self._watch.unsaved_buffers().items())
-            tensors = chain(tensors, buffers)
+        tensors = chain(read_state(self.model, self.optimizers, with_optimizer), self._watch.tensors(with_optimizer))
         if self.ema:
             tensors = chain(tensors, self.ema.tensors())
         state = {
@@ -177,7 +180,7 @@ class TorchEngine:
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         write_state(self.model, self.optimizers, state)
-        self._watch.load_buffers(under(state, "buffer."))
+        load_watched(self.model, state, self.optimizers)
         if self.ema:
             self.ema.load(state)
         scaler = {slot: value.item() for slot, value in under(state, "scaler.").items()}
@@ -220,10 +223,10 @@ class TorchEngine:
     def _settle_buckets(self, batch: Batch) -> None:
         """DDP regroups its buckets after its first backward, and that changes the order in which three
         or more ranks' gradients are summed. Get it done now, or the step after a resume would differ."""
-        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        before = Snapshot(self.model.modules())
         self._forward(self.replica, batch).backward()
         self.model.zero_grad()
-        self._watch.load_buffers(buffers)
+        before.restore()
         self._settled = True
 
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from layers.addons import Addons
 from layers.attention import NORM_EPS, Mask, document_mask, rotation
@@ -23,6 +22,7 @@ from layers.init import INIT_STD as INIT_STD, build_layer, init_weights
 from layers.loss import head_loss
 from layers.notes import Tally, with_notes
 from layers.roles import RMSNorm, idle_params
+from layers.snapshot import checkpointed
 from settings.keys import Settings
 from settings.registry import listed
 from settings.resolve import Resolved
@@ -120,7 +120,7 @@ class Transformer(nn.Module):
         recompute = self.cfg.activation_checkpointing and self.training
         for block, past in zip_longest(self.layers, cache or ()):
             context = first.for_block(past)
-            x = checkpoint(block, x, context, use_reentrant=False) if recompute else block(x, context)
+            x = checkpointed(block, x, context) if recompute else block(x, context)
             first.notes += context.notes
             context.notes.clear()
         first.head = self.head_weight
@@ -150,7 +150,7 @@ class Transformer(nn.Module):
         tables = {module.weight for module in body.modules() if isinstance(module, nn.Embedding)}
         matrices = sum(param.numel() for param in body.parameters() if param.ndim > 1 and param not in tables)
         extra = sum(getattr(module, "extra_flops", 0) for module in body.modules())
-        return 6 * (matrices - idle_params(body) + self.head_weight.numel()) + extra
+        return 6 * (matrices - (idle_params(body) or 0) + self.head_weight.numel()) + extra
 
 
 LanguageModel = Transformer | CausalLM

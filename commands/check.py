@@ -5,12 +5,13 @@ fails that would make this config's results wrong."""
 
 from experiment.cli import parse_train_command
 from experiment.record import Progress, Record
+from settings.checks import refuse_layers_for_hugging_face
 from settings.resolve import resolve
 from support.messages import UserError
 
 
 def main(argv: list[str]) -> None:
-    given, _ = parse_train_command(argv, __doc__)
+    given, _ = parse_train_command(argv, __doc__, record=False)
     if given.mode != "pretrain":
         raise UserError(f"check probes language models, and this is mode={given.mode}")
 
@@ -18,17 +19,22 @@ def main(argv: list[str]) -> None:
     from layers.roles import idle_params
     from models import construct_model
     from modes.pretraining import Pretraining
+    from optim.optimizers import with_tried_optimizers
     from probes.verdicts import BATCHES, ROWS, run_probes
     from torch_utils import World, explain_failures, pytorch_setup
 
-    mode, found = Pretraining(given), pytorch_setup(given)
+    found = pytorch_setup(given)
+    given = with_tried_optimizers(given, found.device)
+    mode = Pretraining(given)
     facts, world = mode.facts(), World(found.device, found.dtype)
+    if facts.hf_config:
+        refuse_layers_for_hugging_face(given)
     record = Record.new(given, cfg := resolve(given, facts.vocab_size, facts.n_rows, 1), facts)
     small = Record.new(given, cfg.replace(batch_size=ROWS, micro_batch_size=ROWS, num_workers=0), facts)
     with explain_failures():
         model = construct_model(cfg, meta=True, hf_config=facts.hf_config)
         total, idle = sum(param.numel() for param in model.parameters()), idle_params(model)
-        lines = [("parameters", f"{total:,}" + f", {total - idle:,} active for a token" * bool(idle))]
+        lines = [("parameters", f"{total:,}, {total - idle:,} active for a token" if idle else f"{total:,}")]
         flops, tokens = model.flops_per_token(), cfg.rows_in(0, cfg.steps_budget) * cfg.seq_len
         lines.append(("FLOPs", f"{flops:,} a token, {flops * tokens:.3g} in all" if flops else "not known"))
         for label, text in [*lines, *mode.datasets.describe(record, Progress())]:
@@ -38,7 +44,9 @@ def main(argv: list[str]) -> None:
         loader, failed = TrainLoader(mode.datasets, small, world), []
         batches = [loader.micro_batches(index * ROWS)[0] for index in range(BATCHES)]
         for verdict in run_probes(lambda cfg: construct_model(cfg, hf_config=facts.hf_config), cfg, world, batches):
-            print(f"{verdict.probe:<17}{verdict.outcome}{': ' * bool(verdict.detail)}{verdict.detail}", flush=True)
-            failed += [verdict.probe] * (verdict.outcome == "FAILED")
+            text = f"{verdict.outcome}: {verdict.detail}" if verdict.detail else verdict.outcome
+            print(f"{verdict.probe:<17}{text}", flush=True)
+            if verdict.outcome == "FAILED":
+                failed.append(verdict.probe)
     if failed:
         raise UserError(f"this config's results would be wrong: see {', '.join(failed)}")

@@ -40,9 +40,13 @@ class RMSNorm(nn.RMSNorm):
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
-def idle_params(model: nn.Module) -> int:
-    """The matrix weights that a token doesn't use, such as those of the experts that it didn't choose."""
-    return sum(getattr(module, "idle_params", 0) for module in model.modules())
+def idle_params(model: nn.Module) -> int | None:
+    """The matrix weights that a token doesn't use, such as those of the experts that it didn't choose.
+
+    None if the model has experts that can't be counted.
+    """
+    counts: list[Any] = [getattr(module, "idle_params", 0) for module in model.modules()]
+    return None if None in counts else sum(counts)
 
 
 def slot_of(owner: nn.Module, leaf: str) -> tuple[str, str]:

@@ -7,29 +7,33 @@ from torch.optim import Optimizer
 
 from settings.keys import Settings
 from settings.plugins import installed_class
-from support.messages import UserError, did_you_mean, notice
+from support.messages import UserError, did_you_mean
 
 
 def build(name: str, groups: list[dict[str, Any]], cfg: Settings) -> Optimizer:
+    named, arguments = named_arguments(name), {key: _tuples(value) for key, value in arguments_of(name, cfg).items()}
+    kind = installed_class(name)
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in inspect.signature(kind).parameters.values())
+    if not takes_any and (unknown := sorted(arguments.keys() - named)):
+        raise UserError(f"{name} takes no optim_args.{unknown[0]}; {did_you_mean(unknown[0], named)}")
+    if "lr" in named or takes_any:
+        arguments["lr"] = cfg.lr
+    return kind(groups, **arguments)
+
+
+def arguments_of(name: str, cfg: Settings) -> dict[str, Any]:
+    """Where optim and rest_optim both name classes, optim_args are optim's."""
+    return {} if name != cfg.optim and "." in cfg.optim else cfg.optim_args or {}
+
+
+def named_arguments(name: str) -> dict[str, Any]:
+    """The constructor's and its base classes', with their defaults."""
     kind = installed_class(name)
     if not callable(kind):
         raise UserError(f"optim={name} is not a class")
-    arguments = {key: _tuples(value) for key, value in (cfg.optim_args or {}).items()}
-    if name != cfg.optim and "." in cfg.optim:  # Beside another class, they are that one's.
-        arguments = {}
-    makers = [vars(base).get("__init__") for base in kind.__mro__] if isinstance(kind, type) else [kind]
-    named = {key for maker in makers if inspect.isfunction(maker) for key in inspect.signature(maker).parameters}
-    takes_any = any(one.kind is one.VAR_KEYWORD for one in inspect.signature(kind).parameters.values())
-    for key in sorted(arguments.keys() - named):
-        if not takes_any:
-            raise UserError(f"{name} takes no optim_args.{key}; {did_you_mean(key, named)}")
-        notice(f"warning: {name} names no argument {key}, and may ignore it; {did_you_mean(key, named)}")
-
-    wanted = {key for key in ("lr", "weight_decay") if any(group[key] for group in groups)}
-    optimizer = kind(groups, **({"lr": cfg.lr} if "lr" in named or takes_any else {}), **arguments)
-    for key in sorted(wanted - named - set(getattr(optimizer, "defaults", ()))):
-        notice(f"note: {key} may have no effect with {name}, which has no such argument")
-    return optimizer
+    makers = [vars(base).get("__init__") for base in reversed(kind.__mro__)] if isinstance(kind, type) else [kind]
+    signatures = [inspect.signature(maker) for maker in makers if inspect.isfunction(maker)]
+    return {key: parameter.default for signature in signatures for key, parameter in signature.parameters.items()}
 
 
 def _tuples(value: Any) -> Any:

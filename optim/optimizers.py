@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from layers.roles import Role, parameter_roles
 from optim.muon import Muon
 from optim.packing import imprint
+from settings.decay import optimizers_to_try
 from settings.keys import Settings
 from settings.plugins import passes_through_a_plugin, their_traceback
 from settings.registry import SHARED, find, optimizer_names
@@ -65,8 +66,25 @@ class SignSGD(Optimizer):
                 param.mul_(1 - group["lr"] * group["weight_decay"]).sub_(buffer.sign(), alpha=group["lr"])
 
 
+def with_tried_optimizers(given: Settings, device: torch.device) -> Settings:
+    """Refuse settings that an optimizer would ignore, and decide the default weight decay. Every rank must call it."""
+    if given.began_in_format < 3 or not optimizers_to_try(given):
+        return given.replace(weight_decay=float(given.weight_decay))
+    from probes.optimizers import try_optimizers  # A default run doesn't need it.
+
+    return try_optimizers(given, device)
+
+
 def construct_optimizers(model: nn.Module, cfg: Settings) -> list[Optimizer]:
-    return [build_optimizer(name, groups, cfg) for name, groups in parameter_groups(model, cfg).items()]
+    optimizers = []
+    for name, groups in parameter_groups(model, cfg).items():
+        own = cfg
+        if "." in name and cfg.weight_decay and cfg.began_in_format >= 3:
+            from probes.optimizers import with_decoupled_decay  # Only runs with an installed class need it.
+
+            own = with_decoupled_decay(name, cfg, groups[0]["params"][0].device)
+        optimizers.append(build_optimizer(name, groups, own))
+    return optimizers
 
 
 def parameter_groups(model: nn.Module, cfg: Settings) -> dict[str, Groups]:
@@ -82,8 +100,12 @@ def parameter_groups(model: nn.Module, cfg: Settings) -> dict[str, Groups]:
         # Convolutions and stacked experts are no matrices, and go with the vectors.
         optim = main if role is Role.HIDDEN and param.ndim == 2 else rest
         rate = own_rates.get(role, cfg.vector_lr if optim != main else None)
-        rate = rate if getattr(owner, "peak_lr", None) is None else owner.peak_lr
-        scale, decay = 1.0 if rate is None else rate / cfg.lr, 0.0 if role is Role.VECTOR else cfg.weight_decay
+        if (peak_lr := _peak_lr(model, name, inherited=cfg.began_in_format >= 3)) is not None:
+            rate = peak_lr
+        if rate and not cfg.lr:
+            raise UserError(f"the peak_lr of {name} follows the schedule of lr, so lr must be above 0")
+        scale = 1.0 if rate is None else rate / (cfg.lr or 1)
+        decay = 0.0 if role is Role.VECTOR else float(cfg.weight_decay)
         if role is Role.HIDDEN and cfg.width_ratio != 1:
             if not (rule := find("optimizer", optim, cfg.plugins).mup):
                 raise UserError(f"kilnlm has no muP rule for {optim}, which would train {name}: set another")
@@ -98,23 +120,49 @@ def parameter_groups(model: nn.Module, cfg: Settings) -> dict[str, Groups]:
     return groups
 
 
+def _peak_lr(model: nn.Module, parameter: str, inherited: bool) -> float | None:
+    """That of the nearest module around the parameter which has one."""
+    path = parameter.split(".")[:-1]
+    owners = [model.get_submodule(".".join(path[:end])) for end in range(len(path), -1, -1)]
+    rates = [getattr(owner, "peak_lr", None) for owner in (owners if inherited else owners[:1])]
+    return next((rate for rate in rates if rate is not None), None)
+
+
 def build_optimizer(name: str, groups: Groups, cfg: Settings) -> Optimizer:
-    given = [(group["lr_scale"], list(group["params"])) for group in groups]
-    with blaming(name, "its constructor"), seeded(derive_seed(cfg.seed, "optimizer")):
-        optimizer = find("optimizer", name, cfg.plugins)(groups, cfg)
-        if hasattr(optimizer, "eval"):
-            optimizer.train()
-    scales = {param: scale for scale, params in given for param in params}
+    optimizer = _construct(name, groups, cfg)
+    scales = {param: group["lr_scale"] for group in groups for param in group["params"]}
     held = getattr(optimizer, "param_groups", [])
     if sorted(id(param) for group in held for param in group["params"]) != sorted(map(id, scales)):
         raise UserError(f"optim={name} must return a torch optimizer that holds each parameter of `groups` once")
-    for group in held:  # It may have sorted them into groups of its own.
-        if "lr_scale" not in group and len(own := {scales[param] for param in group["params"]}) != 1:
-            raise UserError(f"optim={name} puts parameters of different rates into one group: keep kilnlm's groups")
-        group["lr_scale"] = group["lr_scale"] if "lr_scale" in group else own.pop()
+    for index, group in enumerate(held):  # It may have sorted them into groups of its own, or changed their rates.
+        given = {scales[param] for param in group["params"]}
+        if "lr_scale" not in group:
+            if len(given) != 1:
+                raise UserError(f"optim={name} puts parameters of different rates into one group: keep kilnlm's groups")
+            group["lr_scale"] = next(iter(given))
+        rate = group.get("lr")
+        if cfg.began_in_format < 3 or not cfg.lr or rate is None or rate in [cfg.lr * scale for scale in given]:
+            continue
+        if rate != getattr(optimizer, "defaults", {}).get("lr") or _follows_lr(name, groups, cfg, index, rate):
+            group["lr_scale"] = float(rate) / cfg.lr
     optimizer.kilnlm_name = name
     optimizer.kilnlm_configured = [{key: imprint(value) for key, value in group.items()} for group in held]
     return optimizer
+
+
+def _construct(name: str, groups: Groups, cfg: Settings) -> Any:
+    copies = [group | {"params": list(group["params"])} for group in groups]
+    with blaming(name, "its constructor"), seeded(derive_seed(cfg.seed, "optimizer")):
+        optimizer = find("optimizer", name, cfg.plugins)(copies, cfg)
+        if hasattr(optimizer, "eval"):
+            optimizer.train()
+    return optimizer
+
+
+def _follows_lr(name: str, groups: Groups, cfg: Settings, index: int, rate: float) -> bool:
+    """Whether a group's rate was derived from lr. If not, it is only the class's default, and no choice."""
+    doubled = _construct(name, [group | {"lr": 2 * group["lr"]} for group in groups], cfg.replace(lr=2 * cfg.lr))
+    return bool(doubled.param_groups[index]["lr"] != rate)
 
 
 def trained_group_keys(optimizer: Any) -> list[list[str]]:

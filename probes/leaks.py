@@ -1,8 +1,9 @@
-"""Whether a layer sees what it must not: later tokens, or the document before."""
+"""Whether a layer sees what it must not: later tokens, or the document before. And whether it runs at all."""
 
 import copy
 import functools
 import math
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
@@ -13,6 +14,7 @@ from layers.addons import Addons
 from layers.roles import Linear
 from layers.uses import elementwise_slots
 from models import Block, Transformer
+from settings.registry import find, listed
 from support.messages import UserError
 from torch_utils import World, seeded
 
@@ -30,6 +32,8 @@ def refuse_leaks(model: Transformer, world: World) -> set[tuple[str, str]]:
     model, length = without_zeros(model.to(world.device)), affordable_length(model, world, CPU_FLOPS)
     if problem := however_it_runs(functools.partial(looks_ahead, model), length, model.cfg.seq_len, world):
         raise UserError(f"{problem}, so its loss would mean nothing")
+    if problem := however_it_runs(functools.partial(unused_layers, model), SHORTEST, model.cfg.seq_len, world):
+        raise UserError(problem)
     if model.cfg.intra_doc_masking and (
         problem := however_it_runs(functools.partial(crosses_documents, model), length, model.cfg.seq_len, world)
     ):
@@ -59,6 +63,26 @@ def crosses_documents(model: Transformer, length: int, dtype: torch.dtype) -> st
         return (
             f"{found[0]} ignores document starts: changing one document moves the next one's outputs by {found[1]:.2g}"
         )
+    return None
+
+
+def unused_layers(model: Transformer, length: int, dtype: torch.dtype) -> str | None:
+    """A mixer that no block gets, or a place of an addon that a forward pass never comes by."""
+    cfg = model.cfg
+    if cfg.began_in_format < 3:
+        return None
+    pattern = listed(cfg.mixers)
+    if unused := [name for name in pattern if name not in pattern[: cfg.n_layers]]:
+        return f"with n_layers={cfg.n_layers}, no layer gets the mixer {unused[0]}: raise n_layers, or change mixers"
+    ids = torch.zeros(min(length, cfg.seq_len), dtype=torch.long)
+    ran = _outputs(model.train(), ids, None, dtype) if cfg.addons else {}
+    for name in listed(cfg.addons):
+        for place in find("addon", name, cfg.plugins).places:
+            if not any(label.startswith(f"the addon {name} at ") and label.endswith(f"at_{place}") for label in ran):
+                return (
+                    f"the addon {name} acts at {place}, which this model (mixers={cfg.mixers}) doesn't have, so it "
+                    "would do nothing: take it out of addons, or add a layer that has that place"
+                )
     return None
 
 
@@ -101,7 +125,10 @@ def without_zeros(model: M) -> M:
 def twin(module: M) -> M:
     """It shares the parameters. Buffers and attributes that a forward pass changes stay its own."""
     other = object.__new__(type(module))
-    vars(other).update({k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()})
+    for key, value in vars(module).items():
+        if isinstance(value, dict | list | set | deque):
+            value = copy.copy(value)
+        vars(other)[key] = value.clone() if type(value) is Tensor else value
     other._buffers.update({name: buffer.clone() for name, buffer in module.named_buffers(recurse=False)})
     other._modules.update({name: twin(child) for name, child in module._modules.items() if child is not None})
     return other

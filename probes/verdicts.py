@@ -61,6 +61,7 @@ def run_probes(
     # Each with what makes a failure harmless, if anything does.
     theirs = "" if ours else "the architecture is made so"
     for name, probe, excuse in (
+        ("layers used", lambda: leak(leaks.unused_layers, lambda: None), ""),
         ("causal", lambda: leak(leaks.looks_ahead, lambda: None), ""),  # CausalLM refuses to be built otherwise.
         (
             "document starts",
@@ -78,7 +79,7 @@ def run_probes(
             yield Verdict(name, "note", f"not tested: {reason}")
         except (UserError, Diverged) as error:
             yield Verdict(name, "FAILED", str(error))
-            if name == "causal":  # It can't even make a forward pass.
+            if name in ("layers used", "causal"):  # It can't even make a forward pass.
                 return
         else:
             outcome = "ok" if not problem else "note" if excuse else "FAILED"

@@ -2,14 +2,14 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from pathlib import PurePath
 
-from settings.effects import PRETRAINING, Circumstances
-from settings.keys import ALTERNATIVES, KEYS, TRANSFORMER_KEYS, Settings
+from settings.effects import HUGGING_FACE, PRETRAINING, Circumstances
+from settings.keys import ALTERNATIVES, EXECUTION, KEYS, TRANSFORMER_KEYS, Settings
 from settings.plugins import check_distinct, installed_class
-from settings.registry import find, layer_names, listed, optimizer_names
+from settings.registry import RESERVED, find, layer_names, listed, optimizer_names
 from support.messages import UserError, notice
 
 PRETRAINING_KEYS = (
@@ -20,6 +20,7 @@ PRETRAINING_KEYS = (
 )
 MEMORY_KEYS = " ".join(name for name, key in KEYS.items() if PRETRAINING in key.idle_if)
 MAX_WIDTH = 1 << 26
+PLAIN_MLPS = ("glu", "mlp", "mlp_relu_sq")
 
 
 def check(cfg: Settings, notes: bool = True) -> None:
@@ -33,23 +34,55 @@ def check(cfg: Settings, notes: bool = True) -> None:
 
 def note_idle_keys(cfg: Settings, run: Circumstances | None = None) -> None:
     """With `run`, those that couldn't be told before."""
-
-    def reason(name: str, run: Circumstances | None) -> object:
-        return next(filter(None, (idle(cfg, name, run) for idle in KEYS[name].idle_if)), None)
-
+    if run and run.hugging_face:
+        refuse_layers_for_hugging_face(cfg)
     by_reason = defaultdict(list)
     for name in _given(cfg, tuple(KEYS)):
-        if not (run and reason(name, None)) and (found := reason(name, run)):
-            by_reason[str(found)].append(name)
-    for found, names in by_reason.items():
-        note_idle(cfg, tuple(names), found)
-    if not run and len(pattern := listed(cfg.mixers)) > cfg.n_layers:
-        notice(f"note: with n_layers={cfg.n_layers}, mixers ends before {','.join(pattern[cfg.n_layers :])}")
+        if not (run and _why_idle(cfg, name)) and (reason := _why_idle(cfg, name, run)):
+            by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        notice(f"note: {', '.join(names)} {'have' if names[1:] else 'has'} no effect {reason}")
 
 
-def note_idle(cfg: Settings, names: tuple[str, ...], reason: str) -> None:
-    if given := _given(cfg, names):
-        notice(f"note: {', '.join(given)} {'have' if given[1:] else 'has'} no effect {reason}")
+def refuse_layers_for_hugging_face(cfg: Settings) -> None:
+    """plainLM's configs name a width and one of its MLPs beside such a model, so those get only a note."""
+    names = _given(cfg, ("mixers", "addons") if cfg.mlp_class in PLAIN_MLPS else ("mixers", "addons", "mlp_class"))
+    if names and cfg.began_in_format >= 3:
+        raise UserError(
+            f"{names[0]}={getattr(cfg, names[0])} would do nothing: a Hugging Face model has the layers of its own "
+            "config. Leave it out, or train kilnlm's own model."
+        )
+
+
+def refuse_idle_axes(axes: Iterable[str], jobs: Sequence[Settings]) -> None:
+    """A swept key that no job applies would give the same run under several names, as if it made no difference."""
+    for name in dict.fromkeys(axis.partition(".")[0] for axis in axes):
+        if name not in KEYS or KEYS[name].kind == EXECUTION:
+            continue
+        reasons = (_why_idle_in_job(cfg, name) for cfg in jobs if getattr(cfg, name) != KEYS[name].default)
+        if (first := next(reasons, None)) and all(reasons):
+            raise UserError(
+                f"{name} is swept, but has no effect {first}, so its jobs would be the same run. "
+                "Give it one value, or set what makes use of it."
+            )
+
+
+def _why_idle_in_job(cfg: Settings, name: str) -> str | None:
+    if cfg.resume:  # A branch's axes also choose its parent.
+        return None
+    if cfg.model != "transformer" and HUGGING_FACE in KEYS[name].idle_if:
+        return f"with model={cfg.model}"
+    if not RESERVED.issuperset(layer_names(cfg)):  # A user's layer may read any key.
+        return None
+    try:
+        return _why_idle(cfg, name)
+    except UserError:  # Its optimizer or schedule is in a plugin that only its own job imports.
+        return None
+
+
+def _why_idle(cfg: Settings, name: str, run: Circumstances | None = None) -> str | None:
+    reasons = (idle(cfg, name, run) for idle in KEYS[name].idle_if)
+    return next((str(reason) for reason in reasons if reason), None)
 
 
 def _given(cfg: Settings, names: tuple[str, ...]) -> list[str]:

@@ -1,6 +1,7 @@
 """When a key has no effect. Each key names its conditions in keys.py, and checks.py turns them into notes.
 
-They are notes and no errors, because a sweep over the key that switches another off has to carry both.
+In one run they are notes, because a sweep over the key that switches another off has to carry both. A key that is
+swept and has no effect in any job is refused, and so is a layer that the model won't have.
 """
 
 from collections.abc import Callable, Collection
@@ -81,10 +82,8 @@ NOTHING_SCORED = (
     when("without validset_path", lambda cfg: not cfg.validset_path and not cfg.eval_tasks))
 NO_PERIODIC_SAVES = (
     when("with save_intermediate_checkpoints=false", lambda cfg: not cfg.save_intermediate_checkpoints),
-    when("without save_every_steps: nothing is saved before the run ends", lambda cfg: not cfg.save_every_steps),
-    at_start(
-        "in {run.cfg.steps_budget} steps: nothing is saved before the run ends",
-        lambda run, _: run.cfg.save_every_steps > run.cfg.steps_budget))
+    when("without save_every_steps", lambda cfg: not cfg.save_every_steps),
+    at_start("in {run.cfg.steps_budget} steps", lambda run, _: run.cfg.save_every_steps > run.cfg.steps_budget))
 DDP = when("with parallel=ddp", lambda cfg: cfg.parallel == "ddp")
 ONE_PROCESS = at_start("in one process", lambda run, _: run.processes == 1)
 SHARDED = at_start("on a sharded model", lambda run, _: run.cfg.parallel == "fsdp" and run.processes > 1)

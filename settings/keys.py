@@ -149,7 +149,9 @@ class Settings:
     table_lr: float | None = key(
         None, TRAINING, "that of the addons' tables; null uses embedding_lr", high=MAX_RATE,
         idle_if=idle.NO_ADDONS)
-    weight_decay: float = key(0.1, TRAINING, "on all parameters but norms", high=MAX_RATE)
+    weight_decay: float = key(
+        0.1, TRAINING, "on all parameters but norms; 0 by default if the optimizer can't decouple it",
+        high=MAX_RATE)
     beta1: float = key(
         0.9, TRAINING, "decay of the first moment; momentum for sgd and signSGD", high=1 - 1e-9,
         idle_if=idle.optimizer_ignores)
@@ -161,8 +163,7 @@ class Settings:
         0.95, TRAINING, "Muon's Nesterov momentum", high=1 - 1e-9, idle_if=idle.optimizer_ignores)
     grad_clip: float | None = key(1.0, TRAINING, "largest norm of an update's gradient; null or 0 doesn't clip")
     ema_decay: float | None = key(
-        None, TRAINING, "keep a moving average of the weights, and log its valid/ema_loss", high=1 - 1e-9,
-        idle_if=idle.NO_VALIDATION)
+        None, TRAINING, "keep a moving average of the weights, for valid/ema_loss and weights=ema", high=1 - 1e-9)
     fused_optim: bool = key(True, EXECUTION, "use the optimizer's fused kernel")
 
     scheduler: str | None = key(
@@ -235,7 +236,8 @@ class Settings:
     out_dir: str = key("runs", EXECUTION, "the folder that holds run folders")
     exp_name: str = key("run", EXECUTION, "this run's folder below out_dir")
     over_write: bool = key(
-        False, EXECUTION, "start afresh, and keep the folder's old run as <exp_name>.previous", idle_if=idle.RESUMING)
+        False, EXECUTION, "start afresh, and keep the folder's old run as <exp_name>[.N].previous",
+        idle_if=idle.RESUMING)
     resume: bool = key(False, EXECUTION, "insist on an earlier run: this one, or resume_exp_name")
     resume_exp_name: str | None = key(None, EXECUTION, "the run below out_dir to branch from")
     resume_step: int | None = key(None, EXECUTION, "the checkpoint to go on from; null takes the newest", low=1)

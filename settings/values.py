@@ -59,7 +59,8 @@ def convert(name: str, text: str, plugins: str | None = None) -> Any:
 
 def guess(text: str) -> Any:
     """For optim_args, which have no declared types."""
-    if (word := text.strip().lower()) in (*NULLS, "true", "false"):
+    word = text.strip().lower()
+    if word in (*NULLS, *BOOLEANS) and not word.isdigit():
         return BOOLEANS.get(word)
     try:
         value = number(text)

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import random_ids, tiny
 from hypothesis import given, strategies as st
+from rounding import assert_close, close, in_float64, launch_in_float64
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -32,25 +33,24 @@ def before(x, t, back):
     return x[t - back] if POSITIONS[0, t] >= back else torch.zeros_like(x[t])
 
 
+@in_float64()
 def test_short_conv():
     model, x, y = seen_by("layers.1.at_mlp")
     one, two = model.layers[1].at_mlp.short_conv.taps
-    torch.testing.assert_close(
-        y, torch.stack([x[t] + one * before(x, t, 1) + two * before(x, t, 2) for t in range(16)])
-    )
+    assert_close(y, torch.stack([x[t] + one * before(x, t, 1) + two * before(x, t, 2) for t in range(16)]))
 
 
+@in_float64()
 def test_the_tables():
     model, x, y = seen_by("layers.1.at_block")
     rows = [(36313 * int(IDS[0, t]) ^ 27191 * int(before(IDS[0] + 1, t, 1))) % 101 for t in range(16)]
-    torch.testing.assert_close(
-        y - x, model.layers[1].at_block.bigrams.weight * model.at_embedding.bigrams.table.weight[rows]
-    )
+    assert_close(y - x, model.layers[1].at_block.bigrams.weight * model.at_embedding.bigrams.table.weight[rows])
     model, x, y = seen_by("layers.1.attn.at_values")
-    torch.testing.assert_close(y - x, 0.5 * model.at_embedding.value_embeddings.table.weight[IDS[0]])
+    assert_close(y - x, 0.5 * model.at_embedding.value_embeddings.table.weight[IDS[0]])
 
 
 @given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=12), min_size=1, max_size=3))
+@in_float64()
 def test_ngram_copy(documents):
     model, seen = without_zeros(construct_model(tiny(addons="ngram_copy"))), []
     first, last = model.at_embedding.ngram_copy, model.at_head.ngram_copy
@@ -64,10 +64,10 @@ def test_ngram_copy(documents):
         lengths = list(map(sum, ends))
         votes = F.normalize(4.0 ** torch.tensor(lengths) - 1, p=1, dim=0)
         expected = first.lengths.weight[max(lengths)] + first.proj(votes @ model.embed_tokens.weight[text[: t + 1]])
-        torch.testing.assert_close(found[i] - embedded[i], expected)
+        assert_close(found[i] - embedded[i], expected)
         rows = votes @ F.rms_norm(model.head_weight, [16])[text[: t + 1]]
         gate = last.by_length[max(lengths)] + 12 / 16 * state[i] @ (last.by_state + last.by_agreement * rows)
-        torch.testing.assert_close(copied[i] - state[i], gate * rows, rtol=1e-4, atol=1e-4)
+        assert_close(copied[i] - state[i], gate * rows)
 
 
 def test_the_cache_holds_where_ngrams_repeat():
@@ -95,14 +95,15 @@ def test_every_probe_passes_a_run_resumes_exactly_and_export_refuses(lab, kilnlm
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [{}, {"parallel": "fsdp", "activation_checkpointing": True}], ids=str)
+@in_float64()
 def test_two_ranks_match_one_and_resume_exactly(lab, how):
     settings = ALL | {"batch_size": 6, "micro_batch_size": 2, "intra_doc_masking": True, "steps_budget": 6}
     lab.run("one", **settings)
-    lab.launch("straight", ranks=2, **settings, **how)
-    lab.launch(ranks=2, stop_at_step=3, **settings, **how)
-    lab.launch(ranks=2, **settings, **how)
+    launch_in_float64(lab, "straight", ranks=2, **settings, **how)
+    launch_in_float64(lab, ranks=2, stop_at_step=3, **settings, **how)
+    launch_in_float64(lab, ranks=2, **settings, **how)
     lab.assert_identical("a", "straight")
-    assert lab.column("train/loss") == pytest.approx(lab.column("train/loss", "one"), abs=1e-5)
+    assert lab.column("train/loss") == close(lab.column("train/loss", "one"))
 
 
 @pytest.mark.slow

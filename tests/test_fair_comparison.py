@@ -1,5 +1,6 @@
 """A moving average of the weights, a batch that grows, and a tokenizer of the corpus's own."""
 
+import copy
 import json
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 import torch
 from helpers import tiny, write_tokens
 from hypothesis import given, strategies as st
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from rounding import assert_close, close, in_float64
 
 import kilnlm as library
 from corpus.shards import open_shards
@@ -16,7 +17,8 @@ from engine import TorchEngine
 RAMP = {"batch_size": 7, "batch_size_start": 2, "batch_ramp_steps": 6, "micro_batch_size": 3}
 
 
-def test_the_average_is_torchs_resumes_exactly_and_changes_no_bit_of_training(lab, kilnlm):
+@in_float64()
+def test_the_average_has_no_bias_resumes_exactly_and_changes_no_bit_of_training(lab, kilnlm):
     settings = {"steps_budget": 6, "eval_every_steps": 2}
     lab.run("plain", **settings)
     lab.run("straight", ema_decay=0.7, save_every_steps=1, **settings)
@@ -27,13 +29,19 @@ def test_the_average_is_torchs_resumes_exactly_and_changes_no_bit_of_training(la
     from transfer.source import open_with_overrides
 
     models = [open_with_overrides(str(lab.out / "straight" / f"ckpt_step_{step}"), []).load() for step in range(1, 7)]
-    average = AveragedModel(models[0], multi_avg_fn=get_ema_multi_avg_fn(0.7))
-    for model in models:
-        average.update_parameters(model)
+    shares = 0.7 ** torch.arange(5.0, -1, -1)
+    expected = {
+        name: sum(share * model.get_parameter(name) for share, model in zip(shares, models, strict=True)) / shares.sum()
+        for name, _ in models[0].named_parameters()
+    }
+    lab.run("light", ema_decay=0.7, save_optim=False, **settings)
+    assert_close({name: lab.tensors("light")[f"ema.{name}"] for name in expected}, expected)
+    average = copy.deepcopy(models[0])
+    average.load_state_dict(expected)
     ids = torch.tensor(open_shards(lab.root / "valid").read(0, 70))
     total = sum(average(x[None], y[None]) for x, y in zip(ids[:-1].split(16), ids[1:].split(16), strict=True))
-    assert lab.column("valid/ema_loss")[-1] == pytest.approx(total.item() / 69, abs=1e-6)
-    assert abs(lab.column("valid/ema_loss")[-1] - lab.column("valid/loss")[-1]) > 1e-4
+    assert lab.column("valid/ema_loss")[-1] == close(total.item() / 69)
+    assert lab.column("valid/ema_loss")[-1] != close(lab.column("valid/loss")[-1])
 
 
 def test_a_growing_batch_reads_each_row_once_and_resumes_exactly(lab, monkeypatch):
@@ -65,15 +73,15 @@ def test_a_token_budget_is_never_overspent_and_leaves_less_than_an_update(start,
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("how", "tolerance"),
+    "how",
     [
-        ({"ranks": 3}, 2e-3),
-        ({"ranks": 3, "parallel": "fsdp", "fsdp_keep_gathered": True}, 2e-3),
-        ({"ranks": 2, "parallel": "fsdp", "dtype": "bfloat16"}, 2e-2),
+        {"ranks": 3},
+        {"ranks": 3, "parallel": "fsdp", "fsdp_keep_gathered": True},
+        {"ranks": 2, "parallel": "fsdp", "dtype": "bfloat16"},
     ],
     ids=str,
 )
-def test_all_of_it_with_muon_on_several_ranks(lab, how, tolerance):
+def test_all_of_it_with_muon_on_several_ranks(lab, how):
     from torch_utils import best_dtype
 
     settings = RAMP | {"optim": "muon", "ema_decay": 0.5, "n_layers": 2, "steps_budget": 9, "eval_every_steps": 3}
@@ -86,9 +94,9 @@ def test_all_of_it_with_muon_on_several_ranks(lab, how, tolerance):
     lab.run("one", **settings)
     lab.launch(stop_at_step=4, **settings, **how)
     lab.launch(**settings, **how)
-    exact = best_dtype(torch.device("cpu")) == torch.float32 and "dtype" not in how  # Else Muon rounds to bfloat16.
+    dtype = torch.bfloat16 if "dtype" in how else best_dtype(torch.device("cpu"))  # Muon rounds to this one.
     for key in ("train/loss", "valid/loss", "valid/ema_loss"):
-        assert lab.column(key) == pytest.approx(lab.column(key, "one"), abs=1e-5 if exact else tolerance)
+        assert lab.column(key) == close(lab.column(key, "one"), dtype)
 
 
 def test_a_trained_tokenizer_goes_with_its_shards_and_into_the_export(lab, kilnlm):

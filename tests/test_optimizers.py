@@ -4,6 +4,7 @@ import json
 import pytest
 import torch
 from helpers import random_ids, tiny
+from rounding import assert_close, close, in_float64
 
 from data import Batch
 from engine import TorchEngine
@@ -70,6 +71,7 @@ def test_sign_sgd_steps_by_the_sign_of_the_momentum():
     assert param.tolist() == pytest.approx([0.85 * 0.95 - 0.1, 0.85 * 0.95 + 0.1])
 
 
+@in_float64()
 def test_schedule_free_is_evaluated_and_saved_at_its_average():
     schedulefree = pytest.importorskip("schedulefree")
     engine, model = engine_for(optim="sfo_adamw", weight_decay=0), construct_model(tiny())
@@ -82,9 +84,9 @@ def test_schedule_free_is_evaluated_and_saved_at_its_average():
         optimizer.zero_grad()
     optimizer.eval()
     batch = Batch(ROWS[0, :, :-1], ROWS[0, :, 1:])
-    assert engine.evaluate([batch]) == pytest.approx(model(batch.inputs, batch.targets).item() / 64, abs=1e-5)
+    assert engine.evaluate([batch]) == close(model(batch.inputs, batch.targets).item() / 64)
     expected = {f"model.{name}": weight for name, weight in model.state_dict().items()}
-    torch.testing.assert_close(engine.state_dict(with_optimizer=False), expected)
+    assert_close(engine.state_dict(with_optimizer=False), expected)
 
 
 def test_a_function_put_into_the_table_is_an_optimizer(monkeypatch):

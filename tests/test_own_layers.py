@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, open_loaders, random_ids, shared_file, tiny
+from helpers import ROOT, call, open_loaders, random_ids, shared_file, tiny
+from rounding import assert_close, close, in_float64, launch_in_float64
 
 import kilnlm as library
 from inference.decoding import Sampling, generate
@@ -57,19 +58,81 @@ def test_a_layer_keeps_its_own_first_values(lab, how):
     assert (loaded.layers[0].attn.kept.item(), loaded.layers[0].attn.unkept.item()) == pytest.approx((0.9, 0.5))
 
 
-@pytest.mark.parametrize("mixer", ["dropping", "own_init", "running_mean"])
-def test_random_draws_and_buffers_resume_exactly(lab, mixer):
+@pytest.mark.parametrize("mixer", ["dropping", "own_init", "running_mean", "counting", "remembering"])
+def test_random_draws_buffers_and_attributes_resume_exactly(lab, capsys, mixer):
     settings = ODD | {"mixers": mixer, "steps_budget": 8, "eval_every_steps": 3}
     lab.run("straight", **settings)
-    lab.run(stop_at_step=4, **settings)
+    lab.run(stop_at_step=3, **settings)  # Its checkpoint is saved before that step's validation.
     lab.run(**settings)
     lab.assert_identical("a", "straight")
+    assert "warning" not in capsys.readouterr().err
 
 
-def test_a_layer_that_counts_in_an_attribute_is_warned_of_and_fails_the_check(lab, check, capsys):
-    assert check(code=2, mixers="counting", **ODD)["resume"].startswith("FAILED")
-    lab.run(mixers="counting", steps_budget=2, **ODD)
-    assert capsys.readouterr().err.count("warning: training changes Counting.calls") == 1
+def test_an_attribute_that_cannot_be_saved_is_refused_in_the_first_update(lab, capsys):
+    lab.run(code=2, mixers="own_generator", **ODD)
+    assert "training changes OwnGenerator.generator, which can't be saved" in capsys.readouterr().err
+    assert not lab.metrics()
+
+
+@slow
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_state_is_refused_unless_the_ranks_agree_on_it(lab, parallel):
+    settings = ODD | {"parallel": parallel, "batch_size": 4, "steps_budget": 4}
+    runs = [("mean", "running_mean", None), ("straight", "counting", None), ("a", "counting", 2), ("a", "counting", 4)]
+    commands = [lab.arguments(name, mixers=mixer, stop_at_step=stop, **settings) for name, mixer, stop in runs]
+    (lab.root / "runs.json").write_text(json.dumps(commands))
+    result = call(ROOT / "tests" / "many_runs.py", lab.root / "runs.json", ranks=2)
+    assert "training changes the buffer layers.0.attn.mean differently on each rank" in result.stderr
+    assert not lab.metrics("mean") and "warning" not in result.stderr
+    lab.assert_identical("a", "straight")
+    saved = json.loads(lab.tensors()["attributes"].numpy().tobytes())
+    assert saved == [["layers.0.attn", "calls", 4]]
+
+
+@pytest.mark.parametrize("layer", [{"addons": "carry"}, {"mixers": "running_mean"}, {"mixers": "remembering"}], ids=str)
+def test_activation_checkpointing_gives_the_gradients_and_the_state_without_it(layer):
+    rows, found = torch.tensor(random_ids(2 * 4 * 17)).view(2, 4, 17), []
+    for recompute in (False, True):
+        model = build(n_layers=3, activation_checkpointing=recompute, **layer)
+        for batch in rows:
+            model(batch[:, :-1], batch[:, 1:]).backward()
+        found.append({name: param.grad for name, param in model.named_parameters()} | dict(model.named_buffers()))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_activation_checkpointing_refuses_a_shared_tensor_that_is_changed_in_place(lab, capsys):
+    lab.run(code=2, addons="in_place", n_layers=2, activation_checkpointing=True, **ODD)
+    assert "changes a tensor of context.shared in place" in capsys.readouterr().err
+
+
+def test_peak_lr_holds_for_submodules_unless_they_have_their_own(lab):
+    lab.run(mlp_class="frozen", steps_budget=1, weight_decay=0, **ODD)
+    first = build(mlp_class="frozen").state_dict()
+    moved = {name: (lab.tensors()[f"model.{name}"] - weight).abs().max().item() for name, weight in first.items()}
+    assert moved["layers.0.mlp.inner.0.weight"] == 0
+    assert moved["layers.0.mlp.inner.1.weight"] == pytest.approx(0.005, rel=1e-3)  # Adam's first step is the rate.
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"mixers": "deltanet", "addons": "value_embeddings"}, "the addon value_embeddings acts at values"),
+        ({"mixers": "attention,deltanet"}, "no layer gets the mixer deltanet"),
+    ],
+)
+def test_a_layer_that_would_never_run_is_refused(lab, check, capsys, changes, message):
+    assert message in check(code=2, **changes)["layers used"]
+    lab.run(code=2, **changes)
+    assert message in capsys.readouterr().err and not lab.metrics()
+    lab.run(steps_budget=1, **changes | {"mixers": "attention,deltanet", "n_layers": 2})
+
+
+def test_an_addon_is_refused_on_a_hugging_face_model(lab, capsys):
+    pytest.importorskip("transformers")
+    shape = {"hidden_size": 8, "num_hidden_layers": 1, "intermediate_size": 8, "num_attention_heads": 2}
+    (lab.root / "llama.json").write_text(json.dumps(shape | {"model_type": "llama"}))
+    lab.run(code=2, model=lab.root / "llama.json", addons="bigrams")
+    assert "addons=bigrams would do nothing" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("mixer", ["centred", "wraps", "chunk_mean", "next_id", "in_validation", "faint"])
@@ -109,13 +172,14 @@ def test_export_names_the_layer_that_it_cannot_write(lab, kilnlm):
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 @slow
+@in_float64()
 def test_idle_experts_on_two_ranks_give_one_processs_run(lab, parallel):
     settings = ODD | {"mlp_class": "experts", "batch_size": 4, "micro_batch_size": 1, "steps_budget": 6}
     lab.run("one", **settings)
-    lab.launch(ranks=2, parallel=parallel, **settings)
+    launch_in_float64(lab, ranks=2, parallel=parallel, **settings)
     assert len({value.item() for key, value in lab.tensors("one").items() if key.endswith(".step")}) > 1
-    torch.testing.assert_close(lab.tensors(), lab.tensors("one"), rtol=0, atol=1e-4)
-    assert lab.column("train/loss") == pytest.approx(lab.column("train/loss", "one"), abs=1e-5)
+    assert_close(lab.tensors(), lab.tensors("one"))
+    assert lab.column("train/loss") == close(lab.column("train/loss", "one"))
 
 
 @pytest.mark.parametrize(("mlp", "message"), [("pair", "goes to context.add_loss"), ("scalar_loss", "for each row")])
@@ -124,6 +188,7 @@ def test_a_loss_handed_back_wrongly_is_pointed_to_the_way(lab, capsys, mlp, mess
     assert message in capsys.readouterr().err
 
 
+@in_float64()
 def test_an_auxiliary_loss_trains_and_is_logged_apart(lab):
     settings = ODD | {"mlp_class": "sized", "n_layers": 2, "optim": "sgd", "beta1": 0, "lr": 1, "grad_clip": None}
     settings |= {"weight_decay": 0, "steps_budget": 1, "scheduler": None, "batch_size": 5, "size_weight": 0.7}
@@ -137,16 +202,14 @@ def test_an_auxiliary_loss_trains_and_is_logged_apart(lab):
     size = sum((y - 1).square().mean() for y in outputs)
     (loss + 0.7 * size).backward()
     for name, param in model.named_parameters():
-        torch.testing.assert_close(lab.tensors()[f"model.{name}"], param - param.grad)
+        assert_close(lab.tensors()[f"model.{name}"], param - param.grad)
     (row,) = lab.metrics()
     expected = {"loss": loss, "size": size, "half": 1, "index": 0.5, "first_id": batch.inputs[:, 0].float().mean()}
-    assert {name: row[f"train/{name}"] for name in expected} == pytest.approx(
-        {k: float(v) for k, v in expected.items()}
-    )
+    assert {name: row[f"train/{name}"] for name in expected} == close({k: float(v) for k, v in expected.items()})
     ids = torch.tensor(random_ids(70, seed=1))
     trained = library.load(lab.out / "a", **ODD)[0]
     logits = torch.cat([trained.logits(part[None])[0] for part in ids[:-1].split(16)])
-    assert row["valid/loss"] == pytest.approx(F.cross_entropy(logits, ids[1:]).item(), abs=1e-5)
+    assert row["valid/loss"] == close(F.cross_entropy(logits, ids[1:]).item())
 
 
 @slow
@@ -168,7 +231,7 @@ def test_the_examples_give_one_processs_run_on_any_layout(lab, how):
     lab.launch(stop_at_step=3, **settings, **how)
     lab.launch(**settings, **how)
     for key in ("train/loss", "valid/loss", "train/l1", "train/active", "grad_norm"):
-        assert lab.column(key) == pytest.approx(lab.column(key, "one"), abs=1e-4)
+        assert lab.column(key) == close(lab.column(key, "one"))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -214,10 +277,10 @@ def test_a_plugin_with_a_layer_an_optimizer_and_settings(lab, kilnlm):
     lab.assert_identical("a", "straight")
     lab.launch("two", ranks=2, **settings)
     for key in ("train/loss", "valid/loss", "train/pool_size"):
-        assert lab.column(key, "two") == pytest.approx(lab.column(key), abs=1e-5)
+        assert lab.column(key, "two") == close(lab.column(key))
     assert len(kilnlm("generate", lab.out / "a", f"plugins={pool}", "--prompt=The", "--temperature=0")) > 20
     found = json.loads(kilnlm("eval", lab.out / "a", f"plugins={pool}", "dtype=float32"))
-    assert found["valid/loss"] == pytest.approx(lab.summary()["valid/loss"], abs=1e-5)
+    assert found["valid/loss"] == close(lab.summary()["valid/loss"])
     kilnlm("sweep", *lab.arguments("s", "--local", pool_window="[1,4]", **settings))
-    assert lab.column("valid/loss", "s/job_idx_1") == pytest.approx(lab.column("valid/loss"), abs=1e-5)
+    assert lab.column("valid/loss", "s/job_idx_1") == close(lab.column("valid/loss"))
     assert kilnlm("report", lab.out / "s").split()[:3] == ["rank", "pool_window", "valid/loss"]

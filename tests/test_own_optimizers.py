@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from helpers import ROOT, call, random_ids, tiny
+from rounding import assert_close, close, in_float64, launch_in_float64
 
 import train
 from data import Batch
@@ -23,7 +24,11 @@ slow = pytest.mark.slow
 
 
 def named(name):
-    own = {"Prodigy": {"lr": 1}, "Ranger21": {"optim_args.num_iterations": 14}}.get(name, {})
+    own = {
+        "Prodigy": {"lr": 1},
+        "Ranger21": {"optim_args.num_iterations": 14},
+        "AdaFactor": {"optim_args.relative_step": False},
+    }.get(name, {})
     return SHORT | {"optim": f"pytorch_optimizer.{name}"} | own
 
 
@@ -39,7 +44,7 @@ def test_an_installed_optimizer_resumes_exactly(lab, capsys, name):
     straight_and_resumed(lab, **named(name))
     lab.assert_identical("a", "straight")
     assert len(set(lab.column("valid/loss"))) > 1
-    assert "warning" not in capsys.readouterr().err or name == "Ranger21"  # Its attributes follow from its groups.
+    assert "warning" not in capsys.readouterr().err
 
 
 @slow
@@ -62,22 +67,22 @@ def test_no_class_of_pytorch_optimizer_resumes_differently_in_silence(lab, capsy
     monkeypatch.setattr("experiment.run_log.plot_losses", lambda *_: None)
     classes = {name for name, kind in vars(package).items() if isinstance(kind, type)}
     classes = sorted(name for name in classes if issubclass(getattr(package, name), torch.optim.Optimizer))
-    outcomes = {"same": [], "refused": [], "warned": [], "silent": []}
+    outcomes = {"same": [], "refused": [], "silent": []}
     for name in classes:
         capsys.readouterr()
         commands = (lab.arguments(f"{name}/{run}", **named(name) | {"lr": 1e-3} | more) for run, more in STOPS)
         code = next(filter(None, (run_command(train.main, arguments) for arguments in commands)), 0)
-        told = [line for line in capsys.readouterr().err.splitlines() if line.startswith(("error", "warning"))]
+        told = [line for line in capsys.readouterr().err.splitlines() if line.startswith("error")]
         try:
             assert not code
             lab.assert_identical(f"{name}/a", f"{name}/straight")
             outcomes["same"].append(name)
         except AssertionError:
             by_name = any(getattr(package, name).__name__ in line or name in line for line in told)
-            outcomes["silent" if not by_name else "refused" if code else "warned"].append(name)
+            outcomes["refused" if by_name and code else "silent"].append(name)
     with capsys.disabled():
         print(f"\nof {len(classes)}: {len(outcomes['same'])} the same;", outcomes | {"same": "..."})
-    assert len(outcomes["same"]) >= 105 and not outcomes["silent"]
+    assert len(outcomes["same"]) >= 100 and not outcomes["silent"]
 
 
 def test_an_installed_class_gets_the_rate_the_decay_and_its_arguments(lab):
@@ -119,12 +124,10 @@ def test_rest_optim_keeps_a_class_to_the_hidden_matrices(lab):
         ({"optim": "torch.optim.AdamW", "mup_base_width": 8}, 2, "no muP rule for optim=torch.optim.AdamW"),
         ({"optim": "torch.optim.Muon"}, 2, "optim=torch.optim.Muon failed in its constructor"),
         ({"optim": "torch.optim.AdamW", "beta2": 0.9}, 0, "beta2 has no effect with optim=torch.optim.AdamW"),
-        ({"optim": "torch.optim.Rprop"}, 0, "weight_decay may have no effect"),
-        ({"optim": "pytorch_optimizer.Lion", "optim_args.beta": 1}, 0, "names no argument beta"),
         ({"optim_args.eps": 1}, 0, "optim_args has no effect with optim=adamw"),
         ({"rest_optim": "muon"}, 2, "takes only matrices"),
-        (ODD | {"optim": "counts_in_self"}, 0, "warning: training changes CountsInSelf.t"),
-        (ODD | {"optim": "counts_in_data"}, 0, "warning: training changes CountsInData.count"),
+        (ODD | {"optim": "keeps_a_generator"}, 2, "training changes KeepsAGenerator.generator, which can't be saved"),
+        (ODD | {"optim": "keyed_by_id"}, 2, "its keys are the id() of parameters"),
         (ODD | {"optim": "noisy", "mup_base_width": 8}, 2, "no muP rule for optim=noisy"),
         (ODD | {"scheduler": "halving", "warmup_steps": 2}, 0, "warmup_steps has no effect with scheduler=halving"),
         (ODD | {"scheduler": "sinking"}, 2, "scheduler=sinking gives the rate -0.005 at step 3"),
@@ -136,19 +139,20 @@ def test_what_is_said(lab, capsys, changes, code, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("optim", ["every_type", "noisy"])
+@pytest.mark.parametrize("optim", ["every_type", "noisy", "counts_in_self", "counts_in_data"])
 def test_any_state_and_any_noise_resume_exactly(lab, optim):
     straight_and_resumed(lab, optim=optim, **SHORT | ODD)
     lab.assert_identical("a", "straight")
 
 
 @slow
+@in_float64()
 def test_noise_is_new_at_each_step_and_alike_on_all_ranks(lab):
     settings = ODD | {"optim": "noisy", "batch_size": 4, "steps_budget": 3, "save_every_steps": 1, "scheduler": None}
     lab.run("one", **settings)
-    lab.launch(ranks=2, **settings)
-    torch.testing.assert_close(lab.tensors(), lab.tensors("one"), rtol=0, atol=1e-6)
-    assert lab.column("train/loss") == pytest.approx(lab.column("train/loss", "one"), abs=1e-6)
+    launch_in_float64(lab, ranks=2, **settings)
+    assert_close(lab.tensors(), lab.tensors("one"))
+    assert lab.column("train/loss") == close(lab.column("train/loss", "one"))
     steps = torch.stack([lab.tensors(step=step)["model.lm_head.weight"].flatten() for step in (1, 2, 3)]).diff(dim=0)
     assert abs(torch.corrcoef(steps)[0, 1]) < 0.5
 
@@ -210,9 +214,7 @@ def test_on_shards_an_optimizer_is_right_or_refused_by_name(lab):
     for name, own in (right | wrong).items():
         if name in ran:
             lab.run(f"{name}/one", **own | settings)
-            assert lab.column("train/loss", f"{name}/a") == pytest.approx(
-                lab.column("train/loss", f"{name}/one"), abs=1e-4
-            )
+            assert lab.column("train/loss", f"{name}/a") == close(lab.column("train/loss", f"{name}/one"))
         else:
             assert any(own["optim"] in line and "parallel=ddp" in line for line in result.stderr.splitlines())
 

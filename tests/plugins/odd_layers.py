@@ -92,6 +92,64 @@ class Counting(Base):
         return self.out(x) * self.calls
 
 
+@kilnlm.mixer("remembering")
+class Remembering(Base):
+    def __init__(self, cfg, layer_index):
+        super().__init__(cfg, layer_index)
+        self.scales, self.total = [1.0], torch.zeros(())
+
+    def forward(self, x, context):
+        self.scales.append(self.scales[-1] * 0.9)
+        self.total += 1
+        return self.out(x) * self.scales[-1] * self.total.item()
+
+
+@kilnlm.mixer("own_generator")
+class OwnGenerator(Base):
+    def forward(self, x, context):
+        self.generator = torch.Generator()
+        return self.out(x)
+
+
+@kilnlm.addon("carry", at="block")
+class Carry(nn.Module):
+    """Each block gets the inputs of those before it, through a value that is overwritten and a list that grows."""
+
+    def __init__(self, cfg, layer_index):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(cfg.d_model))
+
+    def forward(self, x, context):
+        earlier = context.shared.setdefault("inputs", [])
+        y = x + self.weight * (context.shared.get("h", x) + sum(earlier)).tanh()
+        context.shared["h"] = 3 * y
+        earlier.append(x)
+        return y
+
+
+@kilnlm.addon("in_place", at="block")
+class InPlace(nn.Module):
+    def __init__(self, cfg, layer_index):
+        super().__init__()
+
+    def forward(self, x, context):
+        total = context.shared.setdefault("total", torch.zeros_like(x))
+        total += x.detach()
+        return x * total.cos()
+
+
+@kilnlm.mlp("frozen")
+class Frozen(nn.Module):
+    def __init__(self, cfg, layer_index):
+        super().__init__()
+        self.peak_lr = 0
+        self.inner = nn.Sequential(*(kilnlm.Linear(cfg.d_model, cfg.d_model) for _ in range(2)))
+        self.inner[1].peak_lr = 0.005
+
+    def forward(self, x, context):
+        return self.inner(x)
+
+
 @kilnlm.mixer("dead")
 class Dead(Base):
     def __init__(self, cfg, layer_index):

@@ -69,6 +69,39 @@ class LocalNorm(Base):
         return grad / getattr(grad, "_local_tensor", grad).norm().item()
 
 
+@kilnlm.optimizer("keeps_a_generator")
+class KeepsAGenerator(Base):
+    def __init__(self, groups, cfg):
+        super().__init__(groups, cfg)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def direction(self, grad, state):
+        return grad * torch.rand(grad.shape, generator=self.generator)
+
+
+@kilnlm.optimizer("keyed_by_id")
+class KeyedById(Base):
+    def direction(self, grad, state):
+        self.seen = {id(param): True for group in self.param_groups for param in group["params"]}
+        return grad
+
+
+@kilnlm.optimizer("slow_embedding")
+def slow_embedding(groups, cfg):
+    for group in groups:
+        if group["role"] == "embedding":
+            group["lr"] *= 0.01
+    return torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2))
+
+
+def regrouped(groups):
+    return [{"params": group["params"], "weight_decay": group["weight_decay"]} for group in groups]
+
+
+# In the second, a tenth of lr=0.01 is also the class's default.
+kilnlm.optimizer("forgets_lr")(lambda groups, cfg: torch.optim.AdamW(regrouped(groups), betas=(0.9, 0.95)))
+kilnlm.optimizer("tenth")(lambda groups, cfg: torch.optim.AdamW(regrouped(groups), cfg.lr / 10, (0.9, 0.95)))
+kilnlm.optimizer("l2_adam")(lambda groups, cfg: torch.optim.Adam(groups))
 kilnlm.optimizer("muon2", matrices_only=True, mup="spectral")(lambda groups, cfg: Muon(groups, cfg.muon_momentum))
 kilnlm.schedule("halving")(lambda cfg, step: cfg.lr / 2**step)
 kilnlm.schedule("warm_halving", warm_up=True)(lambda cfg, step: cfg.lr / 2**step)

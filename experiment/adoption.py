@@ -59,7 +59,7 @@ def _first_micro_batches(summary: dict[str, Any]) -> int:
     """Rows in one micro-batch on each process, at the run's first start."""
     changes = [start["changes"] for start in summary["starts"]]
     earlier = (change["micro_batch_size"][0] for change in changes[1:] if "micro_batch_size" in change)
-    hardware = next(iter(summary["starts"]), {}).get("hardware", summary["hardware"])
+    hardware = next((start["hardware"] for start in summary["starts"] if "hardware" in start), summary["hardware"])
     return next(earlier, summary["settings"]["micro_batch_size"]) * hardware["processes"]
 
 

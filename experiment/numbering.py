@@ -47,7 +47,8 @@ def number_jobs(sweep: Sweep) -> Numbering:
         if folder := folder_of(job):
             places_in[folder].append(place)
 
-    earlier, found = {}, {}
+    earlier: dict[Path, Manifest] = {}
+    found: dict[int, int | None] = {}  # each job's earlier number, by its place in the file
     for folder, places in places_in.items():
         runs = job_folders(folder)
         earlier[folder] = _with_axes(known_jobs(folder, frozen_folder(jobs[places[0]])), sweep.listed, runs)

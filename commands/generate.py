@@ -1,7 +1,7 @@
 """usage: kilnlm generate MODEL (--prompt TEXT | --input FILE) [--max_new_tokens N] [--temperature T] [key=value ...]
 
 Continue a prompt, or each `prompt` of a JSONL file. Where lines have a `reference` (a text or a list of them), each
-answer is scored and the last line of output has the means."""
+answer is scored and the last line of output has the means. weights=ema uses the moving average."""
 
 import json
 import statistics
@@ -12,7 +12,7 @@ from absl import flags
 from tqdm import tqdm
 
 from corpus.documents import checked_text, json_object
-from corpus.tokenizers import load_tokenizer, printable
+from corpus.tokenizers import printable
 from experiment.cli import parse_model_command
 from inference.scores import score
 from support import files
@@ -48,10 +48,9 @@ def main(argv: list[str]) -> None:
     from transfer.source import open_with_overrides
 
     source = open_with_overrides(name, overrides)
-    if not source.vocabulary:
-        raise UserError(f"{name} doesn't name its tokenizer: set tokenizer")
-    tokenizer, eot_id = load_tokenizer(source.vocabulary.name), source.vocabulary.eot_id
-    source.check_fits(tokenizer.vocabulary, f"what is now at {source.vocabulary.name}")
+    tokenizer = source.tokenizer()
+    assert source.vocabulary
+    eot_id = source.vocabulary.eot_id
     prompts = [[*source.vocabulary.start_ids, *tokenizer.encode(prompt).tolist()] or [eot_id] for prompt, _ in records]
     if n_long := sum(len(prompt) > source.settings.seq_len for prompt in prompts):
         notice(f"warning: {n_long} prompt(s) of over {source.settings.seq_len} tokens: the model sees only their end")

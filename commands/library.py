@@ -7,17 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from corpus import tokenizers
-from experiment.growth import numbered
-from experiment.jobs import job_planner
-from experiment.record import Job
+from experiment.jobs import choose_job
 from experiment.run_files import read_summary, run_path
 from experiment.runs import Run
-from settings.config_file import single_values, sweep_of
+from settings.config_file import sweep_of
 from settings.reading import Entry, python_entries
 from support.messages import UserError, notice
 from torch_utils import pytorch_setup, seeded
 from train import train
-from transfer.source import LOADING_KEYS, open_with_changes
+from transfer.source import open_with_entries
 
 
 @dataclass(frozen=True)
@@ -42,10 +40,9 @@ def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     """
     index = settings.pop("job_idx", None)
     name = os.fspath(config) if config is not None else None if "trainset_path" in settings else "demo"
-    sweep = numbered(sweep_of(name, _entries(settings)))
-    cfg = job_planner(sweep)(index)
+    cfg, job = choose_job(sweep_of(name, _entries(settings)), index)
     with seeded(0):  # A loop around this call may be drawing its next settings.
-        train(cfg, Job(None, sweep.swept(index), sweep.size(index)))
+        train(cfg, job)
     result = Run(run_path(cfg), read_summary(run_path(cfg)) or {})
     # The run is saved, and a loop around this call must not go on to its next.
     reason = result.summary.get("stop_reason") or ""
@@ -56,14 +53,13 @@ def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
 
 def load(model: str | os.PathLike[str], **settings: Any) -> tuple[Any, Tokenizer | None]:
     """A run, a checkpoint or a Hugging Face model in evaluation mode, on the CPU unless `device` is given."""
-    changes = single_values(_entries(settings), LOADING_KEYS)
     with seeded(0):
-        source = open_with_changes(os.fspath(model), changes)
+        source = open_with_entries(os.fspath(model), _entries(settings))
         loaded = source.load()
-        if "device" in changes:
+        if "device" in settings:
             loaded.to(pytorch_setup(source.settings).device)
     try:
-        return loaded, Tokenizer(tokenizers.load_tokenizer(source.vocabulary.name)) if source.vocabulary else None
+        return loaded, Tokenizer(source.tokenizer()) if source.vocabulary else None
     except UserError as error:
         notice(f"warning: no tokenizer: {error}")
         return loaded, None

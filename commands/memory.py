@@ -19,7 +19,7 @@ from settings.config_file import read_overrides
 from support import files
 from support.messages import UserError, notice
 
-KEYS = ("plugins", "base", "encoder", "device", "trust_remote_code", "import_packages")
+KEYS = ("plugins", "allow_changed_plugins", "base", "encoder", "device", "trust_remote_code", "import_packages")
 
 
 def main(argv: list[str]) -> None:

@@ -151,6 +151,8 @@ def _first_difference(saved: Record, run: Record, step: int) -> str | None:
     for values, one in zip(pair, (saved, run), strict=True):
         known = {"its parent": one.parent_digest, "its first weights": one.init_digest}
         values |= {key: value for key, value in known.items() if value}
+    if None not in (saved.code, run.code) and saved.code_checksum not in (*run.earlier_code, run.code_checksum):
+        return "its plugins"
     # A run that was extended keeps its checkpoints from before any decay.
     shared = min(one.settings.steps_budget - one.settings.cooldown_steps for one in (saved, run))
     schedule = known_parts("schedule", None).get(run.settings.scheduler)

@@ -2,12 +2,13 @@
 
 import dataclasses
 import hashlib
+import json
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
 from settings.keys import KEYS, MODEL, Settings, all_keys
-from settings.plugins import LOADED
+from settings.plugins import LOADED, code_of
 from settings.registry import listed
 from settings.resolve import Resolved
 from support.shapes import Nullable
@@ -18,6 +19,7 @@ OPEN_KEYS = (
     *("cooldown_ratio", "lr_start", "lr_end", "lr_end_pct", "batch_ramp_steps"),
 )
 VOCABULARY_SHAPE = {"name": str, "size": int, "eot_id": int, "digest": str, "start_id?": int | None}
+VOCABULARY_SHAPE |= {"contents?": str | None}
 RECORD_SHAPE: dict[str, Any] = {
     "settings": {f"{field.name}?": field.type for field in dataclasses.fields(Resolved)}
     | {"exp_name": str, "scheduler": str | None, "steps_budget": int, "batch_size": int},
@@ -36,6 +38,8 @@ RECORD_SHAPE: dict[str, Any] = {
     "parent": Nullable({"exp_name": str, "step": int}),
     "earlier_data": list[list[dict[str, float] | int]],
     "plugins?": dict[str, str],
+    "code?": dict[str, str] | None,
+    "earlier_code?": list[str],
     "own_kinds?": dict[str, str],
     "given?": dict,
     "init_digest?": str | None,
@@ -102,6 +106,29 @@ class DataFacts:
         return hashlib.sha256(repr((self.fingerprint, list(self.digests.values()))).encode()).hexdigest()[:12]
 
 
+def score_checksums(data: DataFacts, cfg: Settings) -> dict[str, str]:
+    """Of each validation set and task, together with all else that decides its score."""
+    tokenizer = data.tokenizer or {}
+    pieces = tokenizer.get("digest") or tokenizer.get("name")  # Validation tokens have been through its rules already.
+    separator = tokenizer.get("eot_id") if cfg.separator_id is None else cfg.separator_id
+    of_tokens = [cfg.seq_len, cfg.valid_tokens, [separator] if cfg.intra_doc_masking else None, pieces]
+    of_tasks = [cfg.seq_len, _tokenizer_checksum(tokenizer)]
+    digests = {"valid": data.valid_digest} | data.scored
+    return {
+        name: checksum(digest, of_tasks if name.startswith("task/") else of_tokens)
+        for name, digest in digests.items()
+        if digest not in (None, "lm-eval")  # An earlier release wrote that for any of lm-eval's tasks.
+    }
+
+
+def checksum(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
+
+
+def _tokenizer_checksum(tokenizer: dict[str, Any]) -> str | None:
+    return tokenizer.get("contents") or tokenizer.get("digest") or tokenizer.get("name")
+
+
 @dataclass(frozen=True)
 class Parent:
     exp_name: str
@@ -136,6 +163,10 @@ class Record:
     inherited: list[int] | None = None  # the parent's step, its rows, and its rows of this run's data
     ancestry: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each ancestor's step and other settings
     plainlm_shuffle: list[Any] | None = None  # its seed, the ranks that each shuffled a part, and the source
+    # The checksum of each plugin or other module of the user's with all that it imports, under `key=name`.
+    # Earlier releases recorded only `plugins`.
+    code: dict[str, str] | None = None
+    earlier_code: list[str] = dataclasses.field(default_factory=list)  # each `code_checksum` that it has trained under
 
     @classmethod
     def new(cls, given: Settings, settings: Resolved, data: DataFacts, parent: Parent | None = None) -> "Record":
@@ -159,21 +190,41 @@ class Record:
 
     def to_json(self) -> dict[str, Any]:
         settings = {"settings": self.settings.to_dict(), "began_in_format": self.settings.began_in_format}
-        return dataclasses.asdict(self) | settings
+        return dataclasses.asdict(self) | settings | {"identity": self.identity}
+
+    @property
+    def code_checksum(self) -> str:
+        return checksum(*sorted((self.plugins if self.code is None else self.code).values()))
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """Checksums of the contents of all that decides the run's numbers, beside its settings.
+
+        What the run doesn't have, or didn't record, is left out.
+        """
+        known = {
+            "code": checksum(*self.earlier_code, self.code_checksum) if self.code or self.earlier_code else None,
+            "tokenizer": _tokenizer_checksum(self.data.tokenizer or {}),
+            "train": self.data.digest if self.data.digests else None,
+            "init": self.init_digest or (self.data.hf_config or {}).get("base"),
+            "parent": self.parent_digest and checksum(self.parent_digest),
+        }
+        return {name: value for name, value in known.items() if value} | score_checksums(self.data, self.settings)
 
     def started_with(self, given: Settings) -> "Record":
         """With the plugins as they were loaded for this start."""
         cfg, keys = self.settings, all_keys(self.settings.plugins)
         plugins = {name: LOADED[name].sha256 for name in listed(cfg.plugins) if name in LOADED}
         kinds = {name: keys[name].kind for name in cfg.own if name in keys}
-        return dataclasses.replace(
-            self, plugins=plugins, own_kinds=kinds, given={key: getattr(given, key) for key in OPEN_KEYS}
-        )
+        code = {name: plugin.checksum for name, plugin in code_of(cfg).items()}
+        written = {key: getattr(given, key) for key in OPEN_KEYS}
+        return dataclasses.replace(self, plugins=plugins, code=code, own_kinds=kinds, given=written)
 
     @property
     def plugins_hint(self) -> str:
-        named = self.settings.plugins
-        return f"if you trust it, set plugins={named}" if named else "set plugins to the file that does"
+        keys = {"plugins": self.settings.plugins, "import_packages": self.settings.import_packages}
+        named = " ".join(f"{key}={value}" for key, value in keys.items() if value)
+        return f"if you trust it, set {named}" if named else "set plugins to the file that does"
 
     def kind_of(self, name: str) -> str:
         """Of a key that nothing declares, the worst is assumed."""

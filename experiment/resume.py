@@ -12,17 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from experiment.checkpoint_folder import Checkpoint, Damaged, checkpoint_steps, open_own_checkpoint, stored_digest
-from experiment.differences import CONFIG, TOKENIZER, describe, differences, edited_plugins
+from experiment.differences import CONFIG, TOKENIZER, describe, differences
+from experiment.identity import changed_scores, check_code
 from experiment.plainlm_folder import pth_path, pth_steps
 from experiment.record import DataFacts, Job, Parent, Progress, Record, UpdateStats
 from experiment.run_files import read_metrics, read_summary, run_path
 from experiment.run_folder import RunFolder
-from settings.keys import EXECUTION, MODEL, Settings, keys_of_kind, spell
+from settings.decay import decay_is_undecided
+from settings.keys import EXECUTION, FORMAT_VERSION, MODEL, Settings, keys_of_kind, spell
 from settings.registry import SHARED, find
 from settings.resolve import Resolved, resolve
 from support.messages import UserError, notice
 
 OpenPth = Callable[[Path, DataFacts], Checkpoint]  # plainLM's checkpoints need torch, which this file does without
+CODE = "code"
 EXTENDABLE = tuple(name for name in SHARED["schedule"] if find("schedule", name, None).extends)
 
 
@@ -58,17 +61,20 @@ def with_format_of_earlier_run(given: Settings) -> Settings:
     afresh = given.over_write and not given.resume
     for name in filter(None, (None if afresh else given.exp_name, given.resume_exp_name)):
         summary = read_summary(run_path(given, name))
-        if summary and (summary["step"] or checkpoint_steps(run_path(given, name))):
+        if summary and _has_begun(run_path(given, name), summary):
             return dataclasses.replace(given, began_in_format=Record.from_json(summary).settings.began_in_format)
     return given
+
+
+def _has_begun(run: Path, summary: dict[str, Any] | None) -> bool:
+    """One that has to start again from step 0 has nothing of its release to keep."""
+    return bool(checkpoint_steps(run)) or (summary or {}).get("status") == "finished"
 
 
 def plan_start(
     given: Settings, data: DataFacts, world_size: int, folder: RunFolder, job: Job, open_pth: OpenPth | None = None
 ) -> Start:
     folder.inspect()
-    if folder.summary and folder.holds_run:
-        check_same_job(folder.summary, job, folder.path)
     afresh = folder.holds_run and given.over_write and not given.resume and not _requeued(folder, job.cluster)
     if afresh:
         folder.check_replaceable()
@@ -79,16 +85,6 @@ def plan_start(
     elif given.resume and (given.resume_step or not folder.summary):
         raise UserError(f"resume=true, but there is no run in {folder.path}: check exp_name, or set resume=false")
     return Start(Record.new(given, resolve(given, data.vocab_size, data.n_rows, world_size), data), afresh=afresh)
-
-
-def check_same_job(summary: dict[str, Any], job: Job, path: Path) -> None:
-    """An edited list renumbers a sweep's jobs. Neither over_write nor a longer budget may hide that."""
-    pairs = {name: [old, job.swept.get(name, old)] for name, old in summary.get("swept", {}).items()}
-    if moved := [name for name, (old, new) in pairs.items() if old != new]:
-        raise UserError(
-            f"{path} holds another job: its index has come to mean {describe(pairs, moved)}. "
-            "Put the lists back in their order, or choose another exp_name."
-        )
 
 
 def _requeued(folder: RunFolder, job_cluster: str | None) -> bool:
@@ -103,7 +99,10 @@ def _continue(given: Settings, data: DataFacts, world_size: int, folder: RunFold
     cfg, changes, last_shared = compare(old, given, data, world_size, folder.path)
     parent = Parent(cfg.resume_exp_name, old.parent.step) if cfg.resume_exp_name and old.parent else old.parent
     record = dataclasses.replace(old, settings=cfg, data=data, parent=parent).started_with(given)
-    changes |= edited_plugins(old, record)
+    if CODE in changes:
+        record = _after_other_code(old, record)
+    rescored = _rescored(old, record, folder.path)
+    changes |= rescored
 
     steps, extended = checkpoint_steps(folder.path), last_shared is not None
     was_finished = (folder.summary or {}).get("status") == "finished"
@@ -113,12 +112,43 @@ def _continue(given: Settings, data: DataFacts, world_size: int, folder: RunFold
             raise UserError(f"the longer schedule differs from step {last_shared} on: lower resume_step to that")
         checkpoint = _at_step(folder.path, cfg.resume_step)
     elif was_finished and not extended and not (steps and _is_damaged(folder.path, steps[-1])):
+        if other := [name for name, (was, _) in rescored.items() if was]:
+            raise UserError(
+                f"{folder.path} is finished, and was scored on other data for {', '.join(other)}: "
+                "`kilnlm eval` scores it on this, and another exp_name starts a new run"
+            )
         return Start(record, finished=True)
     elif steps or was_finished:
         checkpoint = _newest(folder.path, last_shared)
     else:
+        if not record.parent:
+            record = dataclasses.replace(record, earlier_code=[])
         return Start(record, _origin(record, folder, open_pth), changes)
     return Start(record, checkpoint, changes, unlogged=_unlogged(checkpoint, cfg))
+
+
+def _after_other_code(old: Record, record: Record) -> Record:
+    """Weights that two versions have trained belong to neither."""
+    return dataclasses.replace(record, earlier_code=[*old.earlier_code, old.code_checksum])
+
+
+def _rescored(old: Record, record: Record, run: Path) -> dict[str, list[Any]]:
+    """The user may name other data to score. Files that have changed under their old names are refused."""
+    before, cfg = old.settings, record.settings
+    changes, logged = changed_scores(old, record.data, cfg), set()
+    if changes:
+        logged = {key.rpartition("/")[0] for row in read_metrics(run) for key in row}
+    for name in sorted(changes.keys() & logged):
+        keys = ("eval_tasks",) if name.startswith("task/") else ("validset_path", "valid_tokens")
+        if all(getattr(before, key) == getattr(cfg, key) for key in keys):
+            raise UserError(
+                f"what {keys[0]} names has changed since {run} logged {name} on it: put that back, "
+                "or give the new one another path, or choose another exp_name"
+            )
+    if old.code is not None:  # Then a set that it has no checksum of is one that its last start didn't score.
+        new = (name for name in record.identity if name.startswith(("valid", "task/")) and name not in old.identity)
+        changes |= {name: [None, record.identity[name]] for name in new}
+    return changes
 
 
 def _origin(record: Record, folder: RunFolder, open_pth: OpenPth | None) -> Checkpoint | None:
@@ -155,7 +185,13 @@ def compare(
 ) -> tuple[Resolved, dict[str, list[Any]], int | None]:
     """The settings to go on with, what has changed, and for a longer budget the last step that both
     schedules reach alike. Settings of another run are refused."""
-    before, cfg = old.settings, _resolve_after(old, given, data, world_size, old.inherited)
+    before = old.settings
+    same_ratio = given.cooldown_ratio and given.cooldown_ratio == old.given.get("cooldown_ratio")
+    if same_ratio and before.scheduler == given.scheduler == "linear_cooldown":  # Releases differ in its length.
+        given = dataclasses.replace(given, cooldown_ratio=None, cooldown_steps=before.cooldown_steps)
+    starts_again = not old.parent and not _has_begun(path, read_summary(path))
+    began_in_format = FORMAT_VERSION if starts_again else before.began_in_format
+    cfg = _resolve_after(old, given, data, world_size, old.inherited, began_in_format)
     if cfg.scheduler == "linear_cooldown":
         cfg = dataclasses.replace(cfg, lr_start=before.lr_start)
     changes = differences(old, cfg, data)
@@ -169,11 +205,14 @@ def compare(
     if lacking := [name for name in refused if name in before.own and name not in cfg.own]:
         raise UserError(f"{path} has the setting {lacking[0]}, which nothing here declares: {old.plugins_hint}")
     if refused:
-        hint = f" Only these schedulers extend: {', '.join(map(spell, EXTENDABLE))}." * ("steps_budget" in refused)
+        extendable = f" Only these schedulers extend: {', '.join(map(spell, EXTENDABLE))}."
+        hint = extendable if "steps_budget" in refused else ""
         raise UserError(
             f"{path} holds a run with other settings: {describe(changes, refused)}.\n"
             f"Choose another exp_name (with resume=true and resume_exp_name, to branch), or over_write=true.{hint}"
         )
+    if check_code(old, path, cfg):
+        changes[CODE] = [old.code_checksum, Record.new(given, cfg, data).code_checksum]
     return cfg, changes, int(min(c.steps_budget - c.cooldown_steps for c in (before, cfg))) if longer else None
 
 
@@ -203,7 +242,8 @@ def _branch(given: Settings, data: DataFacts, world_size: int, open_pth: OpenPth
         rows * weights.get(source, 0) / sum(weights.values()) for weights, rows in read for source in data.weights
     )
     inherited = [step, sum(rows for _, rows in read), round(own)]
-    cfg = dataclasses.replace(_resolve_after(old, given, data, world_size, inherited), resume_step=step)
+    cfg = _resolve_after(old, given, data, world_size, inherited, old.settings.began_in_format)
+    cfg = dataclasses.replace(cfg, resume_step=step)
 
     record = Record.new(given, cfg, data)
     fixed = [*keys_of_kind(MODEL), TOKENIZER]
@@ -236,15 +276,21 @@ def _branch(given: Settings, data: DataFacts, world_size: int, open_pth: OpenPth
         parent_digest=checkpoint.digest,
         inherited=inherited,
         ancestry=[*old.ancestry, {"step": step} | theirs],
-        **{name: getattr(old, name) for name in ("init_digest", "plainlm_shuffle")},
+        **{name: getattr(old, name) for name in ("init_digest", "plainlm_shuffle", "earlier_code")},
     )
-    return Start(record, checkpoint, changes | edited_plugins(old, record))
+    if not checkpoint.reader and check_code(old, path, cfg, new_run=True):
+        changes[CODE] = [old.code_checksum, record.code_checksum]
+        record = _after_other_code(old, record)
+    return Start(record, checkpoint, changes)
 
 
 def _resolve_after(
-    old: Record, given: Settings, data: DataFacts, world_size: int, inherited: list[int] | None
+    old: Record, given: Settings, data: DataFacts, world_size: int, inherited: list[int] | None, began_in_format: int
 ) -> Resolved:
-    kept: dict[str, Any] = {"began_in_format": old.settings.began_in_format}
+    given = dataclasses.replace(given, began_in_format=began_in_format)
+    kept: dict[str, Any] = {}
+    if old.settings.weight_decay == 0 and decay_is_undecided(given):  # Its start found that it can't be decoupled.
+        kept["weight_decay"] = 0.0
     if given.batch_size is None and (given.grad_accumulation_steps or 1) == (old.given_accumulation or 1):
         kept["batch_size"] = old.settings.batch_size
         if given.micro_batch_size * (given.grad_accumulation_steps or 1) * world_size != old.settings.batch_size:

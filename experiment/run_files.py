@@ -15,9 +15,11 @@ from support.messages import UserError, first_line, notice
 from support.shapes import list_of
 
 SUMMARY, CONFIG, METRICS, PLOT, STOP = "summary.json", "config.yaml", "metrics.jsonl", "loss.png", "STOP"
-TRACE, SUPERSEDED, PREVIOUS, PLUGINS, SET_ASIDE = "trace.json", "superseded", ".previous", "plugins", ".set_aside"
+TRACE, SUPERSEDED, PREVIOUS, PLUGINS, TOKENIZER = "trace.json", "superseded", ".previous", "plugins", "tokenizer"
 EVALS, EVALS_VERSION = "evals.json", 1
-EVALS_SHAPE = {"rows": list_of({"step": int, "tokens": int, "scores": dict[str, float], "scored": dict[str, str]})}
+EVALS_SHAPE = {
+    "rows": list_of({"step": int, "tokens": int, "scores": dict[str, float | None], "scored": dict[str, str]})
+}
 SUMMARY_SHAPE = RECORD_SHAPE | {
     "status": str,
     "step": int,
@@ -30,10 +32,10 @@ SUMMARY_SHAPE = RECORD_SHAPE | {
     "swept?": dict,
     "sweep_size?": list[int],
     "wandb_id?": str,
-    "n_active_params?": int,
+    "n_active_params?": int | None,
     "seconds?": float,
     "flops?": float | None,
-    "scores?": dict[str, float],
+    "scores?": dict[str, float | None],
 }
 
 

@@ -29,7 +29,7 @@ from experiment.run_files import (
     write_evals,
 )
 from settings.keys import FORMAT_VERSION
-from settings.plugins import LOADED
+from settings.plugins import Plugin
 from support import files
 from support.locks import Lock, without_locks
 from support.messages import UserError, notice
@@ -131,11 +131,11 @@ class RunFolder:
         self.summary = (self.summary or {}) | {"format_version": FORMAT_VERSION} | changes
         files.write_json(self.path / SUMMARY, self.summary)
 
-    def keep_plugins(self, names: Iterable[str]) -> None:
+    def keep_code(self, plugins: Iterable[Plugin]) -> None:
         """Copies to read. Each version has its own name, which no import statement can spell."""
-        for plugin in (LOADED[name] for name in names):
+        for file in (file for plugin in plugins for file in plugin.files):
             (self.path / PLUGINS).mkdir(exist_ok=True)
-            files.write_bytes(self.path / PLUGINS / f"{plugin.path.stem}.{plugin.sha256[:8]}.py", plugin.source)
+            files.write_bytes(self.path / PLUGINS / f"{file.path.stem}.{file.sha256[:8]}.py", file.source)
 
     def close(self) -> None:
         if self._lock:

@@ -12,6 +12,7 @@ import uuid
 from importlib import metadata
 from typing import Any
 
+from experiment.identity import keep_tokenizer
 from experiment.overview import RunFacts
 from experiment.plot import plot_losses
 from experiment.progress import ProgressDisplay
@@ -21,12 +22,14 @@ from experiment.run_files import CONFIG, METRICS, PLOT, STOP, read_metrics
 from experiment.run_folder import RunFolder
 from experiment.wandb_log import WandbLog, refuse_existing_run
 from settings.config_file import to_yaml
+from settings.plugins import code_of
 from support import files
 from support.messages import Diverged, Interrupted, is_rank_zero, notice
 from support.moved import ROOT
 
 LOSSES, SCORES = ("train/loss", "valid/loss"), ("valid/", "task/")
 SUMMARY_SECONDS = 30
+NEW_TRAJECTORY = ("resume_step", "steps_budget", "code")  # Steps that are done again after such a change may differ.
 
 
 class RunLog:
@@ -40,7 +43,7 @@ class RunLog:
         self.cfg, self.progress = start.record.settings, start.progress
         self._active = is_rank_zero()
         self._losses: dict[str, float | None] = dict.fromkeys(LOSSES)
-        self._scores: dict[str, float] = {}  # of the last step, if that was validated
+        self._scores: dict[str, float | None] = {}  # of the last step, if that was validated
         self._wandb: WandbLog | None = None
         self._display: ProgressDisplay | None = None
         self._tokens, self._seconds = 0, 0.0  # since the last logged step
@@ -55,18 +58,19 @@ class RunLog:
         if self.start.afresh:
             folder.set_aside()
         rows = [row for row in folder.claim(step) if row["step"] < step or not self._pending]
-        self._losses |= {key: row[key] for row in rows for key in LOSSES if key in row}
-        self._scores = {
-            k: v for row in rows[-1:] for k, v in row.items() if row["step"] == step and k.startswith(SCORES)
-        }
         before = folder.summary or {}
-        wandb_id = before.get("wandb_id") or uuid.uuid4().hex[:16]
+        self._recall(rows, [*before.get("starts", []), {"step": step, "changes": self.start.changes}])
+        wandb_id = before.get("wandb_id")
+        went_back = step < before.get("step", 0) and not self.start.changes.keys().isdisjoint(NEW_TRAJECTORY)
+        if went_back or not wandb_id:  # wandb can't forget steps, so one curve would hold both trajectories.
+            wandb_id = uuid.uuid4().hex[:16]
+        idle = self.facts.n_idle_params
         setting: dict[str, Any] = {"hardware": self.facts.hardware, "git_commit": git_commit()}
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         self._write_summary(
             "running",
             n_params=self.facts.n_params,
-            n_active_params=self.facts.n_params - self.facts.n_idle_params,
+            n_active_params=None if idle is None else self.facts.n_params - idle,
             n_trainable_params=self.facts.n_trainable_params,
             **setting,
             versions={"python": platform.python_version(), "torch": metadata.version("torch")},
@@ -77,7 +81,8 @@ class RunLog:
             starts=[*before.get("starts", []), {"time": now, "step": step, **setting, "changes": self.start.changes}],
             **self.start.record.to_json(),
         )
-        folder.keep_plugins(self.start.record.plugins)
+        folder.keep_code(code_of(cfg).values())
+        keep_tokenizer(self.start.record, folder.path)
         files.write_text(folder.path / CONFIG, to_yaml(cfg))
         files.write_text(folder.path / METRICS, "".join(json.dumps(row) + "\n" for row in rows))
         if cfg.use_wandb:
@@ -86,11 +91,22 @@ class RunLog:
             self._display = ProgressDisplay(step, cfg.steps_budget)
         return self
 
+    def _recall(self, rows: list[dict[str, Any]], starts: list[dict[str, Any]]) -> None:
+        """The last losses and scores, but for those of data that a later start has replaced."""
+        replaced_at = {name: start["step"] for start in starts for name in start["changes"]}
+        for row in rows:
+            valid = {key: row[key] for key in row if row["step"] > replaced_at.get(key.rpartition("/")[0], -1)}
+            self._losses |= {key: valid[key] for key in LOSSES if key in valid}
+            if row["step"] == self.progress.step:
+                self._scores = {key: value for key, value in valid.items() if key.startswith(SCORES)}
+
     def reached(self, progress: Progress, stats: UpdateStats, stop_reason: str | bool) -> None:
         self.progress, self._pending, self._losses["train/loss"] = progress, stats, stats.loss
         self.stop_reason = str(stop_reason) if stop_reason else None
 
-    def after_update(self, progress: Progress, stats: UpdateStats, seconds: float, valid: dict[str, float]) -> None:
+    def after_update(
+        self, progress: Progress, stats: UpdateStats, seconds: float, valid: dict[str, float | None]
+    ) -> None:
         self.progress, self._pending, self._losses["train/loss"] = progress, None, stats.loss
         self._scores = valid
         if progress.step == self.cfg.steps_budget and "valid/loss" not in valid:
@@ -140,7 +156,7 @@ class RunLog:
         if self._wandb:
             self._wandb.finish(status)
 
-    def _row(self, stats: UpdateStats, valid: dict[str, float]) -> dict[str, Any]:
+    def _row(self, stats: UpdateStats, valid: dict[str, float | None]) -> dict[str, Any]:
         row = {
             "step": self.progress.step,
             "tokens": self.progress.tokens_seen,
@@ -176,9 +192,9 @@ class RunLog:
         self._summary_time = time.monotonic()
 
 
-def perplexity(loss: float) -> float:
-    """Saturates, since JSON has no infinity."""
-    return math.exp(loss) if loss < math.log(sys.float_info.max) else sys.float_info.max
+def perplexity(loss: float | None) -> float | None:
+    """None where it overflows, since JSON has no infinity."""
+    return math.exp(loss) if loss is not None and loss < math.log(sys.float_info.max) else None
 
 
 def git_commit() -> str | None:

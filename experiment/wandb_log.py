@@ -25,7 +25,7 @@ def settings_hash(record: Record) -> str:
     cfg = record.settings
     values = [getattr(cfg, name) for name in keys_of_kind(MODEL, TRAINING) if name not in LATER_KEYS]
     values += [(name, getattr(cfg, name)) for name in LATER_KEYS if getattr(cfg, name) != KEYS[name].default]
-    values += [*sorted(cfg.own.items()), *sorted(record.plugins.values())]
+    values += [*sorted(cfg.own.items()), *sorted((record.code or record.plugins).values()), *record.earlier_code]
     return hashlib.sha256(repr((values, record.data.fingerprint, record.parent)).encode()).hexdigest()[:16]
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from support import files
+from support.locks import Lock, without_locks
 from support.messages import UserError
 from support.shapes import list_of
 
@@ -21,14 +22,10 @@ SHAPE = {"checkpoint": str, "parts": list_of({"sha256": str, "documents": list[s
 
 def add_documents(folder: Path, maker: str, texts: list[str], encode: Callable[[list[str]], Tensor]) -> tuple[int, int]:
     """Returns how many were new, and how many there are now. `maker` identifies the checkpoint."""
-    if (
-        folder.exists()
-        and not (folder / INDEX).exists()
-        and set(os.listdir(folder)) - {files.LOCK, f".{INDEX}.partial"}
-    ):
+    if folder.exists() and not (folder / INDEX).exists() and without_locks(os.listdir(folder)) - {f".{INDEX}.partial"}:
         raise UserError(f"{folder} is not a bank, and is not empty: choose another --bank")
     folder.mkdir(parents=True, exist_ok=True)
-    with files.lock(folder):
+    with Lock(folder):
         if not (folder / INDEX).exists():
             files.write_json(folder / INDEX, {"format_version": FORMAT_VERSION, "checkpoint": maker, "parts": []})
         index = _read_index(folder, maker)

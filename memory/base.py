@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corpus.tokenizers import load_tokenizer
 from inference.decoding import Sampling, decode
 from layers.hf_config import load_transformers
 from layers.huggingface import CACHE_NAMES
@@ -26,10 +25,10 @@ class FrozenBase:
 
     def __init__(self, cfg: Settings) -> None:
         assert cfg.base
-        source = open_source(cfg.base, cfg)
+        source = open_source(cfg.base, cfg, new_run=True)
         if not source.vocabulary:
             raise UserError(f"the base {cfg.base} doesn't name its tokenizer")
-        self.tokenizer, self.eot_id = load_tokenizer(source.vocabulary.name), source.vocabulary.eot_id
+        self.tokenizer, self.eot_id = source.tokenizer(), source.vocabulary.eot_id
         model, digest = source.load(), hashlib.sha256()
         for tensor in own_tensors(model).values():
             digest.update(tensor.contiguous().numpy().data)

@@ -4,8 +4,10 @@ import dataclasses
 from typing import Any
 
 from checkpoint_utils import check_shapes, read_tensors
+from experiment.identity import check_code
 from memory.model import MemoryModel
 from optim.state import write_state
+from settings.plugins import refuse_others_patches
 from support import files
 from support.messages import UserError
 from torch_utils import pytorch_setup
@@ -18,6 +20,8 @@ def open_memory(name: str, **changes: Any) -> tuple[MemoryModel, str]:
     if not checkpoint or checkpoint.record.settings.mode != "amortize":
         raise UserError(f"{name} is no run or checkpoint of mode=amortize")
     cfg = dataclasses.replace(inherited_settings(checkpoint), **changes)
+    refuse_others_patches(cfg)
+    check_code(checkpoint.record, checkpoint.path.parent, cfg, trains=False)
     model, weights = MemoryModel(cfg), read_tensors(checkpoint)
     if {"base": model.base.digest} != checkpoint.record.data.hf_config:
         raise UserError(f"{cfg.base} has other weights than the base that {name} was trained with: set base=")

@@ -4,7 +4,7 @@ import functools
 import math
 import random
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from memory.episodes import drawn_bank, wrong_banks
 from memory.model import Episode, MemoryModel
 from memory.records import Document, fingerprint, read_documents
 from settings.keys import Settings
+from settings.plugins import refuse_others_patches
 from support.messages import UserError, notice
 from torch_utils import StopFlag, World, all_sum, derive_seed
 
@@ -39,6 +40,7 @@ class Amortizing:
 
     def __init__(self, given: Settings) -> None:
         assert isinstance(given.trainset_path, str)
+        refuse_others_patches(given)
         self.train = read_documents(given.trainset_path)
         self.valid = read_documents(str(given.validset_path)) if given.validset_path and given.eval is not False else []
         if len(self.train) < (size := given.bank_size):
@@ -54,7 +56,8 @@ class Amortizing:
 
     def facts(self) -> DataFacts:
         base, n_rows = self.model.base, len(self.train) // self.given.bank_size
-        return DataFacts({self.fingerprint: 1.0}, n_rows, base.tokenizer.vocabulary.size, None, {"base": base.digest})
+        facts = DataFacts({self.fingerprint: 1.0}, n_rows, base.tokenizer.vocabulary.size, None, {"base": base.digest})
+        return replace(facts, valid_digest=fingerprint(self.valid) if self.valid else None)
 
     def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
         self.record, self.cfg, self.layout = record, record.settings, Layout(record.settings, world)
@@ -86,12 +89,13 @@ class Amortizing:
             batches.append(_batch(episodes, derive_seed(self.cfg.seed, self._inherited + positions.start)))
         return batches
 
-    def validate(self, engine: TorchEngine, stop: StopFlag | None = None) -> dict[str, float]:
+    def validate(self, engine: TorchEngine, stop: StopFlag | None = None) -> dict[str, float | None]:
         """The questions on each bank of neighbouring documents, with it, and as a control with other articles."""
         if not self.valid:
             return {}
         world, sides = engine.world, {"": self.banks} | ({"_wrong_bank": self.controls} if all(self.controls) else {})
-        metrics, watched = {}, functools.partial(stop.watching, world=world) if stop else iter
+        metrics: dict[str, float | None] = {}
+        watched = functools.partial(stop.watching, world=world) if stop else iter
         for suffix, banks in sides.items():
             cases = list(zip(self.banks, banks, strict=True))[world.rank :: world.size]
             episodes = (

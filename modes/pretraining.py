@@ -9,18 +9,20 @@ from typing import Any
 import torch
 
 from corpus.datasets import Datasets, open_datasets
-from corpus.tokenizers import load_tokenizer
+from corpus.tokenizers import load_tokenizer, located
 from data import Batch, TrainLoader, ValidLoader
 from engine import TorchEngine
+from experiment.identity import tokenizer_copies
 from experiment.record import DataFacts, Progress, Record
 from inference.decoding import Sampling, generate
 from inference.likelihood import Scorer
-from inference.tasks import open_tasks
+from inference.tasks import check_scorable, open_tasks
 from layers.labelled import LabelledHead
 from models import Transformer, construct_model
 from probes.leaks import refuse_leaks
 from probes.shards import refuse_wrong_on_shards
 from settings.keys import Settings
+from settings.plugins import refuse_others_patches
 from settings.registry import listed
 from support.messages import UserError, notice, say
 from torch_utils import StopFlag, World
@@ -29,6 +31,7 @@ from transfer.init_from import load_initial_weights, tokenizer_of_start, with_ar
 
 class Pretraining:
     def __init__(self, given: Settings) -> None:
+        refuse_others_patches(given)
         self.given, self.datasets = given, open_datasets(given, functools.partial(tokenizer_of_start, given))
         self.token_dtypes = {
             shard.dtype.name for stream in self.datasets.streams for shard in stream.shards if shard.raw
@@ -37,14 +40,17 @@ class Pretraining:
         if self.tasks:
             if not self.datasets.vocabulary:
                 raise UserError("eval_tasks needs to tokenize, and the data doesn't name its tokenizer: set tokenizer")
-            self.tokenizer = load_tokenizer(self.datasets.vocabulary.name)
+            self.tokenizer = load_tokenizer(located(self.datasets.vocabulary, *tokenizer_copies(given)).name)
 
     def facts(self) -> DataFacts:
-        facts, scored = with_architecture(self.given, self.datasets), {f"task/{t.name}": t.digest for t in self.tasks}
+        facts = with_architecture(self.given, self.datasets)
+        scored = {f"task/{name}": digest for task in self.tasks for name, digest in task.digests.items()}
         return self.datasets.with_digests(dataclasses.replace(facts, scored=scored))
 
     def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
         self.record, cfg = record, record.settings
+        if self.tasks:
+            check_scorable(self.tasks, self.tokenizer, cfg)
         self.train_data = TrainLoader(self.datasets, record, world)
         sharded = cfg.parallel == "fsdp" and world.size > 1
         model = construct_model(cfg, meta=sharded, hf_config=record.data.hf_config)
@@ -73,7 +79,7 @@ class Pretraining:
             self.train_data = TrainLoader(self.datasets, record, self.train_data.world)
         return self.train_data.micro_batches(rows_seen)
 
-    def validate(self, engine: TorchEngine, stop: StopFlag | None = None) -> dict[str, float]:
+    def validate(self, engine: TorchEngine, stop: StopFlag | None = None) -> dict[str, float | None]:
         def watching(items: Iterable[Any]) -> Iterable[Any]:
             return stop.watching(items, engine.world) if stop else items
 
@@ -83,14 +89,14 @@ class Pretraining:
             # What is validated on must not change a bit of training, so each has its own head.
             of_training, engine.model.labelled = engine.model.labelled, labelled
             try:
-                metrics = datasets.valid_metrics(engine.evaluate(watching(data)))
+                metrics = datasets.valid_metrics(engine.evaluate(watching(data)), engine.cfg)
             finally:
                 engine.model.labelled = of_training
             if labelled:
                 metrics["valid/accuracy"] = labelled.accuracy(engine.world)
             return metrics | ({"valid/ema_loss": engine.evaluate(watching(data), engine.ema)} if engine.ema else {})
 
-        metrics = self.datasets.on_each_set(on_one_set)
+        metrics: dict[str, float | None] = dict(self.datasets.on_each_set(on_one_set))
         for task in self.tasks:
             with engine.evaluating():
                 metrics |= task.score(Scorer(engine.model, self.tokenizer, engine.cfg.seq_len, engine.world, watching))
@@ -101,7 +107,7 @@ class Pretraining:
         if not cfg.sample_tokens or not vocabulary or engine.sharded:
             return
         try:
-            tokenizer = load_tokenizer(vocabulary.name)
+            tokenizer = load_tokenizer(located(vocabulary, *tokenizer_copies(cfg)).name)
         except UserError as error:
             notice(f"warning: no sample: {error}")
             return

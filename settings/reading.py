@@ -10,8 +10,10 @@ from typing import Any
 
 import yaml
 
+from settings.declarations import declare
 from settings.keys import OPTIM_ARGS, PLAINLM_ONLY, all_keys, spell
-from settings.plugins import load_plugins
+from settings.plugins import LOADED, load_plugins
+from settings.registry import listed
 from settings.values import NULLS, convert, guess, number, takes_null
 from support.messages import UserError, did_you_mean, first_line, notice
 
@@ -72,20 +74,26 @@ def python_entries(values: Mapping[str, Any]) -> list[Entry]:
 
 
 def reader_for(from_file: list[Entry], overrides: list[Entry]) -> "Reader":
-    """Plugins come first, since they bring keys. A file's are not imported if an override replaces them."""
+    """Plugins come first, since they bring keys. Those that only some of the jobs have are not imported here."""
     replaced = any(name.strip().lower() == "plugins" for name, _, _ in overrides)
-    plugins = ",".join(dict.fromkeys(_plugins_in(overrides if replaced else from_file + overrides)))
-    load_plugins(plugins)
-    return Reader(plugins)
-
-
-def _plugins_in(entries: list[Entry], nested: bool = False) -> Iterator[str]:
+    entries = overrides if replaced else from_file + overrides
+    choices = _plugins_in(entries)
     for name, node, where in entries:
-        if name.strip().lower() == "plugins":
-            yield from filter(None, (Reader().value("plugins", item, where) for item in _items(node)))
-        if name.strip().lower() == VARIANTS and not nested:
-            for item in _items(node):
-                yield from _plugins_in(_entries(item, f"{where}: each of variants"), nested=True)
+        if name.strip().lower() == VARIANTS:
+            inner = [one for item in _items(node) for one in _plugins_in(_entries(item, f"{where}: each of variants"))]
+            choices = [*(choices or [None]), *inner] if inner else choices
+    named = list(dict.fromkeys(filter(None, choices)))
+    loaded = [one for one in named if len(set(choices)) == 1 or LOADED.keys() >= set(listed(one))]
+    if others := [one for one in named if one not in loaded]:
+        declare(others)
+    for choice in loaded:
+        load_plugins(choice)
+    return Reader(",".join(named))
+
+
+def _plugins_in(entries: list[Entry]) -> list[str | None]:
+    nodes = ((node, where) for name, node, where in entries if name.strip().lower() == "plugins")
+    return [Reader().value("plugins", item, where) for node, where in nodes for item in _items(node)]
 
 
 def _items(node: yaml.Node) -> list[yaml.Node]:

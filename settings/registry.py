@@ -1,6 +1,6 @@
 """The door for layers, optimizers and schedules, a user's and ours alike, with what the engine must know of each.
 
-What a plugin file registers holds only for settings that name that file. Looking a name up never imports anything.
+What a plugin registers holds only for settings that name that plugin. Looking a name up never imports anything.
 """
 
 import inspect
@@ -18,9 +18,9 @@ Tables = dict[str, dict[Any, Any]]  # by kind, then by name
 # The embedding's output, each block's input, the normed inputs of its mixer and MLP, attention's keys and values,
 # and the head's normed input.
 PLACES = ("embedding", "block", "mixer", "mlp", "keys", "values", "head")
-TABLES_NAME = "__kilnlm_tables__"  # a plugin file's own, among its globals
+TABLES_NAME = "__kilnlm_tables__"  # among the globals of a plugin, and of the user's modules that it imports
 
-SHARED: Tables = defaultdict(dict)  # ours, and what was registered in a script, a notebook or a module
+SHARED: Tables = defaultdict(dict)  # ours, and what was registered in a script, a notebook or an installed package
 OF_PLUGIN: dict[str, Tables] = {}  # by the name in `plugins`
 RESERVED: set[tuple[str, Any]] = set()
 

@@ -60,7 +60,7 @@ def resolve(
     budget = _budget(cfg, batch_size, train_rows, *inherited or (0, 0, 0))
     schedule, cooldown = find("schedule", cfg.scheduler, cfg.plugins), 0
     if cfg.scheduler == "linear_cooldown":
-        cooldown = _branch_cooldown(cfg, budget, Fraction(inherited[1], batch_size) if inherited else cfg.resume_step)
+        cooldown = _branch_cooldown(cfg, budget, batch_size, inherited[1] if inherited else None)
         budget = (cfg.resume_step or 0) + cooldown
     elif schedule.may_read("cooldown_steps"):
         cooldown = _count(cfg.cooldown_ratio or cfg.cooldown_steps, budget)
@@ -90,6 +90,7 @@ def resolve(
         "batch_ramp_steps": ramp,
         "warmup_steps": warmup,
         "cooldown_steps": cooldown,
+        "weight_decay": float(cfg.weight_decay),  # The default is a subclass, which YAML can't write.
         "lr_start": cfg.lr_start or 0.0,
         "lr_end": (cfg.lr_end_pct or 0.0) * cfg.lr if cfg.lr_end is None else cfg.lr_end,
         "eval": bool(cfg.validset_path) if cfg.eval is None else cfg.eval,
@@ -130,10 +131,16 @@ def _budget(cfg: Settings, batch_size: int, train_rows: int, steps: int, all_row
     return bisect.bisect_right(range(steps + int(rows) + 1), int(rows), key=read_by) - 1
 
 
-def _branch_cooldown(cfg: Settings, budget: int, updates_before: Fraction | int | None) -> int:
+def _branch_cooldown(cfg: Settings, budget: int, batch_size: int, rows_before: int | None) -> int:
     if cfg.cooldown_ratio:
-        share = _exact(cfg.cooldown_ratio)
-        steps = math.floor((updates_before or 0) * share / (1 - share))
+        share, first = _exact(cfg.cooldown_ratio), cfg.resume_step or 0
+        rows = math.floor((first * batch_size if rows_before is None else rows_before) * share / (1 - share))
+
+        def read_in(steps: int) -> int:
+            ramp = _count(cfg.batch_ramp_steps, first + steps)
+            return _rows_in(first, first + steps, batch_size, cfg.batch_size_start, ramp)
+
+        steps = bisect.bisect_right(range(rows + 1), rows, key=read_in) - 1
     else:
         steps = _count(cfg.cooldown_steps, budget)
     if steps == 0:

@@ -124,3 +124,10 @@ def test_the_commands_in_the_docs(tmp_path):
     assert [lab.summary(name)["step"] for name in branches] == [100, 200, 300]
     losses = [lab.summary(name)["valid/loss"] for name in branches]
     assert losses == sorted(losses, reverse=True)
+
+
+def test_a_cooldowns_ratio_is_of_the_tokens_inside_a_batch_ramp(lab):
+    lab.write_config(batch_size=8, batch_size_start=1, batch_ramp_steps=18)
+    lab.run(stop_at_step=4)
+    lab.run("b", resume=True, resume_exp_name="a", resume_step=4, scheduler="linear_cooldown", cooldown_ratio=0.5)
+    assert lab.summary("b")["tokens"] == 2 * lab.summary()["tokens"]

@@ -7,6 +7,7 @@ import torch
 from experiment.config_file import read_sweep
 from experiment.messages import UserError
 from helpers import ROOT, Lab, shared_file, snapshot
+from rounding import assert_close, close, in_float64
 
 import train
 from commands import memory as command
@@ -87,6 +88,7 @@ def test_the_base_never_changes_and_is_not_saved(lab, model, monkeypatch):
     assert not torch.equal(saved["model.document_encoder.skip.weight"], model.document_encoder.skip.weight)
 
 
+@in_float64()
 def test_resume_is_exact_and_the_split_of_a_batch_changes_nothing(lab):
     lab.run("straight")
     lab.run(stop_at_step=3)
@@ -94,8 +96,8 @@ def test_resume_is_exact_and_the_split_of_a_batch_changes_nothing(lab):
     lab.run(stop_at_step=None)
     lab.assert_identical("a", "straight")
     lab.run("split", stop_at_step=None, micro_batch_size=1)
-    assert lab.column("train/loss", "split") == pytest.approx(lab.column("train/loss"), abs=1e-3)
-    assert lab.column("grad_norm", "split")[0] == pytest.approx(lab.column("grad_norm")[0], rel=1e-4)
+    assert lab.column("train/loss", "split") == close(lab.column("train/loss"))
+    assert lab.column("grad_norm", "split")[0] == close(lab.column("grad_norm")[0])
 
 
 @pytest.mark.slow
@@ -103,7 +105,7 @@ def test_two_ranks_match_one(lab):
     lab.run("one", optim="sgd")
     lab.launch(ranks=2, optim="sgd", micro_batch_size=1, torch_compile=True)
     for key in ("train/loss", "valid/loss", "valid/loss_wrong_bank", "valid/f1"):
-        assert lab.column(key) == pytest.approx(lab.column(key, "one"), abs=1e-5)
+        assert lab.column(key) == close(lab.column(key, "one"))
 
 
 def test_training_draws_from_all_documents_and_a_branch_grows_the_bank(lab, parts, monkeypatch):
@@ -174,8 +176,8 @@ def test_another_base_is_noticed_and_a_moved_one_is_fine(lab, parts, capsys):
 def test_order_does_not_matter_and_every_document_does(model):
     torch.manual_seed(0)
     slots, bank = torch.randn(2, 3, 64), torch.randn(1, 11, 3, 64)
-    torch.testing.assert_close(model.aggregate(slots, bank[:, torch.randperm(11)]), model.aggregate(slots, bank))
-    torch.testing.assert_close(model.aggregate(slots[:1], bank, 3), model.aggregate(slots, bank, 3)[:1])
+    assert_close(model.aggregate(slots, bank[:, torch.randperm(11)]), model.aggregate(slots, bank))
+    assert_close(model.aggregate(slots[:1], bank, 3), model.aggregate(slots, bank, 3)[:1])
     with torch.enable_grad():
         (grad,) = torch.autograd.grad(model.aggregate(slots, bank.requires_grad_(), 3).square().sum(), bank)
     assert grad.flatten(2).any(-1).all()
@@ -184,7 +186,7 @@ def test_order_does_not_matter_and_every_document_does(model):
 def test_backprop_dropout_changes_the_gradient_alone(model):
     texts = [model.encoder_ids(text) for text in ("Ada likes red on Monday", "Bo likes tan")]
     losses = [model([Episode(texts, n, [texts[0][:2]], [list(b"Ada likes")], [[*b" red", 256]])]) for n in (2, 1)]
-    torch.testing.assert_close(*losses)
+    assert_close(*losses)
     grads = [torch.autograd.grad(loss, model.document_encoder.t5.shared.weight)[0] for loss in losses]
     assert [bool(grad[texts[1][0]].any()) for grad in grads] == [True, False]
 
@@ -195,7 +197,7 @@ def test_a_prefix_acts_as_the_keys_and_values_of_real_tokens(model):
     layers = model.base.lm(ids[:, :2], use_cache=True)[model.base._cache_name].layers
     prefix = torch.cat([part.transpose(1, 2).flatten(2) for one in layers for part in (one.keys, one.values)], dim=1)
     steered = model.base.logits(ids[:, 2:], model.base.cache(prefix), 0)
-    torch.testing.assert_close(steered, model.base.lm(ids).logits[0, 2:], rtol=0, atol=1e-4)
+    assert_close(steered, model.base.lm(ids).logits[0, 2:])
 
 
 def test_a_bank_of_two_adds_equals_one_built_at_once(lab, parts, memory, monkeypatch):

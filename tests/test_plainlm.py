@@ -8,6 +8,7 @@ import pytest
 import torch
 import yaml
 from helpers import shared_file, snapshot
+from rounding import assert_close, close
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from data import TrainLoader
@@ -35,9 +36,9 @@ def change(folder, **settings):
 @pytest.mark.parametrize(("name", "loss"), [("glu", 2.648602), ("relu_sq_tied/ckpt_step_100.pth", 3.211017)])
 def test_eval_generate_export_and_init_from(lab, kilnlm, name, loss):
     before = snapshot(lab.out)
-    assert json.loads(kilnlm("eval", lab.out / name, *lab.data))["valid/loss"] == pytest.approx(loss, abs=1e-5)
+    assert json.loads(kilnlm("eval", lab.out / name, *lab.data))["valid/loss"] == close(loss)
     kilnlm("export", lab.out / name, "--out", lab.root / "hf", "tokenizer=bytes")
-    assert json.loads(kilnlm("eval", lab.root / "hf", *lab.data))["valid/loss"] == pytest.approx(loss, abs=1e-5)
+    assert json.loads(kilnlm("eval", lab.root / "hf", *lab.data))["valid/loss"] == close(loss)
     texts = {
         kilnlm("generate", path, "tokenizer=bytes", "--prompt=KING", "--max_new_tokens=20")
         for path in (lab.out / name, lab.root / "hf")
@@ -45,7 +46,7 @@ def test_eval_generate_export_and_init_from(lab, kilnlm, name, loss):
     assert len(texts) == 1 and snapshot(lab.out) == before
     shape = {} if name == "glu" else {"mlp_class": "mlp_relu_sq", "tie_embeddings": True}
     lab.run(init_from=lab.out / name, batch_size=64, steps_budget=1, warmup_steps=0, **shape)
-    assert lab.column("train/loss") == pytest.approx([loss], abs=1e-5)
+    assert lab.column("train/loss") == close([loss])
 
 
 def test_the_plain_mlp_prefixed_keys_and_rms_norm_whatever_the_config_says(lab, kilnlm):
@@ -58,16 +59,16 @@ def test_the_plain_mlp_prefixed_keys_and_rms_norm_whatever_the_config_says(lab, 
         saved | {"state_dict": {f"_orig_mod.module.{k}": v for k, v in weights.items()}}, folder / "ckpt_step_100.pth"
     )
     change(folder, mlp_class="mlp", rms_norm=False, plugins="no_such_file.py", their_own_key=1)
-    block, x = library.load(folder)[0].layers[1], torch.randn(3, 32) + 1
+    block, x = library.load(folder)[0].layers[1], torch.randn(3, 32, generator=torch.Generator().manual_seed(0)) + 1
     normed = x * x.square().mean(-1, keepdim=True).add(1e-6).rsqrt() * weights["layers.1.mlp_norm.weight"]
     hidden = torch.nn.functional.silu(normed @ weights["layers.1.mlp.fc1.weight"].T)
-    torch.testing.assert_close(block.mlp(block.mlp_norm(x)), hidden @ weights["layers.1.mlp.fc2.weight"].T)
+    assert_close(block.mlp(block.mlp_norm(x)), hidden @ weights["layers.1.mlp.fc2.weight"].T)
 
 
 def test_a_branch_goes_on_to_plainlms_own_losses_and_cools_down(lab, capsys):
     lab.run(stop_at_step=102, **BRANCH)
     lab.run(stop_at_step=105, **BRANCH)
-    assert lab.column("train/loss") == pytest.approx(NEXT_LOSSES, abs=1e-4)
+    assert lab.column("train/loss") == close(NEXT_LOSSES)
     assert lab.column("tokens")[0] == 101 * 256
     lab.run("glu", resume=True, resume_step=100, scheduler="linear_cooldown", cooldown_steps=4, lr_end=0)
     assert lab.column("lr", "glu/cooldown_from_100_for_4") == pytest.approx([0.003, 0.00225, 0.0015, 0.00075])

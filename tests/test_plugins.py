@@ -73,16 +73,13 @@ def test_runs_with_a_setting_that_nothing_declares_are_listed_and_loading_names_
     assert "has the setting beta3" in (error := capsys.readouterr().err) and "over_write" not in error
 
 
-def test_a_run_keeps_each_version_of_a_plugin_and_says_when_it_has_changed(lab, plugin, capsys):
+def test_a_run_keeps_each_version_of_a_plugin(lab, plugin):
     lab.run(plugins=plugin(), stop_at_step=2)
-    lab.run(plugins=plugin(name="moved.py"), stop_at_step=4)
-    assert "has changed" not in capsys.readouterr().err
     edited = KEYS + 'kilnlm.setting("later", 1, "a key that the run has never had")\n'
-    lab.run(plugins=plugin(edited))
-    assert "idea.py has changed" in capsys.readouterr().err
+    lab.run(plugins=plugin(edited), allow_changed_plugins=True)
     assert {path.read_text() for path in (lab.out / "a" / "plugins").iterdir()} == {KEYS, edited}
     assert list(lab.summary()["plugins"].values()) == [hashlib.sha256(edited.encode()).hexdigest()]
-    assert "the plugins' contents" in lab.summary()["starts"][-1]["changes"]
+    assert "code" in lab.summary()["starts"][-1]["changes"]
 
 
 def test_a_checkpoint_never_has_its_plugin_imported(lab, plugin):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from helpers import ROOT, random_ids, snapshot, write_tokens
+from rounding import close
 
 WSD = {"scheduler": "wsd", "warmup_steps": 0.1, "cooldown_steps": 10, "steps_budget": 40}
 
@@ -52,7 +53,7 @@ def test_another_process_count_keeps_the_batch_and_the_rows(lab, compiled):
     assert "keeping the run's batch of 8 rows" in lab.launch(stop_at_step=13).stderr
     lab.launch(ranks=2, micro_batch_size=3, torch_compile=compiled)
     assert lab.column("tokens") == lab.column("tokens", "straight")
-    assert lab.column("train/loss") == pytest.approx(lab.column("train/loss", "straight"), abs=1e-5)
+    assert lab.column("train/loss") == close(lab.column("train/loss", "straight"))
     assert lab.tensors().keys() == lab.tensors("straight").keys()
     assert not [key for key in lab.tensors() if "module." in key or "_orig_mod." in key]
     assert lab.summary()["starts"][-1]["changes"]["micro_batch_size"] == [4, 3]
@@ -265,4 +266,12 @@ def test_format_version_1_still_opens(lab, monkeypatch):
     expected = json.loads((lab.root / "v1" / "expected.json").read_text())
     assert lab.summary("v1")["starts"][-1]["step"] == 4
     for key, values in expected.items():
-        assert lab.column(key, "v1") == pytest.approx(values, abs=1e-4)
+        assert lab.column(key, "v1") == close(values)
+
+
+def test_going_back_to_a_step_starts_another_curve_in_wandb(lab):
+    ids = []
+    for changes in ({"stop_at_step": 2}, {"stop_at_step": 4}, {"resume": True, "resume_step": 2, "stop_at_step": 3}):
+        lab.run(**changes)
+        ids.append(lab.summary()["wandb_id"])
+    assert ids[0] == ids[1] != ids[2]

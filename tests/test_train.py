@@ -12,6 +12,7 @@ import types
 import pytest
 import torch
 from helpers import ROOT, call, python, shared_file, snapshot
+from rounding import assert_close, close, in_float64, launch_in_float64
 
 import train
 from engine import TorchEngine
@@ -38,12 +39,13 @@ def test_the_run_folder(lab, capsys):
         assert text in err
 
 
+@in_float64()
 def test_the_logged_rate_is_the_one_used(lab):
     lab.run(optim="sgd", beta1=0, weight_decay=0, grad_clip=0, lr=1, warmup_steps=4, steps_budget=6, save_every_steps=1)
     for row in lab.metrics()[1:]:
         before, after = lab.tensors(step=row["step"] - 1), lab.tensors(step=row["step"])
         moved = math.hypot(*((after[key] - before[key]).norm().item() for key in after))
-        assert moved / row["grad_norm"] == pytest.approx(row["lr"], rel=1e-4)
+        assert moved / row["grad_norm"] == close(row["lr"])
 
 
 def test_config_yaml_runs_again_as_it_is(lab, capsys):
@@ -55,16 +57,17 @@ def test_config_yaml_runs_again_as_it_is(lab, capsys):
     assert "already finished" in capsys.readouterr().err
 
 
+@in_float64()
 def test_every_layout_of_a_batch_gives_the_same_weights(lab):
     shared = {"optim": "sgd", "lr": 0.5, "steps_budget": 5}
     lab.run("whole", micro_batch_size=8, **shared)
     lab.run("accumulated", micro_batch_size=2, grad_accumulation_steps=4, num_workers=0, **shared)
     lab.run("uneven", micro_batch_size=3, batch_size=8, **shared)
-    lab.launch("ranks", ranks=2, micro_batch_size=2, grad_accumulation_steps=2, **shared)
+    launch_in_float64(lab, "ranks", ranks=2, micro_batch_size=2, grad_accumulation_steps=2, **shared)
     for name in ("accumulated", "uneven", "ranks"):
-        torch.testing.assert_close(lab.tensors(name), lab.tensors("whole"), rtol=0, atol=1e-6)
+        assert_close(lab.tensors(name), lab.tensors("whole"))
         for key in ("train/loss", "valid/loss", "grad_norm", "tokens"):
-            assert lab.column(key, name) == pytest.approx(lab.column(key, "whole"), abs=2e-6)
+            assert lab.column(key, name) == close(lab.column(key, "whole"))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
@@ -72,7 +75,7 @@ def test_half_precision_follows_float32(lab, dtype):
     lab.run("full", qk_norm=True)
     lab.run("half", qk_norm=True, dtype=dtype)
     assert lab.column("train/loss", "half") != lab.column("train/loss", "full")
-    assert lab.column("train/loss", "half") == pytest.approx(lab.column("train/loss", "full"), abs=0.02)
+    assert lab.column("train/loss", "half") == close(lab.column("train/loss", "full"), torch.bfloat16)
 
 
 def test_a_loss_of_800_is_logged(lab, monkeypatch):
@@ -181,4 +184,4 @@ def test_shakespeare_on_two_ranks_matches_one(lab):
     lab.launch("two", ranks=2, **shared)
     assert lab.column("valid/loss", "one")[0] < 9
     for key in ("train/loss", "valid/loss"):
-        assert lab.column(key, "two") == pytest.approx(lab.column(key, "one"), abs=1e-5)
+        assert lab.column(key, "two") == close(lab.column(key, "one"))

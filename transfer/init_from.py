@@ -9,7 +9,9 @@ import torch
 
 from checkpoint_utils import check_shapes
 from corpus.datasets import Datasets
+from corpus.tokenizers import Vocabulary, located
 from engine import TorchEngine
+from experiment.identity import tokenizer_copies
 from experiment.record import DataFacts, Record
 from experiment.run_files import read_summary, run_path
 from layers.hf_config import GENERATION, ORIGIN, read_config
@@ -44,16 +46,12 @@ def with_architecture(given: Settings, datasets: Datasets) -> DataFacts:
 
 def tokenizer_of_start(given: Settings) -> str | None:
     """For raw text: that of the run that this one goes on from, or else that of init_from."""
-    for name in (None if given.over_write and not given.resume else given.exp_name, given.resume_exp_name):
-        if (
-            name
-            and (summary := read_summary(run_path(given, name)))
-            and summary["step"]
-            and summary["data"]["tokenizer"]
-        ):
-            return summary["data"]["tokenizer"]["name"]
-    vocabulary = open_source(given.init_from, given).vocabulary if given.init_from else None
-    return vocabulary.name if vocabulary else None
+    for copy in tokenizer_copies(given):
+        summary = read_summary(copy.parent)
+        if summary and summary["step"] and summary["data"]["tokenizer"]:
+            return located(Vocabulary(**summary["data"]["tokenizer"]), copy).name
+    vocabulary = open_source(given.init_from, given, new_run=True).vocabulary if given.init_from else None
+    return located(vocabulary).name if vocabulary else None
 
 
 def _architecture(given: Settings, datasets: Datasets) -> tuple[int, dict[str, Any] | None]:
@@ -67,7 +65,7 @@ def _architecture(given: Settings, datasets: Datasets) -> tuple[int, dict[str, A
         )
         return vocab_size, hf_config
 
-    source = open_source(given.init_from, given).as_saved()
+    source = open_source(given.init_from, given, new_run=True).as_saved()
     source.check_fits(datasets.vocabulary, "trainset_path")
     theirs = source.settings
     if vocab_size > theirs.vocab_size or given.vocab_size not in (None, theirs.vocab_size):
@@ -91,7 +89,7 @@ def load_initial_weights(engine: TorchEngine) -> str | None:
     cfg = engine.cfg
     if not cfg.init_from:
         return None
-    weights = open_source(cfg.init_from, cfg).weights()
+    weights = open_source(cfg.init_from, cfg, new_run=True).weights()
     check_shapes(weights, engine.model, cfg.init_from)
     digest = hashlib.sha256()
     for key in sorted(weights):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from checkpoint_utils import check_shapes, read_tensors
-from corpus.tokenizers import Vocabulary, load_vocabulary
+from corpus.tokenizers import Tokenizer, Vocabulary, load_tokenizer, load_vocabulary, located
 from experiment.checkpoint_folder import (
     META,
     Checkpoint,
@@ -19,22 +19,25 @@ from experiment.checkpoint_folder import (
     open_checkpoint,
     open_own_checkpoint,
 )
+from experiment.identity import check_code, where_possible
 from experiment.plainlm_folder import pth_path, pth_steps
 from experiment.record import Record
-from experiment.run_files import read_summary
+from experiment.run_files import SUPERSEDED, TOKENIZER, read_summary
 from layers.hf_config import GENERATION, ORIGIN, build_config, load_transformers, read_config, read_generation
 from models import LanguageModel, construct_model
-from optim.state import own_tensors, write_state
-from settings.config_file import read_overrides
+from optim.state import own_tensors, under, write_state
+from settings.config_file import single_values
 from settings.keys import MODEL, Settings, keys_of_kind
-from settings.plugins import LOADED
-from settings.registry import known, layer_names, listed
+from settings.plugins import refuse_others_patches
+from settings.reading import Entry, override_entry
+from settings.registry import known, layer_names
 from settings.resolve import Resolved
 from support import files
 from support.messages import UserError, first_line, notice
 from transfer import plainlm
 
-LOADING_KEYS = ("plugins", "device", "tokenizer", "trust_remote_code", "import_packages")
+TRUST_KEYS = ("plugins", "allow_changed_plugins", "trust_remote_code", "import_packages")
+LOADING_KEYS = (*TRUST_KEYS, "device", "tokenizer")
 # All that a checkpoint may decide. The rest, trust_remote_code above all, is for whoever opens it.
 INHERITED = (*keys_of_kind(MODEL), "validset_path", "valid_tokens", "token_dtype", "intra_doc_masking", "separator_id")
 DEFAULT_SEQ_LEN = 1024
@@ -47,6 +50,8 @@ class Source:
     hf_config: dict[str, Any] | None
     vocabulary: Vocabulary | None
     checkpoint: Checkpoint | None
+    ema: bool = False  # Its weights are the moving average.
+    other_code: bool = False  # allow_changed_plugins has let it have other code than it was trained with.
 
     @property
     def pretrained_from(self) -> str | None:
@@ -59,11 +64,21 @@ class Source:
         ids = (self.hf_config or {}).get(GENERATION, {}).get("eos_token_id")
         return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
+    def tokenizer(self) -> Tokenizer:
+        """The one that it was trained with, and never another that now has its place."""
+        if not self.vocabulary:
+            raise UserError(f"{self.name} doesn't name its tokenizer: set tokenizer")
+        return load_tokenizer(located(self.vocabulary).name)
+
     def weights(self) -> dict[str, Tensor]:
         """Under a checkpoint's keys."""
-        if self.checkpoint:
-            return {key: value for key, value in read_tensors(self.checkpoint).items() if key.startswith("model.")}
-        return {f"model.lm.{name}": tensor for name, tensor in own_tensors(self._pretrained()).items()}
+        saved = read_tensors(self.checkpoint) if self.checkpoint else {}
+        average = under(saved, "ema.") if self.ema else {}
+        if self.ema and not average:
+            raise UserError(f"weights=ema needs a checkpoint of a run with ema_decay, and {self.name} holds no average")
+        if not self.checkpoint:
+            return {f"model.lm.{name}": tensor for name, tensor in own_tensors(self._pretrained()).items()}
+        return {f"model.{name}": tensor for name, tensor in (under(saved, "model.") | average).items()}
 
     def as_saved(self) -> "Source":
         """Its config may call the head tied although another was saved. Like transformers, believe the weights."""
@@ -103,39 +118,53 @@ class Source:
     def check_fits(self, data: Vocabulary | None, what: str) -> None:
         if not data or not self.vocabulary:
             notice(f"warning: cannot check that {what} has the tokenizer of {self.name}, as one doesn't name it")
-        elif data.identity != self.vocabulary.identity:
+        elif not data.matches(self.vocabulary):
             raise UserError(
                 f"{self.name} has the tokenizer {self.vocabulary.name}, but {what} was made with {data.name}: "
                 f"prepare it with --tokenizer {self.vocabulary.name}"
             )
         elif data.start_id != self.vocabulary.start_id:
-            notice(f"warning: only one of {self.name} and {what} has a start token: prepare the data again")
+            raise UserError(
+                f"only one of {self.name} and {what} puts a start token in front of each text: "
+                f"prepare it again with --tokenizer {self.vocabulary.name}"
+            )
 
 
 def open_with_overrides(name: str, overrides: list[str], more_keys: tuple[str, ...] = ()) -> Source:
     """For the commands that take MODEL [key=value ...]."""
-    return open_with_changes(name, read_overrides(overrides, (*LOADING_KEYS, *more_keys)))
+    return open_with_entries(name, list(map(override_entry, overrides)), more_keys)
 
 
-def open_with_changes(name: str, changes: dict[str, Any]) -> Source:
+def open_with_entries(name: str, entries: list[Entry], more_keys: tuple[str, ...] = ()) -> Source:
+    choices = [str(node.value).strip().lower() for key, node, _ in entries if key.strip().lower() == "weights"]
+    if choices not in ([], ["ema"], ["last"]):
+        raise UserError("weights takes one value: ema for the moving average, or last, which is the default")
+    others = [entry for entry in entries if entry[0].strip().lower() != "weights"]
+    changes = single_values(others, (*LOADING_KEYS, *more_keys))
     source = open_source(name, Settings(**changes))
     vocabulary = source.vocabulary
     if changes.get("tokenizer"):
         vocabulary = load_vocabulary(changes["tokenizer"])
         if source.vocabulary:
             source.check_fits(vocabulary, "the tokenizer setting")
-    return dataclasses.replace(source, settings=dataclasses.replace(source.settings, **changes), vocabulary=vocabulary)
+    settings = dataclasses.replace(source.settings, **changes)
+    return dataclasses.replace(source, settings=settings, vocabulary=vocabulary, ema=choices == ["ema"])
 
 
-def open_source(name: str, cfg: Settings) -> Source:
-    allowed: dict[str, Any] = {key: getattr(cfg, key) for key in ("trust_remote_code", "import_packages", "plugins")}
+def open_source(name: str, cfg: Settings, new_run: bool = False) -> Source:
+    """For a `new_run` that starts from it, `cfg` may have more plugins than it had."""
+    refuse_others_patches(cfg)
+    allowed: dict[str, Any] = {key: getattr(cfg, key) for key in TRUST_KEYS}
     if checkpoint := find_checkpoint(files.user_path(name)):
         record, settings = checkpoint.record, dataclasses.replace(inherited_settings(checkpoint), **allowed)
         if settings.mode != "pretrain":
             raise UserError(f"{name} is of mode={settings.mode}, and no language model by itself: see `kilnlm memory`")
-        settings = with_plugins_keys(settings, record, name)
-        vocabulary = Vocabulary(**record.data.tokenizer) if record.data.tokenizer else None
-        return Source(name, settings, record.data.hf_config, vocabulary, checkpoint)
+        settings, run = with_plugins_keys(settings, record, name), run_of(checkpoint)
+        other_code = check_code(record, run, cfg, trains=False, new_run=new_run)
+        vocabulary = None
+        if record.data.tokenizer:
+            vocabulary = where_possible(Vocabulary(**record.data.tokenizer), run / TOKENIZER)
+        return Source(name, settings, record.data.hf_config, vocabulary, checkpoint, other_code=other_code)
 
     hf_config = read_config(name, cfg)
     origin = hf_config["_name_or_path"] or name
@@ -159,11 +188,12 @@ def with_plugins_keys(cfg: Resolved, record: Record, name: str) -> Resolved:
     for kind, needed in needs:
         if needed not in known(kind, cfg.plugins):
             raise UserError(f"{name} has the {kind} {needed}, which nothing here declares: {record.plugins_hint}")
-    if record.plugins and (
-        edited := [p for p in listed(cfg.plugins) if LOADED[p].sha256 not in record.plugins.values()]
-    ):
-        notice(f"warning: the plugin {', '.join(edited)} has changed since {name} was trained")
     return dataclasses.replace(cfg, own={key: value for key, value in stored.items() if key in declared})
+
+
+def run_of(checkpoint: Checkpoint) -> Path:
+    folder = checkpoint.path.absolute().parent if checkpoint.path.parent == Path() else checkpoint.path.parent
+    return folder.parent.parent if folder.parent.name == SUPERSEDED else folder
 
 
 def inherited_settings(checkpoint: Checkpoint) -> Resolved:

@@ -15,6 +15,7 @@ from experiment.run_folder import RunFolder
 from experiment.run_log import RunLog
 from memory.training import Amortizing
 from modes.pretraining import Pretraining
+from optim.optimizers import with_tried_optimizers
 from settings.config_file import checked
 from settings.keys import Settings
 from support.messages import notice
@@ -48,7 +49,7 @@ def train(given: Settings, job: Job | None = None) -> None:
 
 
 def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: Job) -> None:
-    given = with_format_of_earlier_run(given)
+    given = with_tried_optimizers(with_format_of_earlier_run(given), world.device)
     mode = MODES[given.mode](given)
     start = from_rank_zero(
         lambda: plan_start(given, mode.facts(), world.size, folder, job, plainlm.open_checkpoint), world

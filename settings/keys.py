@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NewType, Self, TypeVar
 
 from settings import effects as idle
+from settings.decay import Default
 from settings.registry import known, register
 from support.messages import UserError
 
@@ -150,7 +151,7 @@ class Settings:
         None, TRAINING, "that of the addons' tables; null uses embedding_lr", high=MAX_RATE,
         idle_if=idle.NO_ADDONS)
     weight_decay: float = key(
-        0.1, TRAINING, "on all parameters but norms; 0 by default if the optimizer can't decouple it",
+        Default(0.1), TRAINING, "on all parameters but norms; 0 by default if the optimizer can't decouple it",
         high=MAX_RATE)
     beta1: float = key(
         0.9, TRAINING, "decay of the first moment; momentum for sgd and signSGD", high=1 - 1e-9,

@@ -107,6 +107,9 @@ def try_optimizers(given: Settings, device: torch.device) -> Settings:
             trials.append(trial.but(decay=DECAY if given.weight_decay else 0.0))
         except CannotTry as error:
             notice(f"note: optim={name} fails on small tensors, so its settings could not be tried ({error})")
+            if "." in name and isinstance(given.weight_decay, Default):  # Its decay may well be L2.
+                notice(f"note: with optim={name}, weight_decay is therefore 0 unless you set it")
+                decays.append(0.0)
     for key in given.optim_args or {}:
         _refuse_ignored_argument(key, [trial for trial in trials if key in trial.arguments])
     return dataclasses.replace(given, weight_decay=min([*decays, float(given.weight_decay)]))

@@ -72,11 +72,11 @@ def _why_idle_in_job(cfg: Settings, name: str) -> str | None:
         return None
     if cfg.model != "transformer" and HUGGING_FACE in KEYS[name].idle_if:
         return f"with model={cfg.model}"
-    if not RESERVED.issuperset(layer_names(cfg)):  # A user's layer may read any key.
+    if cfg.plugins or not RESERVED.issuperset(layer_names(cfg)):  # A user's code may read any key.
         return None
     try:
         return _why_idle(cfg, name)
-    except UserError:  # Its optimizer or schedule is in a plugin that only its own job imports.
+    except UserError:  # Its optimizer's package may be installed only where the job runs.
         return None
 
 

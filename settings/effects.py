@@ -80,10 +80,14 @@ NO_VALIDATION = (
 NOTHING_SCORED = (
     when("with eval=false", lambda cfg: cfg.eval is False and not cfg.eval_tasks),
     when("without validset_path", lambda cfg: not cfg.validset_path and not cfg.eval_tasks))
+NO_INTERMEDIATE_SAVES = when(
+    "with save_intermediate_checkpoints=false", lambda cfg: not cfg.save_intermediate_checkpoints)
 NO_PERIODIC_SAVES = (
-    when("with save_intermediate_checkpoints=false", lambda cfg: not cfg.save_intermediate_checkpoints),
-    when("without save_every_steps", lambda cfg: not cfg.save_every_steps),
-    at_start("in {run.cfg.steps_budget} steps", lambda run, _: run.cfg.save_every_steps > run.cfg.steps_budget))
+    NO_INTERMEDIATE_SAVES,
+    at_start("in {run.cfg.steps_budget} steps", lambda run, _: (run.cfg.save_every_steps or 0) > run.cfg.steps_budget))
+NOTHING_TO_KEEP = when(
+    "on the checkpoints of save_every_minutes, of which only the newest is kept: set save_every_steps",
+    lambda cfg: cfg.save_intermediate_checkpoints and not cfg.save_every_steps)
 DDP = when("with parallel=ddp", lambda cfg: cfg.parallel == "ddp")
 ONE_PROCESS = at_start("in one process", lambda run, _: run.processes == 1)
 SHARDED = at_start("on a sharded model", lambda run, _: run.cfg.parallel == "fsdp" and run.processes > 1)

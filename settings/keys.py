@@ -237,7 +237,7 @@ class Settings:
     out_dir: str = key("runs", EXECUTION, "the folder that holds run folders")
     exp_name: str = key("run", EXECUTION, "this run's folder below out_dir")
     over_write: bool = key(
-        False, EXECUTION, "start afresh, and keep the folder's old run as <exp_name>[.N].previous",
+        False, EXECUTION, "start afresh; old runs are kept, as <exp_name>.previous, .2.previous and so on",
         idle_if=idle.RESUMING)
     resume: bool = key(False, EXECUTION, "insist on an earlier run: this one, or resume_exp_name")
     resume_exp_name: str | None = key(None, EXECUTION, "the run below out_dir to branch from")
@@ -246,10 +246,12 @@ class Settings:
     save_intermediate_checkpoints: bool = key(True, EXECUTION, "save while the run trains")
     save_every_steps: Steps | None = key(None, EXECUTION, "interval of checkpoints", idle_if=idle.NO_PERIODIC_SAVES)
     save_every_minutes: float | None = key(
-        20.0, EXECUTION, "also save after so long without a checkpoint, and keep the newest such one")
+        20.0, EXECUTION, "also save after so long without a checkpoint, and keep the newest such one",
+        idle_if=idle.NO_INTERMEDIATE_SAVES)
     save_optim: bool = key(True, EXECUTION, "save the optimizer's moments; a checkpoint without them can't be resumed")
     keep_checkpoints: int | None = key(
-        None, EXECUTION, "how many of the newest to keep; null keeps all", low=1, idle_if=idle.NO_PERIODIC_SAVES)
+        None, EXECUTION, "how many to keep, beside that of save_every_minutes; null keeps all", low=1,
+        idle_if=(*idle.NO_PERIODIC_SAVES, idle.NOTHING_TO_KEEP))
     stop_at_step: int | None = key(None, EXECUTION, "save and stop at this step", low=1)
     max_minutes: float | None = key(None, EXECUTION, "save and stop this long after this start")
 

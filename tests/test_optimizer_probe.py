@@ -1,6 +1,7 @@
 """What the user sets for an optimizer is applied, or refused by name."""
 
 import pytest
+import torch
 from helpers import ROOT, tiny
 from rounding import assert_close, in_float64
 
@@ -62,6 +63,17 @@ def test_l2_decay_is_applied_only_if_the_user_sets_it(lab, capsys, optim):
     assert lab.column("train/loss", "set") != lab.column("train/loss")
     assert [lab.summary(run)["settings"]["weight_decay"] for run in ("a", "set")] == [0, 0.1]
     assert "warning" not in capsys.readouterr().err and "attributes" not in lab.tensors()
+
+
+def test_a_class_that_cannot_be_tried_never_gets_the_default_decay(lab, monkeypatch):
+    class NeedsRealShapes(torch.optim.Adam):
+        def step(self):
+            assert all(len(param) != 12 for group in self.param_groups for param in group["params"])
+            super().step()
+
+    monkeypatch.setattr(torch.optim, "NeedsRealShapes", NeedsRealShapes, raising=False)
+    lab.run(optim="torch.optim.NeedsRealShapes", steps_budget=1)
+    assert lab.summary()["settings"]["weight_decay"] == 0
 
 
 def test_a_sweep_knows_its_finished_jobs_that_went_without_the_default_decay(lab, kilnlm):

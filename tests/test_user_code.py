@@ -16,7 +16,9 @@ def of(text, encoding="utf-8"):
 
 
 def test_how_code_is_written_is_no_change():
-    documented = '"""What it is."""\n' + CODE.replace("pass", '"""A class."""').replace("K = 1", "K = (\n 0x1  # one\n)")
+    documented = '"""What it is."""\n' + CODE.replace("pass", '"""A class."""').replace(
+        "K = 1", "K = (\n 0x1  # one\n)"
+    )
     assert of(CODE) == of(documented) == of(ast.unparse(ast.parse(CODE))) == of(CODE.replace("\n", "\r\n"), "utf-8-sig")
 
 

@@ -26,6 +26,7 @@ from experiment.numbering import number_jobs
 from experiment.record import DataFacts
 from experiment.run_files import read_summary, run_path
 from memory.records import fingerprint, read_documents
+from settings.checks import refuse_idle_axes
 from settings.config_file import FROZEN, Sweep, frozen_folder, ranges, read_sweep
 from settings.keys import Settings
 from settings.reading import MAX_FILE_BYTES
@@ -85,11 +86,11 @@ def start_unfinished(written: Sweep, sbatch_options: list[str] | None = None) ->
     if sweep != numbering.sweep:
         jobs = check_jobs(sweep)
     todo = {number: job.cfg for number, job in jobs.items() if job.status in UNFINISHED}
+    if any(job.cfg.over_write for job in jobs.values()):
+        notice("note: a sweep continues its jobs, so over_write has no effect")
     if not todo:
         notice(f"nothing to start: all {len(jobs)} job(s) are finished, diverged or running")
         return sweep.numbers
-    if any(cfg.over_write for cfg in todo.values()):
-        notice("note: a sweep continues its jobs, so over_write has no effect")
     folder = freeze(sweep)
     arguments = ["--config", str(folder / FROZEN), "over_write=false"]
     if sbatch_options is None:
@@ -101,6 +102,7 @@ def start_unfinished(written: Sweep, sbatch_options: list[str] | None = None) ->
 
 def check_jobs(sweep: Sweep) -> dict[int, Planned]:
     jobs, plan = {}, job_planner(sweep)
+    begun_axes: set[str] = set()
     known: dict[str, DataFacts | dict[str, float]] = {}
 
     def data_of(cfg: Settings) -> DataFacts | dict[str, float]:
@@ -116,12 +118,16 @@ def check_jobs(sweep: Sweep) -> dict[int, Planned]:
                 status, step = job_status(cfg, data_of)
             except UserError as error:
                 raise UserError(f"job {index}: {error}") from None
-            cause = None if status == "finished" else failure_cause(run_path(cfg), read_summary(run_path(cfg)))
+            summary = read_summary(run_path(cfg))
+            begun_axes.update((summary or {}).get("swept", {}))
+            cause = None if status == "finished" else failure_cause(run_path(cfg), summary)
             jobs[index] = Planned(cfg, "failed" if cause and status != "diverged" else status, step, cause)
     for line in dict.fromkeys(notes.getvalue().splitlines()):
         notice(line)
     if len({run_path(job.cfg) for job in jobs.values()}) < len(jobs):
         raise UserError("some of these cooldowns would share a folder: set exp_name, and the parent as resume_exp_name")
+    # An axis along which jobs have begun may go on, so that they can be finished.
+    refuse_idle_axes([name for name in sweep.axes if name not in begun_axes], [job.cfg for job in jobs.values()])
     return jobs
 
 

@@ -53,6 +53,17 @@ def test_every_job_is_checked_before_any_starts(lab, sweep):
     assert not lab.out.exists()
 
 
+def test_an_axis_that_no_job_applies_is_refused_unless_its_jobs_have_begun(lab, sweep):
+    idle = "muon_momentum=[0.8,0.95]"
+    lab.write_config(lr=[0.01, 0.02], exp_name="s", steps_budget=2)
+    assert "muon_momentum" in sweep("--local", idle, code=2) and not lab.out.exists()
+    assert sweep("--list", idle, "optim=[adamw,muon]") == ["pending"] * 8
+    lab.run("s", "--job_idx=0")
+    assert "muon_momentum" in sweep("--list", idle, code=2)
+    lab.run("begun", "--job_idx=0", idle)
+    assert sweep("--list", idle, "exp_name=begun") == ["finished", "pending", "pending", "pending"]
+
+
 @pytest.mark.slow
 def test_local_runs_what_is_unfinished_past_a_failure(lab, sweep):
     lab.write_config(lr=[0.01, 1e30, 0.02, 0.03], exp_name="s", over_write=True)

@@ -140,6 +140,7 @@ def test_a_users_addon_is_probed_like_any_layer(lab, capsys):
     assert "the addon peek at at_embedding looks ahead" in capsys.readouterr().err
 
 
+@in_float64()
 def test_a_users_addon_reaches_the_keys(tmp_path):
     (tmp_path / "blind.py").write_text(
         "import kilnlm, torch\n"
@@ -156,4 +157,4 @@ def test_a_users_addon_reaches_the_keys(tmp_path):
     assert not torch.equal(blind.logits(IDS), plain.logits(IDS))
     for layer in plain.layers:
         torch.nn.init.zeros_(layer.attn.k_proj.weight)
-    torch.testing.assert_close(blind.logits(IDS), plain.logits(IDS))
+    assert_close(blind.logits(IDS), plain.logits(IDS))

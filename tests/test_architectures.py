@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from helpers import random_ids, tiny
 from hypothesis import given, settings, strategies as st
+from rounding import assert_close, close, in_float64, launch_in_float64
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -14,7 +15,6 @@ from layers.context import Context
 from layers.deltanet import in_chunks
 from models import construct_model
 from probes.leaks import without_zeros
-from torch_utils import best_dtype
 from transfer.source import open_with_overrides
 
 MOE = {"mlp_class": "moe", "n_experts": 4, "expert_width": 24}
@@ -44,30 +44,36 @@ def noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def assert_same_with_gradients(ours, theirs, inputs, atol=1e-4):
-    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=atol)
+def unit(vectors):
+    return vectors / (vectors.square().sum(-1, keepdim=True) + 1e-6).sqrt()
+
+
+def assert_same_with_gradients(ours, theirs, inputs):
+    assert_close(ours, theirs)
     direction = noise(*ours.shape, seed=9)
     found = (
         torch.autograd.grad(y, inputs, direction, retain_graph=True, materialize_grads=True) for y in (ours, theirs)
     )
-    torch.testing.assert_close(*found, rtol=1e-4, atol=atol)
+    assert_close(*found)
 
 
 @pytest.mark.parametrize("length", [1, 63, 64, 65, 200])
 @pytest.mark.parametrize("strength", [0.01, 1, 40])
+@in_float64()
 def test_the_chunks_give_transformers_recurrent_rule(length, strength):
     reference = pytest.importorskip("transformers.models.qwen3_5.modeling_qwen3_5").torch_recurrent_gated_delta_rule
     q, k, v = (noise(2, length, 3, 16, seed=seed).requires_grad_() for seed in range(3))
     beta, g = noise(2, length, 3, seed=3).sigmoid(), -strength * noise(2, length, 3, seed=4).square()
     inputs = (q, k, v, beta.requires_grad_(), g.requires_grad_())
     expected, state = reference(q, k, v, g, beta, output_final_state=True, use_qk_l2norm_in_kernel=True)
-    y, last = in_chunks(*(x.transpose(1, 2) for x in (F.normalize(q, dim=-1) / 4, F.normalize(k, dim=-1), v, beta, g)))
+    y, last = in_chunks(*(x.transpose(1, 2) for x in (unit(q) / 4, unit(k), v, beta, g)))
     assert_same_with_gradients(y.transpose(1, 2), expected, inputs)
     assert_same_with_gradients(last, state, inputs)
 
 
 @settings(max_examples=20)
 @given(length=st.integers(1, 24), window=st.integers(1, 26))
+@in_float64()
 def test_window_against_a_loop(length, window):
     layer = built(mixers="window", attention_window=window, n_kv_heads=1).layers[0].attn
     x, context = noise(1, length, 16).requires_grad_(), context_of(length)
@@ -77,14 +83,12 @@ def test_window_against_a_loop(length, window):
     assert_same_with_gradients(layer(x, context)[0], layer.o_proj(torch.stack(y).flatten(1)), [x, *layer.parameters()])
 
 
+@in_float64()
 def test_mom_against_a_loop():
     layer, x = built(mixers="mom").layers[0].attn, noise(70, 16).requires_grad_()
 
     def convolved(conv, proj, t):
         return F.silu(sum(conv.taps[back] * proj(x[t - back]) for back in range(min(t + 1, 4)))).view(2, 8)
-
-    def unit(vectors):
-        return vectors / (vectors.square().sum(-1, keepdim=True) + 1e-6).sqrt()
 
     writers, states, outputs = [*layer.memories, layer.writer], [torch.zeros(2, 8, 8)] * 5, []
     for t in range(70):
@@ -99,10 +103,11 @@ def test_mom_against_a_loop():
             y = y + share * torch.einsum("hkv,hk->hv", states[m], q)
         outputs.append(layer.o_proj(layer.norm(y).flatten() * F.silu(layer.z_proj(x[t]))))
     found = layer(x[None], context_of(70))[0]
-    assert_same_with_gradients(found, torch.stack(outputs), [x, *layer.parameters()], atol=2e-4)
+    assert_same_with_gradients(found, torch.stack(outputs), [x, *layer.parameters()])
 
 
 @pytest.mark.parametrize("k", [1, 2, 4])
+@in_float64()
 def test_moe_and_its_losses_against_a_loop(k):
     layer, x = built(**MOE, experts_per_token=k).layers[0].mlp, noise(12, 16).requires_grad_()
     outputs, counts, logits = [], torch.zeros(4), x @ layer.router.weight.T
@@ -114,20 +119,21 @@ def test_moe_and_its_losses_against_a_loop(k):
     found = layer(x[None], context := context_of(12))[0]
     assert_same_with_gradients(found, torch.stack(outputs), [x, *layer.parameters()])
     assert {name: (values.item(), weight) for name, values, weight in context.notes} == {
-        "expert_balance": (pytest.approx(4 * (counts @ logits.softmax(1).mean(0)).item()), 0.01),
-        "expert_z": (pytest.approx(logits.exp().sum(1).log().square().mean().item()), 0.001),
-        "expert_load_max": (pytest.approx(4 * counts.max().item()), None),
-        "expert_load_min": (pytest.approx(4 * counts.min().item()), None),
+        "expert_balance": (close(4 * (counts @ logits.softmax(1).mean(0)).item()), 0.01),
+        "expert_z": (close(logits.exp().sum(1).log().square().mean().item()), 0.001),
+        "expert_load_max": (close(4 * counts.max().item()), None),
+        "expert_load_min": (close(4 * counts.min().item()), None),
     }
 
 
 @pytest.mark.parametrize("name", EACH)
 @settings(max_examples=8)
 @given(lengths=st.lists(st.sampled_from([1, 2, 3, 7, 30, 63, 64, 70]), min_size=2, max_size=4))
+@in_float64()
 def test_packed_documents_equal_separate_ones(name, lengths):
     model, ids = built(**EACH[name], n_layers=2), torch.tensor(random_ids(sum(lengths)))[None]
     packed = model.logits(ids, torch.cat([torch.arange(n) for n in lengths])[None])
-    torch.testing.assert_close(packed, torch.cat([*map(model.logits, ids.split(lengths, 1))], 1), rtol=0, atol=1e-5)
+    assert_close(packed, torch.cat([*map(model.logits, ids.split(lengths, 1))], 1))
 
 
 @pytest.mark.parametrize("name", ["window", "deltanet", "mom"])
@@ -180,7 +186,7 @@ def test_a_run_resumes_exactly_in_bfloat16_and_tells_load_and_active_parameters(
     lab.run(activation_checkpointing=True, **changes)
     lab.assert_identical("a", "straight")
     lab.run("float32", **changes | {"dtype": "float32"})
-    assert lab.column("train/loss") == pytest.approx(lab.column("train/loss", "float32"), abs=0.03)
+    assert lab.column("train/loss") == close(lab.column("train/loss", "float32"), torch.bfloat16)
     first, summary = lab.metrics()[0], lab.summary()
     for name in ("expert", "memory"):
         assert first[f"train/{name}_balance"] == pytest.approx(1, abs=0.05)
@@ -191,17 +197,17 @@ def test_a_run_resumes_exactly_in_bfloat16_and_tells_load_and_active_parameters(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [{}, {"parallel": "fsdp", "activation_checkpointing": True}], ids=str)
+@in_float64()
 def test_two_ranks_match_one_and_resume_exactly(lab, how):
     changes = ALL | {"batch_size": 6, "micro_batch_size": 2, "intra_doc_masking": True, "steps_budget": 6}
     changes |= {"n_experts": 32, "optim": "muon"}  # Some experts get no token.
     lab.run("one", **changes)
-    lab.launch("straight", ranks=2, **changes, **how)
-    lab.launch(ranks=2, stop_at_step=3, **changes, **how)
-    lab.launch(ranks=2, **changes, **how)
+    launch_in_float64(lab, "straight", ranks=2, **changes, **how)
+    launch_in_float64(lab, ranks=2, stop_at_step=3, **changes, **how)
+    launch_in_float64(lab, ranks=2, **changes, **how)
     lab.assert_identical("a", "straight")
-    tolerance = 1e-4 if best_dtype(torch.device("cpu")) == torch.float32 else 2e-3  # Else Muon rounds to bfloat16.
     for key in ("train/loss", "train/expert_balance", "train/memory_balance"):
-        assert lab.column(key) == pytest.approx(lab.column(key, "one"), abs=tolerance)
+        assert lab.column(key) == close(lab.column(key, "one"))
 
 
 @pytest.mark.slow
@@ -212,7 +218,9 @@ def test_compiled_is_eager(lab):
     assert "recompile_limit" not in lab.launch(torch_compile=True, **changes).stderr
     assert lab.summary()["hardware"]["compiled"]
     for key in ("train/loss", "grad_norm", "train/expert_balance", "train/memory_balance"):
-        assert lab.column(key) == pytest.approx(lab.column(key, "eager"), abs=1e-4)
+        assert lab.column(key) == close(lab.column(key, "eager"))
+    lab.run("unmasked", **changes | {"intra_doc_masking": False})
+    assert lab.column("grad_norm") != close(lab.column("grad_norm", "unmasked"))
 
 
 @pytest.mark.parametrize(
@@ -231,6 +239,7 @@ def test_compiled_is_eager(lab):
         ("mixtral", MOE | {"mixers": "window"}),
     ],
 )
+@in_float64()
 def test_exports_give_our_logits_and_our_text(lab, kilnlm, family, changes):
     transformers = pytest.importorskip("transformers")
     lab.run(d_model=32, n_heads=4, n_kv_heads=2, n_layers=2, attention_window=5, lr=0.05, steps_budget=8, **changes)
@@ -238,7 +247,7 @@ def test_exports_give_our_logits_and_our_text(lab, kilnlm, family, changes):
     stock, ids = transformers.AutoModelForCausalLM.from_pretrained(lab.root / "hf"), torch.tensor(random_ids(160))
     ours = open_with_overrides(str(lab.out / "a"), []).load()
     assert stock.config.model_type == family
-    torch.testing.assert_close(stock(ids.view(2, 80)).logits, ours.logits(ids.view(2, 80)), rtol=0, atol=1e-4)
+    assert_close(stock(ids.view(2, 80)).logits, ours.logits(ids.view(2, 80)))
     text = stock.generate(ids[None, :4], max_new_tokens=8, do_sample=False)
     assert torch.equal(ours.logits(text)[0, 3:-1].argmax(-1), text[0, 4:])
 

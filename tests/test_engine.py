@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from engine_cases import batch, linear_engine, update
 from helpers import ROOT, call, open_loaders, random_ids, tiny, write_tokens
+from rounding import assert_close, close, in_float64
 
 from data import Batch
 from engine import TorchEngine, total_norm
@@ -22,16 +23,16 @@ def two_ranks():
 
 
 def test_tokens_weigh_the_same_in_any_micro_batch_or_rank(two_ranks):
-    assert update(linear_engine(), [batch(4), batch(*[2] * 9)]) == pytest.approx((2.2, 2.2))
-    assert two_ranks["uneven"] == pytest.approx([2.2, 2.2])
+    assert update(linear_engine(), [batch(4), batch(*[2] * 9)]) == close((2.2, 2.2))
+    assert two_ranks["uneven"] == close([2.2, 2.2])
 
 
 def test_clipping_happens_once_after_the_sum(two_ranks):
     # With two tokens in the update, these give gradients of +10 and -9.
-    assert update(linear_engine(grad_clip=1.0), [batch(20), batch(-18)])[1] == pytest.approx(1)
-    assert two_ranks["clipped"][1] == pytest.approx(1)
-    assert update(linear_engine(grad_clip=0.25), [batch(20), batch(-18)])[1] == pytest.approx(0.25)
-    assert update(linear_engine(grad_clip=5.0), [batch(20), batch(-18)])[1] == pytest.approx(1)
+    assert update(linear_engine(grad_clip=1.0), [batch(20), batch(-18)])[1] == close(1)
+    assert two_ranks["clipped"][1] == close(1)
+    assert update(linear_engine(grad_clip=0.25), [batch(20), batch(-18)])[1] == close(0.25)
+    assert update(linear_engine(grad_clip=5.0), [batch(20), batch(-18)])[1] == close(1)
 
 
 def test_ranks_with_fewer_or_no_validation_batches(two_ranks):
@@ -54,6 +55,7 @@ def test_validation_is_the_mean_over_tokens(tmp_path, rows):
 
 
 @pytest.mark.parametrize(("rows", "valid_tokens"), [(1, None), (3, None), (8, 21), (2, 10**9)])
+@in_float64()
 def test_validation_matches_a_plain_loop_over_the_tokens(tmp_path, rows, valid_tokens):
     ids = torch.tensor(random_ids(70))
     cfg, _, valid = loaders(tmp_path, ids, micro_batch_size=rows, valid_tokens=valid_tokens, dropout=0.5)
@@ -61,11 +63,12 @@ def test_validation_matches_a_plain_loop_over_the_tokens(tmp_path, rows, valid_t
     ids = ids[: (valid_tokens or 70) + 1]
     logits = torch.cat([model.logits(row[None])[0] for row in ids[:-1].split(16)])
     expected = F.cross_entropy(logits, ids[1:]).item()
-    assert TorchEngine(model.train(), cfg, World(CPU)).evaluate(valid) == pytest.approx(expected, abs=1e-6)
+    assert TorchEngine(model.train(), cfg, World(CPU)).evaluate(valid) == close(expected)
 
 
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("optim", ["adamw", "sgd"])
+@in_float64()
 def test_updates_match_a_textbook_loop(optim, fused):
     cfg = tiny(
         optim=optim, fused_optim=fused, scheduler=None, grad_clip=0.3, beta1=0.8, beta2=0.9, eps=1e-4, dampening=0.3
@@ -84,17 +87,19 @@ def test_updates_match_a_textbook_loop(optim, fused):
         stats = engine.update(step)
         loss = F.cross_entropy(model.logits(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
         loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3)
+        norm = torch.cat([param.grad.flatten() for param in model.parameters()]).norm()
+        for param in model.parameters():
+            param.grad *= 0.3 / norm
         optimizer.step()
         optimizer.zero_grad()
         assert norm > 0.3
-        assert (stats.loss, stats.grad_norm) == pytest.approx((loss.item(), norm.item()), abs=1e-5)
-    torch.testing.assert_close(engine.model.state_dict(), model.state_dict(), rtol=0, atol=1e-5)
+        assert (stats.loss, stats.grad_norm) == close((loss.item(), norm.item()))
+    assert_close(engine.model.state_dict(), model.state_dict())
 
 
 def test_the_norm_of_a_large_gradient_is_accurate():
     grad = torch.randn(50_000, 256, generator=torch.Generator().manual_seed(0))
-    assert total_norm([grad]).item() == pytest.approx(grad.double().norm().item(), rel=1e-5)
+    assert total_norm([grad]).item() == close(grad.double().norm().item())
 
 
 def test_a_float16_overflow_skips_the_update_and_halves_the_scale():

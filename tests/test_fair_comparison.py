@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import tiny, write_tokens
 from hypothesis import given, strategies as st
-from rounding import assert_close, close, in_float64
+from rounding import assert_close, close, in_float64, launch_in_float64
 
 import kilnlm as library
 from corpus.shards import open_shards
@@ -71,32 +71,30 @@ def test_a_token_budget_is_never_overspent_and_leaves_less_than_an_update(start,
     assert cfg.rows_at(cfg.batch_ramp_steps) == cfg.batch_size
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "how",
-    [
-        {"ranks": 3},
-        {"ranks": 3, "parallel": "fsdp", "fsdp_keep_gathered": True},
-        {"ranks": 2, "parallel": "fsdp", "dtype": "bfloat16"},
-    ],
-    ids=str,
-)
-def test_all_of_it_with_muon_on_several_ranks(lab, how):
-    from torch_utils import best_dtype
+ALL_OF_IT = RAMP | {"optim": "muon", "ema_decay": 0.5, "n_layers": 2, "steps_budget": 9, "eval_every_steps": 3}
+ALL_OF_IT |= {"trainset_path": "demo:train", "validset_path": "demo:valid", "valid_tokens": 200, "micro_batch_size": 1}
 
-    settings = RAMP | {"optim": "muon", "ema_decay": 0.5, "n_layers": 2, "steps_budget": 9, "eval_every_steps": 3}
-    settings |= {
-        "trainset_path": "demo:train",
-        "validset_path": "demo:valid",
-        "valid_tokens": 200,
-        "micro_batch_size": 1,
-    }
-    lab.run("one", **settings)
-    lab.launch(stop_at_step=4, **settings, **how)
-    lab.launch(**settings, **how)
-    dtype = torch.bfloat16 if "dtype" in how else best_dtype(torch.device("cpu"))  # Muon rounds to this one.
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [{}, {"parallel": "fsdp", "fsdp_keep_gathered": True}], ids=str)
+@in_float64()
+def test_all_of_it_with_muon_on_several_ranks(lab, how):
+    lab.run("one", **ALL_OF_IT)
+    for stop in (4, None):
+        launch_in_float64(lab, ranks=3, stop_at_step=stop, **ALL_OF_IT, **how)
     for key in ("train/loss", "valid/loss", "valid/ema_loss"):
-        assert lab.column(key) == close(lab.column(key, "one"), dtype)
+        assert lab.column(key) == close(lab.column(key, "one"))
+
+
+@pytest.mark.slow
+def test_all_of_it_on_shards_in_bfloat16(lab):
+    lab.run("one", **ALL_OF_IT)
+    for stop in (4, None):
+        lab.launch(ranks=2, parallel="fsdp", dtype="bfloat16", stop_at_step=stop, **ALL_OF_IT)
+    lab.run("frozen", **ALL_OF_IT | {"lr": 0})
+    for key in ("train/loss", "valid/loss", "valid/ema_loss"):
+        assert lab.column(key) == close(lab.column(key, "one"), torch.bfloat16)
+        assert lab.column(key) != close(lab.column(key, "frozen"), torch.bfloat16)
 
 
 def test_a_trained_tokenizer_goes_with_its_shards_and_into_the_export(lab, kilnlm):

@@ -9,44 +9,65 @@ import sys
 import pytest
 import torch
 from helpers import ROOT, call
+from rounding import assert_close, close, in_float64, launch_in_float64
 
 SHARED = {"n_layers": 2, "steps_budget": 9, "batch_size": 8, "micro_batch_size": 2, "eval_every_steps": 3, "lr": 3e-3}
 SHARED |= {"vocab_size": 65, "grad_clip": 0.5, "eps": 1e-6}  # 65 rows shard unevenly.
 slow = pytest.mark.slow
 
 
-def assert_close(lab, name, tolerance):
-    torch.testing.assert_close(lab.tensors(name), lab.tensors("one"), rtol=0, atol=tolerance)
+def assert_matches_one_process(lab, dtype=None):
+    assert_close(lab.tensors(), lab.tensors("one"), dtype)
     for key in ("train/loss", "valid/loss", "grad_norm"):
-        assert lab.column(key, name) == pytest.approx(lab.column(key, "one"), abs=tolerance)
+        assert lab.column(key) == close(lab.column(key, "one"), dtype)
 
 
 @pytest.mark.parametrize(
-    ("changes", "tolerance"),
+    "changes",
     [
-        ({"tie_embeddings": True}, 1e-5),
-        pytest.param({"optim": "muon"}, 2e-3, marks=slow),  # It orthogonalises in bfloat16.
-        pytest.param({"activation_checkpointing": True, "torch_compile": True}, 1e-5, marks=slow),
-        pytest.param({"optim": "sfo_adamw", "intra_doc_masking": True}, 1e-5, marks=slow),
-        pytest.param({"optim": "nadamw"}, 1e-5, marks=slow),
-        pytest.param({"optim": "signSGD"}, 1e-5, marks=slow),
-        pytest.param({"optim": "sgd", "dtype": "float16"}, 2e-3, marks=slow),
+        {"tie_embeddings": True},
+        pytest.param({"optim": "muon"}, marks=slow),
+        pytest.param({"activation_checkpointing": True}, marks=slow),
+        pytest.param({"optim": "sfo_adamw", "intra_doc_masking": True}, marks=slow),
+        pytest.param({"optim": "nadamw"}, marks=slow),
+        pytest.param({"optim": "signSGD"}, marks=slow),
     ],
 )
-def test_a_run_that_moves_into_fsdp_matches_one_process(lab, changes, tolerance):
+@in_float64()
+def test_a_run_that_moves_into_fsdp_matches_one_process(lab, changes):
     lab.run("one", **SHARED | changes)
     lab.run(stop_at_step=2, **SHARED | changes)
-    assert "sharded" in lab.launch(ranks=2, parallel="fsdp", **SHARED | changes).stderr
-    assert_close(lab, "a", tolerance)
+    assert "sharded" in launch_in_float64(lab, ranks=2, parallel="fsdp", **SHARED | changes).stderr
+    assert_matches_one_process(lab)
 
 
 @slow
+@pytest.mark.parametrize(
+    ("changes", "dtype"),
+    [
+        ({"activation_checkpointing": True, "torch_compile": True}, torch.float32),
+        ({"optim": "sgd", "dtype": "float16"}, torch.float16),
+    ],
+    ids=["compiled", "float16"],
+)
+def test_so_does_a_run_that_cannot_be_in_float64(lab, changes, dtype):
+    eager = SHARED | changes | {"torch_compile": False}
+    lab.run("one", **eager)
+    lab.run(stop_at_step=2, **eager)
+    assert "sharded" in lab.launch(ranks=2, parallel="fsdp", **SHARED | changes).stderr
+    assert_matches_one_process(lab, dtype)
+    lab.run("half", **eager | {"batch_size": 4})  # A rank that never hears from the other.
+    assert lab.column("grad_norm") != close(lab.column("grad_norm", "half"), dtype)
+
+
+@slow
+@in_float64()
 def test_a_checkpoint_moves_from_fsdp_to_ddp_to_one_process(lab):
     lab.run("one", **SHARED)
-    lab.launch(ranks=2, parallel="fsdp", stop_at_step=3, **SHARED)
-    lab.launch(ranks=2, stop_at_step=6, **SHARED)
+    launch_in_float64(lab, ranks=2, parallel="fsdp", stop_at_step=3, **SHARED)
+    launch_in_float64(lab, ranks=2, stop_at_step=6, **SHARED)
     lab.run(**SHARED)
-    assert_close(lab, "a", 1e-5)
+    assert_matches_one_process(lab)
 
 
 @slow
@@ -66,6 +87,7 @@ def test_divergence_stops_all_shards(lab):
 
 @slow
 @pytest.mark.parametrize("changes", [{"parallel": "ddp"}, {"parallel": "fsdp", "shard_within_node": True}])
+@in_float64()
 def test_two_nodes_of_two_ranks(lab, changes):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -73,7 +95,7 @@ def test_two_nodes_of_two_ranks(lab, changes):
     launcher += ["--master_addr=127.0.0.1", f"--master_port={port}"]
     lab.run("one", **SHARED)
     lab.run(stop_at_step=2, **SHARED)
-    arguments = [ROOT / "train.py", *lab.arguments("a", **SHARED | changes | {"micro_batch_size": 1})]
+    arguments = [ROOT / "tests" / "rounding.py", *lab.arguments("a", **SHARED | changes | {"micro_batch_size": 1})]
     env = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
     agents = [subprocess.Popen([*launcher, f"--node_rank={node}", *arguments], env=env) for node in (0, 1)]
     try:
@@ -82,7 +104,7 @@ def test_two_nodes_of_two_ranks(lab, changes):
         for agent in agents:
             agent.terminate()
     assert lab.summary()["hardware"]["processes"] == 4
-    assert_close(lab, "a", 1e-5)
+    assert_matches_one_process(lab)
 
 
 @slow

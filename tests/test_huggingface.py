@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from helpers import ROOT, call, random_ids, tiny, write_tokens
+from rounding import assert_apart, assert_close, close, in_float64, launch_in_float64
 from transfer.decoding import Sampling, generate
 
 from layers.hf_config import build_config, read_config
@@ -45,6 +46,7 @@ def build(folder, family, **changes):
 
 
 @pytest.mark.parametrize("family", CAUSAL)
+@in_float64()
 def test_the_loss_and_its_gradients_are_transformers_own(tmp_path, family):
     model = build(tmp_path, family).train()
     assert model.fused == (family != "gemma2")
@@ -55,9 +57,9 @@ def test_the_loss_and_its_gradients_are_transformers_own(tmp_path, family):
     routed = {"output_router_logits": True} if family == "qwen3_next" else {}
     output = model.lm(inputs, use_cache=False, **routed)
     plain = torch.nn.functional.cross_entropy(output.logits.flatten(0, 1), targets.flatten())
-    torch.testing.assert_close(ours, plain)
+    assert_close(ours, plain)
     losses = ours, plain + 0.5 * output.get("aux_loss", 0)
-    torch.testing.assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses))
+    assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "mamba2", "qwen3_next"])
@@ -74,18 +76,30 @@ def test_accumulation_muon_resume_and_cooldown(lab, family):
 @pytest.mark.parametrize(
     ("family", "how"),
     [
-        pytest.param("llama", {"parallel": "fsdp", "torch_compile": True}, marks=slow),
         pytest.param("mamba2", {"parallel": "fsdp"}, marks=slow),
         pytest.param("qwen3_next", {"parallel": "ddp"}, marks=slow),
     ],
 )
+@in_float64()
 def test_two_ranks_match_one(lab, family, how):
     settings = {"model": config(lab.root, family, tie_word_embeddings=True), "batch_size": 8, "steps_budget": 5}
     lab.run("one", **settings)
     lab.run(stop_at_step=2, **settings)
-    lab.launch(ranks=2, **settings, **how)
-    assert lab.column("train/loss") == pytest.approx(lab.column("train/loss", "one"), abs=1e-4)
+    launch_in_float64(lab, ranks=2, **settings, **how)
+    assert lab.column("train/loss") == close(lab.column("train/loss", "one"))
+    assert_close(lab.tensors(), lab.tensors("one"))
+
+
+@slow
+def test_two_compiled_ranks_match_one(lab):
+    settings = {"model": config(lab.root, "llama", tie_word_embeddings=True), "batch_size": 8, "steps_budget": 5}
+    lab.run("one", **settings)
+    lab.run(stop_at_step=2, **settings)
+    lab.launch(ranks=2, parallel="fsdp", torch_compile=True, **settings)
+    assert lab.column("train/loss") == close(lab.column("train/loss", "one"))
     assert lab.tensors().keys() == lab.tensors("one").keys()
+    lab.run("half", **settings | {"batch_size": 4})
+    assert lab.column("train/loss") != close(lab.column("train/loss", "half"))
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -97,10 +111,12 @@ def test_a_tied_weight_is_one_tensor_with_one_set_of_moments(lab, tied):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gpt_neox"])
+@in_float64()
 def test_masking_keeps_documents_apart(tmp_path, family):
     model = build(tmp_path, family, intra_doc_masking=True)
     packed = model.logits(IDS[:1], torch.tensor([[*range(7), *range(10)]]))
-    torch.testing.assert_close(packed[:, 7:], model.logits(IDS[:1, 7:]), rtol=0, atol=1e-5)
+    assert_close(packed[:, 7:], model.logits(IDS[:1, 7:]))
+    assert_apart(packed[:, 7:], model.logits(IDS[:1])[:, 7:])
 
 
 @pytest.mark.parametrize(
@@ -118,17 +134,20 @@ def test_what_an_architecture_cannot_do_is_refused(lab, capsys, family, changes,
     assert message in capsys.readouterr().err and not lab.out.exists()
 
 
+@in_float64()
 def test_a_pad_id_that_is_the_end_of_text_is_scored_and_trained(tmp_path):
     model, row = build(tmp_path, "llama"), torch.tensor([[5, 0, 7, 0, 0]])
     loss = model(row, torch.tensor([[0, 7, 0, IGNORE, IGNORE]]))
-    torch.testing.assert_close(loss, 3 * model.lm(row[:, :4], labels=row[:, :4]).loss)
+    assert_close(loss, 3 * model.lm(row[:, :4], labels=row[:, :4]).loss)
     loss.backward()
     assert model.lm.get_input_embeddings().weight.grad[0].any()
 
 
 @pytest.mark.parametrize("family", CAUSAL)
+@in_float64()
 def test_generation_with_each_familys_cache(tmp_path, family):
     model, row = build(tmp_path, family), IDS[0, :5].tolist()
+    torch.manual_seed(0)
     for param in model.parameters():
         param.data += 0.2 * torch.randn_like(param)
     found = [id for _, id in generate(model, {0: row}, Sampling(8, 64))]

@@ -8,6 +8,7 @@ import subprocess
 import pytest
 import torch
 from helpers import ROOT, call, wait_for
+from rounding import close
 from soak import workers_of
 
 from experiment.checkpoint_folder import open_checkpoint
@@ -49,7 +50,8 @@ def test_a_request_to_stop_ends_with_one_whole_checkpoint(lab, start, ranks, tar
     assert open_checkpoint(lab.out / "a" / f"ckpt_step_{step}").progress.step == step
     lab.run(stop_at_step=step + 3, **ENDLESS)
     lab.run("straight", stop_at_step=step + 3, batch_size=4 * ranks, **ENDLESS)
-    assert lab.column("train/loss")[step:] == pytest.approx(lab.column("train/loss", "straight")[step:], abs=1e-4)
+    assert lab.column("train/loss")[step:] == close(lab.column("train/loss", "straight")[step:])
+    assert lab.column("train/loss")[step:] != close(lab.column("train/loss", "straight")[step - 1 : -1])
 
 
 def test_the_stop_file_is_used_up(lab):

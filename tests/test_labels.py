@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ROOT, call, random_ids
+from rounding import close, in_float64, launch_in_float64
 
 from transfer.source import open_with_overrides
 
@@ -22,6 +23,7 @@ def save(folder, ids=IDS, labels=LABELS):
     return {"trainset_path": folder, "validset_path": folder, "vocab_size": 64}
 
 
+@in_float64()
 def test_loss_accuracy_and_tokens(lab, kilnlm):
     transformers = pytest.importorskip("transformers")
     lab.run(**save(lab.root / "rows"), steps_budget=30, micro_batch_size=5)
@@ -32,9 +34,10 @@ def test_loss_accuracy_and_tokens(lab, kilnlm):
     expected = output.loss.item(), accuracy.item()
     assert 0.1 < accuracy < 1 and lab.column("tokens")[-1] == 30 * 5 * 16
     for found in (lab.metrics()[-1], json.loads(kilnlm("eval", lab.out / "a", "dtype=float32"))):
-        assert (found["valid/loss"], found["valid/accuracy"]) == pytest.approx(expected, rel=1e-5)
+        assert (found["valid/loss"], found["valid/accuracy"]) == close(expected)
 
 
+@in_float64()
 def test_an_auxiliary_loss_keeps_its_weight_on_any_split(lab):
     changes = save(lab.root / "rows") | {"mlp_class": "moe", "balance_weight": 5, "sampler": "sequential", "lr": 0}
     for rows in (6, 4, 1):
@@ -47,7 +50,7 @@ def test_an_auxiliary_loss_keeps_its_weight_on_any_split(lab):
     norm = torch.cat([param.grad.flatten() for param in model.parameters()]).norm()
     for rows in (6, 4, 1):
         first = lab.metrics(f"by{rows}")[0]
-        assert (first["train/loss"], first["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-4)
+        assert (first["train/loss"], first["grad_norm"]) == close((loss.item(), norm.item()))
 
 
 def test_rows_with_nothing_to_score_are_left_out(lab, capsys):
@@ -94,22 +97,24 @@ def test_bad_labels_are_refused_before_any_work(lab, capsys, labels, message):
 
 
 @pytest.mark.parametrize("config", [{"model_type": "llama"}, {"model_type": "gemma2", "head_dim": 8}], ids=str)
+@in_float64()
 def test_hugging_face_models(lab, kilnlm, config):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     (lab.root / "config.json").write_text(json.dumps(config | sizes | {"num_key_value_heads": 2}))
     lab.run(model=lab.root / "config.json", **save(lab.root / "rows"))
     found, last = json.loads(kilnlm("eval", lab.out / "a", "dtype=float32")), lab.metrics()[-1]
-    assert (last["valid/loss"], last["valid/accuracy"]) == pytest.approx((found["valid/loss"], found["valid/accuracy"]))
+    assert (last["valid/loss"], last["valid/accuracy"]) == close((found["valid/loss"], found["valid/accuracy"]))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@in_float64()
 def test_two_ranks_match_one(lab, parallel):
     changes = save(lab.root / "rows") | {"batch_size": 5, "micro_batch_size": 2, "mlp_class": "moe", "steps_budget": 6}
     lab.run("one", balance_weight=1, **changes)
-    lab.launch(ranks=2, parallel=parallel, balance_weight=1, **changes)
+    launch_in_float64(lab, ranks=2, parallel=parallel, balance_weight=1, **changes)
     for key in ("train/loss", "grad_norm", "valid/loss", "valid/accuracy"):
-        assert lab.column(key) == pytest.approx(lab.column(key, "one"), abs=1e-4)
+        assert lab.column(key) == close(lab.column(key, "one"))
 
 
 def test_the_recall_example_asks_for_each_key_once_and_its_sweep_runs(lab, monkeypatch):

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 from helpers import open_loaders, random_ids, tiny, write_tokens
+from rounding import assert_apart, assert_close, in_float64
 
 from layers.attention import document_mask
 from models import construct_model
@@ -31,6 +32,7 @@ def scrambled(**changes):
 @pytest.mark.parametrize("n_kv_heads", [4, 2])
 @pytest.mark.parametrize("source", [{"separator_id": SEPARATOR}, {"eot_id": SEPARATOR}])
 @torch.no_grad()
+@in_float64()
 def test_a_document_does_not_see_the_one_before(tmp_path, block_sparse, n_kv_heads, source):
     model = scrambled(n_kv_heads=n_kv_heads)
     model.document_mask = functools.partial(document_mask, block_sparse=block_sparse)
@@ -38,21 +40,23 @@ def test_a_document_does_not_see_the_one_before(tmp_path, block_sparse, n_kv_hea
     assert one.positions.tolist() == [[*range(6), *range(10)]]
     logits = model.logits(one.inputs, one.positions)[:, 6:]
     assert torch.equal(logits, model.logits(other.inputs, other.positions)[:, 6:])
-    torch.testing.assert_close(logits, model.logits(torch.tensor([B])), rtol=0, atol=1e-5)
-    assert not torch.allclose(logits, model.logits(one.inputs)[:, 6:], atol=1e-2)
+    assert_close(logits, model.logits(torch.tensor([B])))
+    assert_apart(logits, model.logits(one.inputs)[:, 6:])
 
 
 @pytest.mark.slow
 def test_compiled_masking_matches_and_compiles_once(tmp_path):
-    eager, compiled = scrambled(), scrambled()
+    eager, compiled, unmasked = scrambled(), scrambled(), scrambled()
     compiled.compile_parts()
     for index, stance in enumerate(["default", "fail_on_recompile"]):
         batch = packed(tmp_path / str(index), A + [SEPARATOR, 1] * index, separator_id=SEPARATOR)
         with torch.compiler.set_stance(stance):
             for model in (eager, compiled):
                 model(batch.inputs, batch.targets, batch.positions).backward()
+        unmasked(batch.inputs, batch.targets).backward()
     for ours, expected in zip(compiled.parameters(), eager.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-4, atol=1e-4)
+        assert_close(ours.grad, expected.grad)
+    assert_apart(unmasked.head_weight.grad, eager.head_weight.grad)
 
 
 def test_masking_reaches_training_and_validation(lab):

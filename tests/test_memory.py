@@ -173,7 +173,9 @@ def test_another_base_is_noticed_and_a_moved_one_is_fine(lab, parts, capsys):
 
 
 @torch.no_grad()
+@in_float64()
 def test_order_does_not_matter_and_every_document_does(model):
+    model.double()
     torch.manual_seed(0)
     slots, bank = torch.randn(2, 3, 64), torch.randn(1, 11, 3, 64)
     assert_close(model.aggregate(slots, bank[:, torch.randperm(11)]), model.aggregate(slots, bank))
@@ -183,7 +185,9 @@ def test_order_does_not_matter_and_every_document_does(model):
     assert grad.flatten(2).any(-1).all()
 
 
+@in_float64()
 def test_backprop_dropout_changes_the_gradient_alone(model):
+    model.double()
     texts = [model.encoder_ids(text) for text in ("Ada likes red on Monday", "Bo likes tan")]
     losses = [model([Episode(texts, n, [texts[0][:2]], [list(b"Ada likes")], [[*b" red", 256]])]) for n in (2, 1)]
     assert_close(*losses)
@@ -192,7 +196,9 @@ def test_backprop_dropout_changes_the_gradient_alone(model):
 
 
 @torch.no_grad()
+@in_float64()
 def test_a_prefix_acts_as_the_keys_and_values_of_real_tokens(model):
+    model.double()
     ids = torch.tensor([list(b"red: Ada likes")])
     layers = model.base.lm(ids[:, :2], use_cache=True)[model.base._cache_name].layers
     prefix = torch.cat([part.transpose(1, 2).flatten(2) for one in layers for part in (one.keys, one.values)], dim=1)

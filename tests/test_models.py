@@ -1,6 +1,7 @@
 import pytest
 import torch
 from helpers import random_ids, tiny
+from rounding import assert_close, in_float64, tolerance
 
 from layers.attention import banded_attention, document_mask
 from layers.mlp import mlp_width
@@ -21,6 +22,7 @@ HF_NAMES = {".attn.": ".self_attn.", "attn_norm": "input_layernorm", "mlp_norm":
         ("arcee", {"mlp_class": "mlp"}, {"hidden_act": "silu"}),
     ],
 )
+@in_float64()
 def test_logits_and_loss_match_transformers(family, ours, theirs):
     transformers = pytest.importorskip("transformers")
     cfg = tiny(d_model=32, n_heads=4, n_layers=2, **ours)
@@ -51,13 +53,13 @@ def test_logits_and_loss_match_transformers(family, ours, theirs):
     peer = transformers.AutoModelForCausalLM.from_config(config)
     peer.load_state_dict(state | {"lm_head.weight": model.head_weight})
     expected = peer(IDS, labels=IDS)
-    torch.testing.assert_close(model.logits(IDS), expected.logits, rtol=0, atol=1e-4)
-    torch.testing.assert_close(model(IDS[:, :-1], IDS[:, 1:]) / 30, expected.loss)
+    assert_close(model.logits(IDS), expected.logits)
+    assert_close(model(IDS[:, :-1], IDS[:, 1:]) / 30, expected.loss)
 
 
 def test_layer_norm_takes_out_the_mean_and_rms_norm_does_not():
     means = [construct_model(tiny(rms_norm=rms)).hidden_states(IDS).mean(-1).abs().max() for rms in (False, True)]
-    assert means[0] < 1e-6 < 0.1 < means[1]
+    assert means[0] < tolerance() < 0.1 < means[1]
 
 
 def test_dropout_acts_in_training_alone():
@@ -103,12 +105,13 @@ def test_flops_match_torchs_counter():
 
 @pytest.mark.parametrize("kv_heads", [4, 2])
 @pytest.mark.parametrize("masked", [False, True])
+@in_float64()
 def test_banded_attention_and_its_gradients_match_sdpa(kv_heads, masked):
     torch.manual_seed(0)
     q, k, v = (torch.randn(2, heads, 300, 8, requires_grad=True) for heads in (4, kv_heads, kv_heads))
     mask = document_mask(torch.arange(300) % torch.tensor([[70], [200]]), block_sparse=False) if masked else None
     ours = banded_attention(q, k, v, mask)
     expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=not masked, enable_gqa=True)
-    torch.testing.assert_close(ours, expected)
+    assert_close(ours, expected)
     gradients = [torch.autograd.grad(y.square().sum(), (q, k, v)) for y in (ours, expected)]
-    torch.testing.assert_close(*gradients, rtol=0, atol=1e-4)
+    assert_close(*gradients)

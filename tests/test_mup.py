@@ -1,6 +1,7 @@
 import pytest
 import torch
 from helpers import random_ids, tiny
+from rounding import assert_close, in_float64
 
 from data import Batch
 from engine import TorchEngine
@@ -56,10 +57,11 @@ def test_rates_decay_and_init(lab, capsys):
     assert [group["lr_scale"] * group["weight_decay"] for group in groups] == pytest.approx([0.1, 0, 0.1, 0.1])
 
 
+@in_float64()
 def test_multipliers():
     plain, scaled = construct_model(tiny()), construct_model(tiny(mup_input_mult=4.0, mup_output_mult=0.5))
     plain.embed_tokens.weight.data *= 4
-    torch.testing.assert_close(scaled.logits(ROWS[0]), plain.logits(ROWS[0]) / 2)
+    assert_close(scaled.logits(ROWS[0]), plain.logits(ROWS[0]) / 2)
 
 
 @pytest.mark.parametrize("optim", ["sgd", "adafactor"])

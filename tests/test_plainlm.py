@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 from helpers import shared_file, snapshot
-from rounding import assert_close, close
+from rounding import assert_apart, assert_close, close
 from torch.utils.data import DistributedSampler, RandomSampler
 
 from data import TrainLoader
@@ -63,6 +63,7 @@ def test_the_plain_mlp_prefixed_keys_and_rms_norm_whatever_the_config_says(lab, 
     normed = x * x.square().mean(-1, keepdim=True).add(1e-6).rsqrt() * weights["layers.1.mlp_norm.weight"]
     hidden = torch.nn.functional.silu(normed @ weights["layers.1.mlp.fc1.weight"].T)
     assert_close(block.mlp(block.mlp_norm(x)), hidden @ weights["layers.1.mlp.fc2.weight"].T)
+    assert_apart(block.mlp(block.mlp_norm(x - x.mean(-1, keepdim=True))), block.mlp(block.mlp_norm(x)))
 
 
 def test_a_branch_goes_on_to_plainlms_own_losses_and_cools_down(lab, capsys):

@@ -9,6 +9,7 @@ import types
 import pytest
 import torch
 from helpers import ROOT, tiny
+from rounding import assert_apart, assert_close, in_float64
 
 import torch_utils
 from commands import sweep
@@ -82,6 +83,7 @@ def test_the_document_mask_compiles_as_one_graph():
     assert compiled.mask_mod(torch.tensor(0), None, torch.tensor(71), torch.arange(69, 73)).tolist() == [0, 1, 1, 0]
 
 
+@in_float64()
 def test_grouped_heads_are_repeated_where_cuda_has_no_kernel_for_them(monkeypatch):
     def kernel(capability, dtype, mask):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
@@ -92,7 +94,7 @@ def test_grouped_heads_are_repeated_where_cuda_has_no_kernel_for_them(monkeypatc
     model, ids = construct_model(tiny(n_heads=4, n_kv_heads=2)), torch.arange(16)[None]
     expected = model.logits(ids)
     monkeypatch.setattr(attention, "has_grouped_kernel", lambda *_: False)
-    torch.testing.assert_close(model.logits(ids), expected)
+    assert_close(model.logits(ids), expected)
 
 
 def test_ranks_wait_an_hour_and_wandb_a_minute(lab, monkeypatch):
@@ -127,4 +129,7 @@ def test_flex_attention_gives_the_dense_masks_gradients_and_compiles_once(monkey
             for model in (dense, flex):
                 model(ids, ids, torch.arange(200).repeat(2, 1) % length).backward()
     for ours, expected in zip(flex.parameters(), dense.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, expected.grad, rtol=1e-4, atol=1e-4)
+        assert_close(ours.grad, expected.grad)
+    dense.zero_grad()
+    (2 * dense(ids, ids)).backward()
+    assert_apart(flex.head_weight.grad, dense.head_weight.grad)

@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 from helpers import ROOT, python
+from rounding import close
 
 from corpus.inputs import find_inputs
 
@@ -32,7 +33,7 @@ def test_text_trains_as_its_prepared_shards_do_and_is_tokenized_once(lab, kilnlm
     lab.run(**texts | moved)
     assert "tokenizing" not in capsys.readouterr().err
     lab.assert_identical("a", "shards")
-    assert json.loads(kilnlm("eval", lab.out / "a"))["valid/bpb"] == pytest.approx(lab.column("valid/bpb")[0], abs=0.02)
+    assert json.loads(kilnlm("eval", lab.out / "a", "dtype=float32"))["valid/bpb"] == close(lab.column("valid/bpb")[0])
 
 
 def test_an_edit_that_keeps_size_and_time_is_never_stale(lab, texts, capsys):

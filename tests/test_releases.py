@@ -2,9 +2,12 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
+import torch
 from helpers import ROOT
+from rounding import close
 
 import train
 from experiment.cli import run_command
@@ -28,12 +31,12 @@ def disk(lab, monkeypatch, release):
 
 def assert_reaches_the_releases_losses(lab, release, name, first_step):
     expected = EXPECTED[release]["runs"][name]
-    assert run_command(train.main, expected["arguments"]) == 0
+    with mock.patch.object(torch.cpu, "get_capabilities", dict):  # The fixtures' Muon ran on a CPU without bfloat16.
+        assert run_command(train.main, expected["arguments"]) == 0
     assert lab.summary(name)["starts"][-1]["step"] == first_step
-    # float16 depends on the processor, and Muon uses bfloat16 where that has it.
-    tolerance = 0.02 if name in ("muon", "mamba", "float16") else 1e-4
+    dtype = torch.float16 if name == "float16" else torch.float32
     for key in expected.keys() - {"arguments"}:
-        assert lab.column(key, name) == pytest.approx(expected[key], abs=tolerance)
+        assert lab.column(key, name) == close(expected[key], dtype)
 
 
 @pytest.mark.parametrize(("release", "name"), RUNS)
@@ -73,4 +76,4 @@ def test_a_sweep_and_a_bank_open(disk, kilnlm, release, statuses):
 )
 def test_a_finished_run_evaluates_to_the_loss_that_it_logged(disk, kilnlm, release, run, arguments):
     logged = json.loads((FIXTURES / release / run / "summary.json").read_text())["valid/loss"]
-    assert json.loads(kilnlm("eval", run, "dtype=float32", *arguments))["valid/loss"] == pytest.approx(logged, abs=1e-4)
+    assert json.loads(kilnlm("eval", run, "dtype=float32", *arguments))["valid/loss"] == close(logged)

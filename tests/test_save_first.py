@@ -12,6 +12,7 @@ import types
 import numpy as np
 import pytest
 from helpers import ROOT, call, python, random_ids, snapshot, wait_for
+from rounding import close
 
 ENDLESS = {"steps_budget": 10**6}
 slow = pytest.mark.slow
@@ -183,7 +184,7 @@ def test_a_stop_is_heard_during_a_long_validation(lab, start, budget, how):
     assert (lab.summary()["status"], lab.steps(), lab.column("valid/loss")) == ("stopped", [10], [])
     for name in ("a", "straight"):
         lab.run(name, valid_tokens=100, **settings)
-    assert lab.column("valid/loss") == pytest.approx(lab.column("valid/loss", "straight"), abs=1e-5)
+    assert lab.column("valid/loss") == close(lab.column("valid/loss", "straight"))
     assert (lab.summary()["status"], lab.column("step")) == ("finished", list(range(1, budget + 1)))
 
 

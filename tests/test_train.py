@@ -76,6 +76,8 @@ def test_half_precision_follows_float32(lab, dtype):
     lab.run("half", qk_norm=True, dtype=dtype)
     assert lab.column("train/loss", "half") != lab.column("train/loss", "full")
     assert lab.column("train/loss", "half") == close(lab.column("train/loss", "full"), torch.bfloat16)
+    lab.run("frozen", qk_norm=True, lr=0)  # As if every update were skipped.
+    assert lab.column("train/loss", "half") != close(lab.column("train/loss", "frozen"), torch.bfloat16)
 
 
 def test_a_loss_of_800_is_logged(lab, monkeypatch):

@@ -4,6 +4,8 @@ Turn text into token shards in DIR/train and DIR/valid. An INPUT is a file, fold
 JSONL, Parquet or Arrow, a `datasets` folder, or a data set on the hub (owner/name[:config]).
 If it is interrupted, the same command continues it."""
 
+import dataclasses
+
 from absl import flags
 
 from corpus.bpe import LARGEST, SMALLEST, train_tokenizer
@@ -38,13 +40,13 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--valid_fraction takes a share of at least 0 and below 1, not {values.valid_fraction}")
 
     out = files.user_path(values.out)
-    inputs, tokenizer, max_tokens = find_inputs(arguments), values.tokenizer, _count(values.max_tokens)
+    inputs = find_inputs(arguments)
+    recipe = Recipe(values.tokenizer, values.text_field, values.valid_fraction, _count(values.max_tokens))
     if values.train_tokenizer:
         if values["tokenizer"].present:
             raise UserError("--tokenizer names a tokenizer and --train_tokenizer makes one: keep one of them")
-        how = values.text_field, values.valid_fraction, values.skip_bad_records
-        tokenizer = str(train_tokenizer(inputs, values.train_tokenizer, *how, out))
-    recipe = Recipe(tokenizer, values.text_field, values.valid_fraction, max_tokens)
+        trained = train_tokenizer(inputs, values.train_tokenizer, recipe, values.skip_bad_records, out)
+        recipe = dataclasses.replace(recipe, tokenizer=str(trained))
     prepare(inputs, recipe, out, values.workers, values.skip_bad_records)
 
     made_from = read_manifest(out / "train")["made_from"]

@@ -1,7 +1,8 @@
-"""plainLM's data: a `datasets` folder whose `input_ids` are rows of seq_len + 1 tokens, perhaps with `labels`."""
+"""plainLM's data: a `datasets` folder whose `input_ids` are rows of seq_len + 1 tokens, and what they score."""
 
 import bisect
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,10 @@ from corpus.stream import Shard, TokenStream
 from support.messages import UserError, import_extra, notice
 
 NO_LOSS, BLOCK_TOKENS = -100, 1 << 22
+READ_THROUGH_TOKENS = 1 << 26
+MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")  # A 0 in any is a label of NO_LOSS.
+# Tokenizers write these for each token too, and they have no say in what is scored.
+DESCRIPTIONS = ("position_ids", "token_type_ids", "special_tokens_mask", "word_ids")
 
 
 class ArrowRows(TokenStream):
@@ -20,6 +25,9 @@ class ArrowRows(TokenStream):
         super().__init__(name, shards)
         self.width, self._lengths = width, lengths
         self.marks_documents = len(lengths) == len(shards)
+
+    def without(self, paths: Sequence[Path]) -> "ArrowRows":
+        return open_arrow_rows(self.name, [path for path in self.by_file() if path not in paths])
 
     def n_rows(self, seq_len: int) -> int:
         if seq_len + 1 != self.width:
@@ -42,15 +50,47 @@ class ArrowRows(TokenStream):
         return np.cumsum(lengths)
 
 
+class MaskedLabels(TokenStream):
+    """Labels, or else the ids, with NO_LOSS wherever a mask is 0. Each shard has its own masks, by column."""
+
+    def __init__(self, name: str, shards: list[Shard], width: int, masks: list[dict[str, Any]]) -> None:
+        super().__init__(name, shards)
+        self.width, self._masks = width, masks
+
+    def read(self, start: int, stop: int, vocab_size: int | None = None) -> np.ndarray:
+        labels = super().read(start, stop, vocab_size)
+        stop = start + len(labels)
+        for index in range(bisect.bisect_right(self.starts, start) - 1, bisect.bisect_left(self.starts, stop)):
+            first, end = max(start, self.starts[index]), min(stop, self.starts[index + 1])
+            for column, values in self._masks[index].items():
+                mask = values.slice(first - self.starts[index], end - first).to_numpy(zero_copy_only=False)
+                self._check(column, mask, first)
+                labels[first - start : end - start][mask == 0] = NO_LOSS
+        return labels
+
+    def _check(self, column: str, mask: np.ndarray, first: int) -> None:
+        if not ((mask == 0) | (mask == 1)).all():
+            raise UserError(f"{self.name}: {column} may hold only 0 and 1, since a token is either scored or not")
+        after_padding = first + 1 + np.flatnonzero(mask[1:] > mask[:-1])
+        if column == "attention_mask" and (after_padding % self.width).any():
+            raise UserError(
+                f"{self.name}: attention_mask has padding before tokens, which would attend to it: pad on the right"
+            )
+
+
 class LabelledRows(ArrowRows):
     """`labels[i]` is predicted in place of `input_ids[i]`, from the ids before it, as in transformers."""
 
-    def __init__(self, name: str, shards: list[Shard], width: int, lengths: list[Any], labels: list[Shard]) -> None:
+    def __init__(self, name: str, shards: list[Shard], width: int, lengths: list[Any], labels: TokenStream) -> None:
         super().__init__(name, shards, width, lengths)
-        self._labels, self._rows = TokenStream(name, labels), range(self.n_tokens // width)
+        self._labels, self._rows = labels, range(self.n_tokens // width)
+        labels._checksums = self._checksums  # They lie in the same files.
         self._counts: Any = None
         # Many data sets have labels that only repeat the ids, and are too large to be read through at each start.
         self.is_labelled = not np.array_equal(self._labels.probe(), self.probe())
+        if isinstance(labels, MaskedLabels) and self.n_tokens <= READ_THROUGH_TOKENS:  # Padding can be rare.
+            starts = range(0, self.n_tokens, BLOCK_TOKENS)
+            self.is_labelled |= any(NO_LOSS in labels.read(start, start + BLOCK_TOKENS) for start in starts)
         if self.is_labelled:
             self._count_scored()
 
@@ -98,7 +138,9 @@ class LabelledRows(ArrowRows):
         self._digest, scored = digest.hexdigest(), np.concatenate(counts)
         self._rows, self._counts = np.flatnonzero(scored), scored[scored > 0]  # type: ignore[assignment]
         if not len(self._rows):
-            raise UserError(f"{self.name} has nothing to score: after each row's first, every label is {NO_LOSS}")
+            raise UserError(
+                f"{self.name} has nothing to score: after each row's first, every label is {NO_LOSS} or masked"
+            )
         if empty := len(scored) - len(self._rows):
             notice(f"note: {empty:,} of the {len(scored):,} rows of {self.name} have no scored token, and are left out")
 
@@ -114,12 +156,13 @@ def has_ids(path: Path) -> bool:
         raise UserError(f"cannot read {path}: {error}") from None
 
 
-def open_arrow_rows(name: str, paths: list[Path]) -> ArrowRows:
+def open_arrow_rows(name: str, paths: list[Path], read_masks: bool = True) -> ArrowRows:
     """Within a record batch the ids lie end to end in the file, so each batch is a shard like any other."""
     arrow = import_extra("pyarrow", "reading Arrow rows")
     shards: list[Shard] = []
     labels: list[Shard] = []
-    lengths, widths = [], set()
+    masks: list[dict[str, Any]] = []
+    lengths, widths, unused = [], set(), set()
     for path in paths:
         try:
             with arrow.memory_map(str(path)) as file:
@@ -140,15 +183,47 @@ def open_arrow_rows(name: str, paths: list[Path]) -> ArrowRows:
                     widths |= set(rows.value_lengths().unique().to_pylist())
             if "docs_lengths" in batch.schema.names:
                 lengths.append(batch.column("docs_lengths"))
+            masks.append(_masks(batch, path, arrow) if read_masks else {})
+            unused |= set(batch.schema.names) - {"input_ids", "docs_lengths", *masks[-1]}
     if len(widths) != 1:
         found_lengths = f"from {min(widths)} to {max(widths)} tokens" if widths else "no rows"
         columns = "input_ids and labels" if labels else "input_ids"
         raise UserError(f"{name} must have {columns} of one length, seq_len + 1, but has {found_lengths}")
     if labels and len(labels) != len(shards):
         raise UserError(f"{name} has labels in only some of its files")
-    if labels:
-        return LabelledRows(name, shards, widths.pop(), lengths, labels)
-    return ArrowRows(name, shards, widths.pop(), lengths)
+    width = widths.pop()
+    if any(masks):
+        stream: ArrowRows = LabelledRows(
+            name, shards, width, lengths, MaskedLabels(name, labels or shards, width, masks)
+        )
+    elif labels:
+        stream = LabelledRows(name, shards, width, lengths, TokenStream(name, labels))
+    else:
+        stream = ArrowRows(name, shards, width, lengths)
+    stream.unused_columns = sorted(unused - {"labels"} if labels else unused)
+    return stream
+
+
+def _masks(batch: Any, path: Path, arrow: Any) -> dict[str, Any]:
+    """Each mask's values, end to end. Any other column with a number for each token might be a mask, and is refused."""
+    masks, widths = {}, batch.column("input_ids").value_lengths().to_numpy()
+    for column in batch.schema.names:
+        if column in ("input_ids", "labels", "docs_lengths", *DESCRIPTIONS):
+            continue
+        rows = batch.column(column)
+        is_list = hasattr(rows, "value_lengths")
+        has_numbers = is_list and arrow.types.is_primitive(rows.type.value_type)
+        for_each_token = has_numbers and np.array_equal(rows.value_lengths().to_numpy(zero_copy_only=False), widths)
+        if column in MASKS:
+            if not for_each_token or rows.flatten().null_count:
+                raise UserError(f"{path}: {column} must have a 0 or a 1 for each of input_ids")
+            masks[column] = rows.flatten()
+        elif for_each_token:
+            raise UserError(
+                f"{path} has the column {column}, with a number for each token. If that says what to score, rename it "
+                "to labels (ids, or -100) or loss_mask (1 or 0). If not, remove it."
+            )
+    return masks
 
 
 def _in_place(rows: Any, column: str, path: Path, contents: Any, arrow: Any) -> Shard:

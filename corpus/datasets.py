@@ -1,27 +1,29 @@
 """A run's training sources and validation tokens, opened and checked against its settings."""
 
+import contextlib
 import dataclasses
+import functools
+import itertools
 import math
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from corpus.demo import DEMO_PATHS, open_demo
-from corpus.foreign import names_text, open_foreign
 from corpus.order import rows_read
-from corpus.shards import MANIFEST, open_shards
-from corpus.stream import PROBES, TokenStream
-from corpus.text_cache import open_text
-from corpus.tokenizers import Vocabulary, load_vocabulary
+from corpus.overlap import shares_trained_on, token_copies
+from corpus.sources import TokenizerOfModel, open_sources
+from corpus.stream import DIGEST_BLOCK, PROBES, TokenStream
+from corpus.tokenizers import Vocabulary, load_tokenizer, load_vocabulary, located
 from experiment.record import DataFacts, Progress, Record
+from experiment.run_files import read_summary, run_path
 from settings.keys import Settings
 from settings.resolve import Resolved
-from support import files
 from support.messages import UserError, notice
 
+SEPARATOR_SEARCH_TOKENS = 1 << 28
+# Boilerplate and short lines recur in any corpus. Beyond this share, a validation set was not held out.
+MAX_SHARE_TRAINED_ON = 0.25
 VOCABULARY_PADDING = 257  # ids that a model may have beyond those in its files
 
 
@@ -33,6 +35,7 @@ class Datasets:
     separator_id: int | None
     facts: DataFacts
     named: dict[str, TokenStream] = dataclasses.field(default_factory=dict)  # the first of them is `valid`
+    shares_trained_on: dict[str, float] = dataclasses.field(default_factory=dict)  # by a validation stream's name
 
     @property
     def streams(self) -> list[TokenStream]:
@@ -60,10 +63,12 @@ class Datasets:
     def n_valid_targets(self, cfg: Settings) -> int:
         return min(self.valid.n_targets(), cfg.valid_tokens or self.valid.n_tokens) if self.valid else 0
 
-    def valid_metrics(self, loss: float, cfg: Settings | None = None) -> dict[str, float]:
+    def valid_metrics(self, loss: float, cfg: Settings) -> dict[str, float]:
         metrics = {"valid/loss": loss}
         if self.valid and self.valid.n_bytes:
-            metrics["valid/bpb"] = loss / math.log(2) * self.valid.n_targets() / self.valid.n_bytes
+            n_targets = self.n_valid_targets(cfg)
+            if n_bytes := _scored_bytes(self.valid, n_targets):
+                metrics["valid/bpb"] = loss / math.log(2) * n_targets / n_bytes
         return metrics
 
     def describe(self, record: Record, start: Progress) -> list[tuple[str, str]]:
@@ -82,29 +87,43 @@ class Datasets:
             left_over = source.n_targets() - n_rows * cfg.seq_len
             detail = "scored by their labels" if source.is_labelled else f"{left_over:,} tokens left over"
             lines.append(("data", f"{source.name}: {share}{epochs} ({detail})"))
+            if source.left_out:
+                more = f" and {len(source.left_out) - 3:,} more" if len(source.left_out) > 3 else ""
+                lines.append(("left out", f"{', '.join(source.left_out[:3])}{more}: validation data, not trained on"))
         for stream in self.held_out:
             count = dataclasses.replace(self, valid=stream).n_valid_targets(cfg)
-            lines.append(("validation", f"{stream.name}: {count:,} tokens"))
+            text = f"{stream.name}: {count:,} tokens"
+            if (seen := self.shares_trained_on.get(stream.name, 0)) >= 0.001:
+                text += f" ({seen:.1%} of the set is in documents that are also trained on)"
+            lines.append(("validation", text))
+        for stream in self.streams:
+            if stream.unused_columns:
+                lines.append(("not read", f"{stream.name}: the columns {', '.join(stream.unused_columns)}"))
         return lines
 
 
-def open_datasets(cfg: Settings, tokenizer_of_start: Callable[[], str | None] = lambda: None) -> Datasets:
+@functools.lru_cache(64)
+def _scored_bytes(valid: TokenStream, n_targets: int) -> int | None:
+    """The bytes of text that the first targets stand for. Of a part of the set, only its tokenizer can tell."""
+    if n_targets == valid.n_targets():
+        return valid.n_bytes
+    assert valid.vocabulary
+    try:
+        tokenizer = load_tokenizer(located(valid.vocabulary).name)
+    except UserError as error:
+        notice(f"note: no valid/bpb for {valid.name}, since under valid_tokens that needs its tokenizer: {error}")
+        return None
+    starts = range(1, n_targets + 1, DIGEST_BLOCK)
+    return sum(tokenizer.count_bytes(valid.read(start, min(start + DIGEST_BLOCK, n_targets + 1))) for start in starts)
+
+
+def open_datasets(cfg: Settings, tokenizer_of_start: TokenizerOfModel = lambda: None) -> Datasets:
     assert cfg.trainset_path
     mixture = cfg.trainset_path if isinstance(cfg.trainset_path, dict) else {cfg.trainset_path: 1.0}
     mixture = {name: weight for name, weight in mixture.items() if weight}
-    names = [("trainset_path", name) for name in mixture]
-    if cfg.validset_path and cfg.eval is not False:
-        if (
-            isinstance(cfg.validset_path, str)
-            and cfg.validset_path in DEMO_PATHS
-            and not set(mixture) & set(DEMO_PATHS)
-        ):
-            for key, name in names:  # A path that is wrong is the first thing to hear of.
-                _open(key, name, cfg)
-            raise UserError("validset_path is still the demo's text: set it too, or eval=false")
-        names += _valid_names(cfg)
-    streams = _open_all(names, cfg, tokenizer_of_start)
-    train, held_out = streams[: len(mixture)], streams[len(mixture) :]
+    as_begun = _as_an_older_run_began(cfg, list(mixture), tokenizer_of_start)
+    train, held_out = as_begun or open_sources(cfg, list(mixture), tokenizer_of_start)
+    streams = [*train, *held_out]
 
     vocabulary = _shared_vocabulary(streams, cfg)
     vocab_size = cfg.vocab_size or (vocabulary.size if vocabulary else 0)
@@ -122,79 +141,92 @@ def open_datasets(cfg: Settings, tokenizer_of_start: Callable[[], str | None] = 
         if (fingerprint := source.fingerprint()) in weights:
             raise UserError(f"{source.name} holds the same tokens as another source: give that one both weights")
         weights[fingerprint] = weight
-    for valid in held_out:
-        if valid.fingerprint() in weights:
-            notice(f"warning: {valid.name} is also trained on, so the validation loss is a training loss")
-        elif both := _shared_file(train, valid):
-            notice(
-                f"warning: {both} of validset_path is also trained on, so the validation loss is partly a training loss"
-            )
+
+    shares = _shares_trained_on(train, held_out, vocabulary.eot_id if vocabulary else separator_id)
+    try:
+        _refuse_overlap(train, held_out, shares)
+        _refuse_unlike_documents(streams, train, cfg, separator_id)
+    except UserError as error:
+        if not as_begun:
+            raise
+        notice(f"warning: this run goes on as it began, but a new one would be refused: {error}")
     n_rows = sum(source.n_rows(cfg.seq_len) for source in train)
     facts = DataFacts(weights, n_rows, vocab_size, vocabulary.to_json() if vocabulary else None)
-    return Datasets(train, next(iter(held_out), None), vocabulary, separator_id, facts, _named(cfg, held_out))
+    return Datasets(train, next(iter(held_out), None), vocabulary, separator_id, facts, _named(cfg, held_out), shares)
 
 
 def open_validation(cfg: Resolved, assumed: Vocabulary | None) -> Datasets:
     """Validation tokens alone. Files that don't name their tokenizer are taken to have the separator of `assumed`."""
-    held_out = _open_all(_valid_names(cfg), cfg, lambda: getattr(assumed, "name", None))
+    _, held_out = open_sources(cfg, [], lambda: located(assumed).name if assumed else None)
     vocabulary = _shared_vocabulary(held_out, cfg)
     known = vocabulary or assumed
     separator_id = known.eot_id if known and cfg.separator_id is None else cfg.separator_id
-    if not (vocabulary and assumed) or vocabulary.identity == assumed.identity:  # Else the caller has more to say.
+    if not (vocabulary and assumed) or vocabulary.matches(assumed):  # Else the caller has more to say.
         for valid in held_out:
             _check(valid, cfg, cfg.vocab_size, separator_id, for_training=False)
     facts = DataFacts({}, 0, cfg.vocab_size, None)
     return Datasets([], held_out[0], vocabulary, separator_id, facts, _named(cfg, held_out))
 
 
-def _valid_names(cfg: Settings) -> list[tuple[str, str]]:
-    paths = cfg.validset_path.values() if isinstance(cfg.validset_path, dict) else [str(cfg.validset_path)]
-    return [("validset_path", path) for path in paths]
+def _as_an_older_run_began(
+    cfg: Settings, names: list[str], tokenizer_of_start: TokenizerOfModel
+) -> tuple[list[TokenStream], list[TokenStream]] | None:
+    """The data as its release read it, if that is what the run or its parent recorded. Other data is new to it."""
+    if cfg.began_in_format >= 3:
+        return None
+    summaries = (read_summary(run_path(cfg, name)) for name in (cfg.exp_name, cfg.resume_exp_name) if name)
+    recorded = {fingerprint for summary in summaries if summary for fingerprint in summary["data"]["weights"]}
+    with contextlib.suppress(UserError):  # A fault that is still one today is found again.
+        train, held_out = open_sources(cfg, names, tokenizer_of_start, as_in_format_2=True)
+        if all(source.fingerprint() in recorded for source in train):
+            return train, held_out
+    return None
 
 
 def _named(cfg: Settings, held_out: list[TokenStream]) -> dict[str, TokenStream]:
     return dict(zip(cfg.validset_path, held_out, strict=False)) if isinstance(cfg.validset_path, dict) else {}
 
 
-def _open_all(names: list[tuple[str, str]], cfg: Settings, models_own: Callable[[], str | None]) -> list[TokenStream]:
-    """Text takes the tokenizer that is set, or that of the other data, or the model's, or gpt2 as in prepare."""
-    streams = [_open(key, name, cfg) for key, name in names]
-    if None in streams:
-        others = next((stream.vocabulary.name for stream in streams if stream and stream.vocabulary), None)
-        tokenizer = cfg.tokenizer or others or models_own() or "gpt2"
-        streams = [stream or _open(*pair, cfg, tokenizer) for stream, pair in zip(streams, names, strict=True)]
-    return list(filter(None, streams))
+def _shares_trained_on(
+    train: list[TokenStream], held_out: list[TokenStream], separator_id: int | None
+) -> dict[str, float]:
+    """Rows with labels are not compared: their prompts may recur, and it is their answers that are scored."""
+    plain = [valid for valid in held_out if not valid.is_labelled]
+    if separator_id is None:
+        return {}
+    return dict(zip((valid.name for valid in plain), shares_trained_on(train, plain, separator_id), strict=True))
 
 
-def _open(key: str, name: str, cfg: Settings, tokenizer: str | None = None) -> TokenStream | None:
-    """None for text, until there is a tokenizer."""
-    if name in DEMO_PATHS:
-        return open_demo(name)
-    try:
-        if ((path := files.user_path(name)) / "train" / MANIFEST).exists():
-            raise UserError(f"name one part of {name}, such as {path / 'train'}")
-        if (path / MANIFEST).exists():
-            return open_shards(path)
-        if names_text(path):
-            return open_text(name, tokenizer) if tokenizer else None
-        return open_foreign(path, cfg.token_dtype)
-    except (UserError, OSError) as error:
-        raise UserError(f"{key}: {error}") from None
+def _refuse_overlap(train: list[TokenStream], held_out: list[TokenStream], shares: dict[str, float]) -> None:
+    """Whole files have been left out by now. Documents inside a file can't be."""
+    for valid in held_out:
+        share = shares.get(valid.name, 0)
+        if share > MAX_SHARE_TRAINED_ON or any(token_copies(source, [valid]) for source in train):
+            part = f"{share:.0%} of {valid.name}" if share > MAX_SHARE_TRAINED_ON else f"a file of {valid.name}"
+            raise UserError(
+                f"{part} is also in trainset_path, so its loss would be a training loss: take those documents out of "
+                "the training data, or let `kilnlm prepare` hold some out"
+            )
 
 
-def _shared_file(train: list[TokenStream], valid: TokenStream) -> Path | None:
-    """The same file under any name, or a copy of it."""
-
-    def marks(stream: TokenStream) -> dict[object, Path]:
-        found: dict[object, Path] = {os.path.realpath(path): path for path in stream.made_from}
-        for shard, start in zip(stream.shards, stream.starts, strict=False):
-            if shard.n_tokens in sizes:
-                found[shard.n_tokens, stream.read(start, start + min(shard.n_tokens, 4096)).tobytes()] = shard.path
-        return found
-
-    sizes = {shard.n_tokens for shard in valid.shards}
-    held_out = marks(valid)
-    return next((held_out[mark] for source in train for mark in marks(source) if mark in held_out), None)
+def _refuse_unlike_documents(
+    streams: list[TokenStream], train: list[TokenStream], cfg: Settings, separator_id: int | None
+) -> None:
+    """Documents must start alike everywhere, and end where masking expects them to."""
+    starts = {stream.vocabulary.start_id: stream.name for stream in streams if stream.vocabulary}
+    if len(starts) > 1:
+        raise UserError(f"only one of {' and '.join(starts.values())} has a start token: prepare both again")
+    for source in train if cfg.intra_doc_masking else []:
+        # prepare writes its tokenizer's separator after every document, so without one there is but one document.
+        if source.marks_documents or (source.vocabulary and source.vocabulary.eot_id == separator_id):
+            continue
+        n_tokens = min(source.n_tokens, SEPARATOR_SEARCH_TOKENS)
+        blocks = (source.read(start, start + DIGEST_BLOCK) for start in range(0, n_tokens, DIGEST_BLOCK))
+        if not any(separator_id in block for block in itertools.chain([source.probe()], blocks)):
+            raise UserError(
+                f"the separator {separator_id} never occurs in {n_tokens:,} tokens of {source.name}, so no document "
+                "would end: set separator_id to the id that ends one, or intra_doc_masking=false"
+            )
 
 
 def _check(stream: TokenStream, cfg: Settings, vocab_size: int, separator_id: int | None, for_training: bool) -> None:
@@ -214,15 +246,13 @@ def _check(stream: TokenStream, cfg: Settings, vocab_size: int, separator_id: in
         n_rows = stream.n_rows(cfg.seq_len)
         for row in range(0, n_rows, math.ceil(n_rows / PROBES)):
             stream.labels(row, stream.row(row, cfg.seq_len, vocab_size), vocab_size)
+    stream.remember_contents()
     if stream.vocabulary:
         return
     # Other tools' files don't record their ids. Every batch is checked, and a look around fails sooner.
-    sample = stream.probe(vocab_size)
-    if cfg.intra_doc_masking and not stream.marks_documents:
-        if separator_id is None:
-            raise UserError(f"intra_doc_masking needs the separator of {stream.name}: set tokenizer or separator_id")
-        if separator_id not in sample:
-            notice(f"warning: no id {separator_id} in {len(sample):,} tokens of {stream.name}: is separator_id right?")
+    stream.probe(vocab_size)
+    if cfg.intra_doc_masking and not stream.marks_documents and separator_id is None:
+        raise UserError(f"intra_doc_masking needs the separator of {stream.name}: set tokenizer or separator_id")
 
 
 def _shared_vocabulary(streams: list[TokenStream], cfg: Settings) -> Vocabulary | None:
@@ -240,7 +270,7 @@ def _shared_vocabulary(streams: list[TokenStream], cfg: Settings) -> Vocabulary 
                 raise UserError(
                     f"{where} was made with {name}, so set tokenizer to where that is now: {error}"
                 ) from None
-    for where, vocabulary in known[1:]:
-        if vocabulary.identity != known[0][1].identity:
-            raise UserError(f"tokenizers differ: {known[0][0]} has {known[0][1].name}, {where} has {vocabulary.name}")
+    for (first, one), (second, other) in itertools.combinations(known, 2):
+        if not one.matches(other):
+            raise UserError(f"tokenizers differ: {first} has {one.name}, {second} has {other.name}")
     return known[0][1] if known else None

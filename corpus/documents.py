@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from corpus.tokenizers import Tokenizer, load_tokenizer
+from corpus.tokenizers import Tokenizer, Vocabulary, load_tokenizer, located
 from support.messages import UserError
 
 MAX_RECORD_CHARS = 1 << 26
@@ -130,8 +130,8 @@ def checked_text(value: Any, field: str) -> str:
     return text
 
 
-def encode_blocks(blocks: list[Block], tokenizer_name: str, field: str, skip_bad: bool) -> Encoded:
-    tokenizer = load_tokenizer(tokenizer_name)
+def encode_blocks(blocks: list[Block], vocabulary: Vocabulary, field: str, skip_bad: bool) -> Encoded:
+    tokenizer = load_tokenizer(located(vocabulary).name)
     separator = np.array([tokenizer.vocabulary.eot_id], np.uint32)
     parts: list[np.ndarray] = [separator[:0]]
     good: list[Piece] = []

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from corpus.shards import UNFINISHED
+from corpus.shards import TRAINED_ON, UNFINISHED
 from corpus.splits import held_out_files
 from support.messages import UserError, notice
 
@@ -20,7 +20,6 @@ KINDS = {
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 TABLES = (".csv", ".tsv")
 HUB_PREFIX = "hf:"
-TRAINED_ON = "trained_on.json"  # marks a tokenizer that prepare made
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Input:
     mtime_ns: int = 0
 
 
-def find_inputs(arguments: list[str]) -> list[Input]:
+def find_inputs(arguments: list[str], as_in_format_2: bool = False) -> list[Input]:
     """In the order given, and by name within a folder or a glob. A file that is named twice counts once."""
     found: dict[str, Input] = {}
     for argument in arguments:
@@ -43,7 +42,7 @@ def find_inputs(arguments: list[str]) -> list[Input]:
         if not matches:
             found[name] = Input(name.removeprefix(HUB_PREFIX), "hub")
         for match in map(Path, matches):
-            for path in _files_in(match) if match.is_dir() else [match]:
+            for path in _files_in(match, as_in_format_2) if match.is_dir() else [match]:
                 found.setdefault(str(path.resolve()), _file(path))
     return list(found.values())
 
@@ -62,7 +61,7 @@ def is_hub_name(name: str) -> bool:
     return name.startswith(HUB_PREFIX) or bool(shaped and not Path(name).parent.exists() and not _kind(Path(name)))
 
 
-def _files_in(folder: Path) -> list[Path]:
+def _files_in(folder: Path, as_in_format_2: bool) -> list[Path]:
     if (folder / "dataset_dict.json").exists():
         if not (folder / "train").is_dir():
             raise UserError(f"{folder} has no train split: name the folder of the split that you want")
@@ -85,7 +84,8 @@ def _files_in(folder: Path) -> list[Path]:
         raise UserError(f"{folder} has no file ending in {', '.join(KINDS)}: name other text files with a glob")
     if left := sorted(set(paths) - taken):
         notice(f"note: leaving out {len(left)} file(s) of {folder}, such as {left[0].name}; a glob would take them")
-    if (held_out := held_out_files(folder, taken)) == taken:
+    documents = set() if as_in_format_2 else {path for path in taken if _kind(path) == "text"}
+    if (held_out := held_out_files(folder, taken, documents)) == taken:
         raise UserError(f"{folder} has only held-out files, such as {min(taken).name}: name those you want with a glob")
     if held_out:
         example = min(held_out).relative_to(folder)

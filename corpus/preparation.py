@@ -14,6 +14,7 @@ import shutil
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -24,9 +25,12 @@ from corpus.inputs import Input
 from corpus.readers import read_blocks
 from corpus.shards import FORMAT_VERSION, MANIFEST, UNFINISHED, Counts, ShardWriter, open_shards, read_manifest
 from corpus.stream import TokenStream
-from corpus.tokenizers import Tokenizer, load_tokenizer
+from corpus.tokenizers import Tokenizer, Vocabulary, load_tokenizer
+from experiment.record import VOCABULARY_SHAPE
 from support import files
+from support.locks import Lock
 from support.messages import UserError, notice
+from support.shapes import fits
 
 PROGRESS = "progress.json"
 COUNTS_SHAPE = {"n_tokens": int, "n_bytes": int}
@@ -67,7 +71,7 @@ def prepare(inputs: list[Input], recipe: Recipe, out: Path, workers: int = 1, sk
     }
     try:
         out.mkdir(parents=True, exist_ok=True)
-        lock = files.lock(out)
+        lock = Lock(out)
     except OSError as error:
         raise UserError(f"cannot write to {out} ({error.strerror}): choose another --out") from None
     work = out / UNFINISHED
@@ -90,7 +94,7 @@ def _is_prepared(out: Path, identity: dict[str, object]) -> bool:
         if not (part / MANIFEST).exists():
             raise UserError(f"{part} exists and was not written by prepare: choose another --out")
         made_from = read_manifest(part).get("made_from", {})
-        if differing := [name for name in identity if made_from.get(name) != identity[name]]:
+        if differing := _differing(made_from, identity):
             raise UserError(
                 f"{part} was prepared with other {', '.join(differing)}: delete it, or choose another --out"
             )
@@ -103,6 +107,16 @@ def _is_prepared(out: Path, identity: dict[str, object]) -> bool:
     return done
 
 
+def _differing(recorded: dict[str, Any], identity: dict[str, Any]) -> list[str]:
+    """A tokenizer is the same wherever it lies, and an older record knows less of it."""
+    names = [name for name in identity if recorded.get(name) != identity[name]]
+    if "tokenizer" in names and fits(recorded.get("tokenizer"), VOCABULARY_SHAPE):
+        then, now = Vocabulary(**recorded["tokenizer"]), Vocabulary(**identity["tokenizer"])
+        if then.matches(now) and then.start_id == now.start_id:
+            names.remove("tokenizer")
+    return names
+
+
 def _restore(work: Path, identity: dict[str, object]) -> State | None:
     if not (work / PROGRESS).exists():
         if work.exists() and set(os.listdir(work)) - {f".{PROGRESS}.partial"}:
@@ -112,7 +126,7 @@ def _restore(work: Path, identity: dict[str, object]) -> State | None:
         saved = files.read_json(work / PROGRESS, FORMAT_VERSION, PROGRESS_SHAPE)
     except ValueError as error:
         raise UserError(f"{work} is damaged ({error}): delete it, and prepare starts again") from None
-    if saved["identity"] != identity:
+    if _differing(saved["identity"], identity):
         notice(f"note: starting again, since {work} is of other inputs or options")
         for part in ("train", "valid"):
             shutil.rmtree(work / part, ignore_errors=True)
@@ -138,7 +152,7 @@ def _write(
         content = {"format_version": FORMAT_VERSION, "identity": identity, "state": dataclasses.asdict(state)}
         files.write_json(work / PROGRESS, content)
 
-    state = _restore(work, identity) or State(_choose_split(inputs, recipe, skip_bad))
+    state = _restore(work, identity) or State(choose_split(inputs, recipe, skip_bad))
     if state.train.n_tokens:
         notice(f"continuing after {state.train.n_tokens + state.valid.n_tokens:,} tokens")
     work.mkdir(exist_ok=True)
@@ -147,7 +161,7 @@ def _write(
     valid = ShardWriter(work / "valid", tokenizer.vocabulary, state.valid)
 
     encode = functools.partial(
-        encode_blocks, tokenizer_name=recipe.tokenizer, field=recipe.text_field, skip_bad=skip_bad
+        encode_blocks, vocabulary=tokenizer.vocabulary, field=recipe.text_field, skip_bad=skip_bad
     )
     batches = encode_inputs(inputs, recipe.text_field, state.cursor, encode, workers)
     total, saved = sum(source.size for source in inputs) or None, time.monotonic()
@@ -183,7 +197,7 @@ def _write(
         writer.finish(made_from)
 
 
-def _choose_split(inputs: list[Input], recipe: Recipe, skip_bad: bool) -> str:
+def choose_split(inputs: list[Input], recipe: Recipe, skip_bad: bool) -> str:
     """Look ahead just far enough to see that whole documents can make up the held-out share."""
     if not recipe.valid_fraction:
         return NOTHING
@@ -212,11 +226,14 @@ def _first_tokens(batch: Encoded, count: int, tokenizer: Tokenizer) -> Encoded:
     return Encoded(ids, n_tokens, n_bytes, batch.shares[:kept], n_documents, batch.n_skipped)
 
 
+def tail_start(n_tokens: int, fraction: float) -> int:
+    return max(n_tokens - max(round(n_tokens * fraction), 2), 0)
+
+
 def _copy_tail(train: ShardWriter, valid: ShardWriter, fraction: float, tokenizer: Tokenizer) -> None:
     """Train keeps the tokens on disk until progress.json says that they have moved."""
     stream = TokenStream("train", train.shards())
-    cut = stream.n_tokens - max(round(stream.n_tokens * fraction), 2)
-    for start in range(max(cut, 0), stream.n_tokens, 1 << 16):
+    for start in range(tail_start(stream.n_tokens, fraction), stream.n_tokens, 1 << 16):
         ids = stream.read(start, start + (1 << 16))
         valid.append(ids, tokenizer.count_bytes(ids))
     train.counts.n_tokens -= valid.counts.n_tokens

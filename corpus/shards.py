@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from corpus.stream import Shard, TokenStream
+from corpus.stream import VERIFY_BYTES, Shard, TokenStream
 from corpus.tokenizers import Vocabulary
 from experiment.record import VOCABULARY_SHAPE
 from support import files
@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"  # where prepare works
 TOKENIZER = "tokenizer"  # beside train and valid, if prepare trained one
+TRAINED_ON = "trained_on.json"  # marks a tokenizer that prepare made
 DTYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 SHAPE = {
     "tokenizer": VOCABULARY_SHAPE,
@@ -29,7 +30,6 @@ SHAPE = {
     "made_from?": dict,
 }
 SHARD_TOKENS = 1 << 28
-VERIFY_BYTES = 1 << 28  # Up to this size, checksums cost a start too little to leave out.
 
 
 @dataclass
@@ -119,7 +119,7 @@ def open_shards(folder: Path) -> TokenStream:
             for entry in manifest["shards"]
         ]
         vocabulary, beside = Vocabulary(**manifest["tokenizer"]), folder.resolve().parent / TOKENIZER
-        if Path(vocabulary.name).name == TOKENIZER and not Path(vocabulary.name).exists() and beside.exists():
+        if Path(vocabulary.name).name == TOKENIZER and (beside / TRAINED_ON).exists():
             vocabulary = dataclasses.replace(vocabulary, name=str(beside))  # It has moved with the shards.
         stream = TokenStream(str(folder), shards, vocabulary, manifest["n_bytes"])
     except (KeyError, TypeError, ValueError) as error:

@@ -15,11 +15,13 @@ from pathlib import Path
 import numpy as np
 
 from corpus.tokenizers import Vocabulary
+from support import files
 from support.messages import UserError, notice
 
 MAX_OPEN_SHARDS = 128
 PROBES, PROBE_TOKENS = 64, 1024
 DIGEST_BLOCK, DIGEST_BYTES = 1 << 20, 1 << 31
+VERIFY_BYTES = 1 << 28  # Up to this size, checksums cost a start too little to leave out.
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +40,8 @@ class TokenStream:
     tokenizer_name: str | None = None  # where files give a name, but not the vocabulary
     marks_documents = False  # whether it knows its documents' ends without a separator
     is_labelled = False  # whether its targets are not simply the next tokens
-    made_from: Sequence[Path] = ()  # the text, if that is what was named
+    left_out: Sequence[str] = ()  # files that its path names too, but that are validation data
+    unused_columns: Sequence[str] = ()
 
     def __init__(
         self, name: str, shards: list[Shard], vocabulary: Vocabulary | None = None, n_bytes: int | None = None
@@ -48,8 +51,24 @@ class TokenStream:
         self.starts = [0, *itertools.accumulate(shard.n_tokens for shard in self.shards)]
         self.n_tokens = self.starts[-1]
         self._fingerprint = ""
-        self._stamps = {shard: _stamp(shard.path) for shard in self.shards if not shard.content}
-        self._checking = threading.RLock()
+        self._stamps = {shard.path: _stamp(shard.path) for shard in self.shards if not shard.content}
+        self._checksums = {shard.path: shard.sha256 for shard in self.shards if shard.sha256}
+        self._checking = threading.Lock()
+
+    def by_file(self) -> dict[Path, "TokenStream"]:
+        groups = itertools.groupby(self.shards, lambda shard: shard.path)
+        return {path: TokenStream(str(path), list(shards)) for path, shards in groups}
+
+    def without(self, paths: Sequence[Path]) -> "TokenStream":
+        rest = TokenStream(self.name, [shard for shard in self.shards if shard.path not in paths], self.vocabulary)
+        rest.tokenizer_name = self.tokenizer_name
+        return rest
+
+    def remember_contents(self) -> None:
+        """So that a file that is only touched during the run can be told from one that has changed."""
+        if sum(shard.n_tokens * shard.dtype.itemsize for shard in self.shards) <= VERIFY_BYTES:
+            for path in self._stamps.keys() - self._checksums.keys():
+                self._checksums[path] = files.sha256(path)
 
     def n_rows(self, seq_len: int) -> int:
         return self.n_targets() // seq_len
@@ -108,6 +127,9 @@ class TokenStream:
         """Of every token, or beyond DIGEST_BYTES of that many from all over. Unless `of_ids`, checksums will do."""
         if not of_ids and all(shard.sha256 for shard in self.shards):
             return self.fingerprint()
+        return self.digest_of_ids()
+
+    def digest_of_ids(self) -> str:
         digest, total = hashlib.sha256(), sum(shard.n_tokens * shard.dtype.itemsize for shard in self.shards)
         # Blocks of the stream and not of its files, in one width, so that another layout of the same ids is equal.
         for start in range(0, self.n_tokens, DIGEST_BLOCK * math.ceil(total / DIGEST_BYTES)):
@@ -128,16 +150,20 @@ class TokenStream:
         content = os.pread(file.descriptor, size, offset)
         if len(content) < size:
             raise UserError(f"{shard.path} has been cut short since the run started")
-        with self._checking:
-            if (stamp := _stamp(file.descriptor)) != self._stamps[shard]:
-                self._stamps[shard] = stamp
-                if self._fingerprint and self._sample_hash() != self._fingerprint:
-                    self._stamps[shard] = None  # Every later read must fail as well.
-                    raise UserError(f"{shard.path} has changed since the run started")
-                notice(
-                    f"warning: {shard.path} was touched or written to during the run, so its tokens may have changed"
-                )
+        self._check_unchanged(shard.path, file.descriptor)
         return content
+
+    def _check_unchanged(self, path: Path, descriptor: int) -> None:
+        with self._checking:
+            stamp = _stamp(descriptor)
+            if stamp == self._stamps[path]:
+                return
+            if path not in self._checksums:
+                raise UserError(f"{path} was written to or touched during the run: if it is the same, run this again")
+            if files.sha256(path) != self._checksums[path]:
+                raise UserError(f"{path} has changed since the run started")
+            self._stamps[path] = stamp
+            notice(f"note: {path} was touched during the run, and its checksum is the same")
 
 
 def _stamp(file: Path | int) -> tuple[int, int] | None:

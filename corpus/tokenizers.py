@@ -52,10 +52,6 @@ class Vocabulary:
         return {key: value for key, value in vars(self).items() if value is not None}
 
     @property
-    def identity(self) -> str:
-        return self.checksum
-
-    @property
     def checksum(self) -> str:
         """Of the whole tokenizer, or of as much as was recorded. To compare two tokenizers, use `matches`."""
         return self.contents or self.digest or self.name
@@ -195,7 +191,8 @@ def _rules(tokenizer: Any, ids: list[int]) -> object:
         text = tokenizer.decode(ids, skip_special_tokens=True)
         return saved, tokenizer.encode(text + text.upper(), add_special_tokens=False, verbose=False)
     backend = tokenizer.backend_tokenizer
-    parts = json.loads(backend.to_str())
+    # Each saving can move the last bit of a piece's score.
+    parts = json.loads(backend.to_str(), parse_float=lambda text: float(np.float32(text)))
     # Special tokens are never looked for in a text, and the post-processor only adds them.
     added = [token for token in parts["added_tokens"] if not token["special"]]
     steps = [_options_in_use(parts[name]) for name in ("normalizer", "pre_tokenizer", "model")]

@@ -101,6 +101,10 @@ class Lab:
         }
         self.config.write_text(json.dumps(TINY | paths | changes))
 
+    def near_copy(self):
+        """A validation set on which training shows: the training ids without their separators. A copy is refused."""
+        return write_tokens(self.root / "near_copy", np.maximum(random_ids(40 * 16 + 5), 1), 64)
+
     def arguments(self, name, *flags, **changes):
         return ["--config", str(self.config), *flags, *(f"{k}={v}" for k, v in ({"exp_name": name} | changes).items())]
 

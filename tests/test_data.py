@@ -11,9 +11,11 @@ import pytest
 from helpers import ROOT, call, open_loaders, random_ids, tiny, write_tokens
 from hypothesis import given, strategies as st
 
+from corpus.foreign import open_foreign
 from corpus.order import Mixture, shuffled
 from data import TrainLoader
 from layers.loss import IGNORE
+from support.messages import UserError
 
 
 def first_tokens(cfg, steps, size=1):
@@ -140,6 +142,42 @@ def test_a_large_id_that_no_metadata_shows_is_caught_in_its_batch(lab, capsys):
     lab.run(code=2, trainset_path=lab.root / "tokens.npy", sampler="sequential")
     assert "tokens.npy has the id 64 (token 1100)" in capsys.readouterr().err
     assert lab.column("step")[-1] == 17
+
+
+def test_bits_per_byte_under_valid_tokens_counts_the_scored_tokens_own_bytes(lab):
+    ids = np.array([*b"prose and more prose, ", *[256, 49] * 50])  # A separator stands for no bytes.
+    train = write_tokens(lab.root / "t", random_ids(99), 257, name="bytes", eot_id=256)
+    valid = write_tokens(lab.root / "v", ids, 257, name="bytes", eot_id=256, n_bytes=72)
+    lab.run(trainset_path=train, validset_path=valid, valid_tokens=25, steps_budget=1)
+    assert lab.column("valid/bpb") == pytest.approx([lab.column("valid/loss")[0] * 25 / 23 / math.log(2)])
+
+
+def test_a_separator_that_never_occurs_is_refused_and_a_rare_one_is_found(lab, capsys):
+    ids = np.maximum(random_ids(200_000), 1).astype(np.uint16)
+    np.save(path := lab.root / "tokens.npy", ids)
+    masked = {"intra_doc_masking": True, "separator_id": 0, "steps_budget": 1}
+    lab.run(code=2, trainset_path=path, **masked)
+    lab.run(code=2, trainset_path=write_tokens(lab.root / "own", ids, 64, eot_id=5), **masked)
+    assert capsys.readouterr().err.count("the separator 0 never occurs") == 2 and not lab.out.exists()
+    ids[1100] = 0
+    np.save(path, ids)
+    lab.run(trainset_path=path, **masked)
+
+
+@pytest.mark.parametrize("has_checksum", [True, False])
+def test_one_token_that_changes_under_a_run_is_noticed(tmp_path, has_checksum):
+    np.save(path := tmp_path / "tokens.npy", ids := random_ids(200_000))
+    stream = open_foreign(path, None)
+    if has_checksum:
+        stream.remember_contents()
+        os.utime(path, (1, 1))
+    assert stream.read(1100, 1101) == ids[1100]
+    ids[1100] += 1
+    np.save(path, ids)
+    os.utime(path, (2, 2))
+    for _ in range(2):
+        with pytest.raises(UserError, match="has changed" if has_checksum else "written to"):
+            stream.read(0, 9)
 
 
 def test_bits_per_byte(lab):

@@ -114,8 +114,8 @@ def test_eval_repeats_the_runs_loss_and_writes_nothing(demo, kilnlm):
 
 
 def test_accuracy(lab, kilnlm):
-    lab.run(validset_path=lab.root / "train", steps_budget=60)
-    ids = torch.tensor(open_shards(lab.root / "train").read(0, 641))
+    lab.run(validset_path=lab.near_copy(), steps_budget=60)
+    ids = torch.tensor(open_shards(lab.root / "near_copy").read(0, 641))
     guesses = open_with_overrides(str(lab.out / "a"), []).load().logits(ids[:-1].view(40, 16)).argmax(-1)
     found = json.loads(kilnlm("eval", lab.out / "a", "dtype=float32", "valid_tokens=640"))
     assert found["valid/accuracy"] == pytest.approx((guesses.flatten() == ids[1:]).float().mean().item())

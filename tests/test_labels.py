@@ -20,7 +20,10 @@ LABELS = np.where(np.arange(17) >= 16 - np.arange(24)[:, None] % 16, np.roll(IDS
 def save(folder, ids=IDS, labels=LABELS):
     columns = {"input_ids": list(ids)} | ({} if labels is None else {"labels": list(labels)})
     datasets.Dataset.from_dict(columns).save_to_disk(folder, num_shards=2)
-    return {"trainset_path": folder, "validset_path": folder, "vocab_size": 64}
+    # Validation has the same rows in reverse, so that a few steps show in its accuracy.
+    valid = folder.with_name(f"{folder.name}_valid")
+    datasets.Dataset.from_dict({name: rows[::-1] for name, rows in columns.items()}).save_to_disk(valid)
+    return {"trainset_path": folder, "validset_path": valid, "vocab_size": 64}
 
 
 @in_float64()
@@ -130,3 +133,46 @@ def test_the_recall_example_asks_for_each_key_once_and_its_sweep_runs(lab, monke
     assert lab.column("valid/accuracy", "a/job_idx_0")[-1] < 0.5
     drawn = call(ROOT / "examples" / "mqar_plot.py", lab.root, "mqar.svg")
     assert f"attention; 4 pairs: {100 * lab.column('valid/accuracy', 'a/job_idx_0')[-1]:.1f}% at 0.01" in drawn.stdout
+
+
+def save_columns(folder, **columns):
+    datasets.Dataset.from_dict({"input_ids": IDS} | columns).save_to_disk(folder, num_shards=2)
+    return {"trainset_path": folder, "validset_path": None, "vocab_size": 64}
+
+
+NOT_PADDING, ANSWER = np.arange(17) < 6 + np.arange(24)[:, None] % 12, np.tile(np.arange(17) > 3, (24, 1))
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"attention_mask": NOT_PADDING.astype(np.int8)},
+        {"completion_mask": ANSWER},
+        {"assistant_masks": ANSWER * 1, "attention_mask": NOT_PADDING * 1},
+        {"loss_mask": ANSWER * 1.0, "labels": IDS // 2},
+        {"attention_mask": np.ones_like(IDS)},
+    ],
+    ids=" ".join,
+)
+def test_masks_score_what_labels_would(lab, columns):
+    scored = np.all([mask for name, mask in columns.items() if name != "labels"], axis=0)
+    labels = np.where(scored, columns.get("labels", IDS), -100)
+    lab.run("labels", **save_columns(lab.root / "labels", labels=labels), steps_budget=6)
+    lab.run(**save_columns(lab.root / "masks", **columns), steps_budget=6)
+    lab.assert_identical("a", "labels")
+
+
+@pytest.mark.parametrize(
+    ("columns", "code", "message"),
+    [
+        ({"is_answer": ANSWER}, 2, "has the column is_answer"),
+        ({"loss_mask": ANSWER / 2}, 2, "loss_mask may hold only 0 and 1"),
+        ({"completion_mask": ANSWER[:, 1:]}, 2, "completion_mask must have a 0 or a 1 for each"),
+        ({"attention_mask": ANSWER}, 2, "pad on the right"),
+        ({"prompt_length": [4] * 24, "position_ids": IDS}, 0, "the columns position_ids, prompt_length"),
+    ],
+    ids=range(5),
+)
+def test_no_other_column_is_dropped_unnamed(lab, capsys, columns, code, message):
+    lab.run(code=code, **save_columns(lab.root / "rows", **columns), steps_budget=1)
+    assert message in capsys.readouterr().err

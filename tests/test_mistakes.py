@@ -59,7 +59,7 @@ def test_data_faults(lab, capsys):
         random_ids(2000, index).astype("<u2").tofile(folder / f"shard_{index}.bin")
     raw = {"trainset_path": folder, "token_dtype": "uint16", "steps_budget": 1}
     lab.run(validset_path=folder / "shard_0.bin", vocab_size=64, **raw)
-    assert "shard_0.bin of validset_path is also trained on" in capsys.readouterr().err
+    assert "shard_0.bin: validation data, not trained on" in capsys.readouterr().err
     np.arange(50_000).astype("<u2")[::-1].tofile(lab.root / "wide.bin")
     lab.run("b", code=2, trainset_path=lab.root / "wide.bin", token_dtype="uint8", vocab_size=50257, eval=False)
     assert "token_dtype=uint8 can't hold" in capsys.readouterr().err

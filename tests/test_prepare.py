@@ -106,7 +106,7 @@ def test_tokenizers_add_one_separator_and_cut_long_files_unseen(run, tmp_path, m
 def test_a_tokenizer_is_known_by_its_vocabulary_under_any_name(tmp_path):
     transformers = pytest.importorskip("transformers")
     transformers.AutoTokenizer.from_pretrained("openai-community/gpt2").save_pretrained(tmp_path)
-    assert load_tokenizer(str(tmp_path)).vocabulary.identity == load_tokenizer("gpt2").vocabulary.identity
+    assert load_tokenizer(str(tmp_path)).vocabulary.matches(load_tokenizer("gpt2").vocabulary)
 
 
 def test_a_very_long_run_of_one_character(run, tmp_path):

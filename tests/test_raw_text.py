@@ -6,10 +6,12 @@ import shutil
 import subprocess
 
 import pytest
-from helpers import ROOT, python
+from helpers import ROOT, python, wait_for
 from rounding import close
 
+from corpus import text_cache
 from corpus.inputs import find_inputs
+from support.locks import Lock
 
 WORDS = "The kiln was fired at dawn, and the glaze ran. " * 40
 
@@ -57,11 +59,14 @@ def test_a_bad_record_is_named(lab, texts, capfd):
     assert "a.jsonl, line 2" in capfd.readouterr().err and not lab.out.exists()
 
 
+def opening(path):
+    imports = "from corpus.inputs import find_inputs; from corpus.text_cache import open_text"
+    return f"{imports}; print(open_text('text', find_inputs([{str(path)!r}]), 'bytes').digest_of_ids())"
+
+
 @pytest.mark.parametrize("jobs", [6, pytest.param(50, marks=pytest.mark.slow)])
 def test_of_many_jobs_that_start_together_one_tokenizes(lab, texts, jobs):
-    code = (
-        f"from corpus.text_cache import open_text; print(open_text({str(lab.root / 'corpus')!r}, 'bytes').digest(True))"
-    )
+    code = opening(lab.root / "corpus")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     processes = [subprocess.Popen(python("-c", code), cwd=ROOT, **pipes) for _ in range(jobs)]
     outs, errs = zip(*(process.communicate(timeout=300) for process in processes), strict=True)
@@ -111,3 +116,52 @@ def test_zstds_long_window_names_the_remedy(tmp_path, kilnlm):
     options = ["--tokenizer=bytes", "--valid_fraction=0", "--out"]
     assert "1 document" in kilnlm("prepare", tmp_path / "short.jsonl.zst", *options, tmp_path / "a")
     assert "zstd -d --long=31" in kilnlm("prepare", tmp_path / "long.jsonl.zst", *options, tmp_path / "b", code=2)
+
+
+@pytest.mark.parametrize(
+    ("kept", "held_out"),
+    [
+        (["a.md", "how to test code.md", "dev/notes.md", "how to train code.md", "testing.md", "unit_test.txt"], []),
+        (["docs/train.md", "docs/eval.md", "dev.md", "training/a.md"], []),
+        (["wiki.train.txt", "corpus.txt"], ["wiki.valid.txt", "wiki.test.txt", "test.txt"]),
+        (["set/train/a.md", "train-01.txt"], ["set/Test/b.md", "set/dev/more/c.txt", "validation-00.txt"]),
+    ],
+    ids=range(4),
+)
+def test_a_document_is_no_split_for_a_word_in_its_name(tmp_path, kept, held_out):
+    for name in kept + held_out:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    assert {os.path.relpath(source.name, tmp_path) for source in find_inputs([str(tmp_path)])} == set(kept)
+
+
+def text_of(path):
+    stream = text_cache.open_text(str(path), find_inputs([str(path)]), "bytes")
+    return bytes(stream.read(0, stream.n_tokens - 1).tolist()).decode()
+
+
+def test_a_file_that_is_replaced_while_a_job_waits_is_cached_as_what_was_read(lab, texts, monkeypatch):
+    (path := lab.root / "x.txt").write_text("old text")
+
+    def after_a_wait(folder, wait):
+        if folder.name != "inputs" and path.read_text() == "old text":
+            path.write_text("new text")
+        return Lock(folder, wait)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(text_cache, "Lock", after_a_wait)
+        assert text_of(path) == "new text"
+    path.write_text("old text")
+    assert text_of(path) == "old text"
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_start_after_a_kill_of_only_the_parent_gets_the_tokens(lab, texts, moved):
+    (path := lab.root / "x.txt").write_text(text := WORDS * 10_000)
+    parent = subprocess.Popen(python("-c", opening(path)), cwd=ROOT, stderr=subprocess.PIPE)
+    wait_for(lambda: list(lab.root.glob("cache/tokens/*/work*/unfinished")), parent)
+    parent.kill()
+    parent.wait()
+    assert text_of(path.rename(lab.root / "y.txt") if moved else path) == text
+    parent.communicate(timeout=30)  # Its pipe closes only when all its workers have ended.
+    assert not list(lab.root.glob("cache/tokens/*/work*"))

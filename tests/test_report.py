@@ -32,7 +32,7 @@ def table(folder):
 
 def test_seeds_are_averaged_and_only_whole_groups_are_ranked(lab, show):
     lab.write_config(lr=[1e-4, 1e-3, 1e-2, 1e30], seed=[0, 1], steps_budget=10, lr_end_pct=0.1)
-    shared = {"validset_path": lab.root / "train"}
+    shared = {"validset_path": lab.near_copy()}
     for index in range(7):
         lab.run("s", f"--job_idx={index}", code=int(index == 6), stop_at_step=8 if index == 5 else None, **shared)
     text, rows = show(lab.out), table(lab.out)
@@ -67,7 +67,7 @@ def test_it_works_while_a_job_runs(lab, show, start):
 
 
 def test_cooldowns_give_a_law_over_tokens(lab, show):
-    shared = {"validset_path": lab.root / "train", "scheduler": "warmup_constant", "steps_budget": 64}
+    shared = {"validset_path": lab.near_copy(), "scheduler": "warmup_constant", "steps_budget": 64}
     lab.run(save_every_steps=16, **shared)
     for step in (16, 32, 64):
         lab.run(**shared | {"scheduler": "linear_cooldown"}, resume=True, resume_step=step, cooldown_ratio=0.2)

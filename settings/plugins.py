@@ -213,7 +213,11 @@ def _run(name: str, key: str, file: SourceFile | None, names: list[str]) -> Plug
     for one in ran:
         for kind, table in vars(one).get(TABLES_NAME, {}).items():
             tables[kind] |= table
-    plugin = Plugin(file.path, file.source, modules, tables, patches.changed_since(before))
+    # A patch on top of another one is gone once what they both replaced is back.
+    first = {patch.name: patch.original for one in (*EARLIER, *LOADED.values()) for patch in one.patches}
+    made = patches.changed_since(before)
+    made = [dataclasses.replace(patch, original=first.get(patch.name, patch.original)) for patch in made]
+    plugin = Plugin(file.path, file.source, modules, tables, made)
     named = {patch.name for patch in plugin.patches}
     used = [value for one in ran for value in vars(one).values()]
     plugin.patches.extend(one for one in patches.holding_code_of(_paths([plugin]), used) if one.name not in named)

@@ -12,6 +12,8 @@ from rounding import close
 
 import kilnlm as library
 import models
+import train
+from experiment.cli import run_command
 from experiment.record import Record
 
 PLUGIN = """import kilnlm
@@ -130,7 +132,10 @@ def test_each_input_that_changes_is_refused_or_told_apart(lab, kilnlm, work, wha
 
 
 def n_rows(kilnlm, *runs):
-    return sum(len(found) for key, found in json.loads(kilnlm("report", *runs, "--json")).items() if key == "rows")
+    together = runs[0].parent.with_name("together")
+    for run in runs:
+        shutil.copytree(run, together / run.name)
+    return len(json.loads(kilnlm("report", together, "--json"))["rows"])
 
 
 def test_moving_the_files_and_editing_comments_changes_nothing(lab, kilnlm, work, monkeypatch):
@@ -292,3 +297,16 @@ def test_a_start_token_on_one_side_only_is_refused():
     source = Source("the model", None, None, Vocabulary("t", 9, 8, "digest", start_id=7), None)
     with pytest.raises(library.UserError, match="start token"):
         source.check_fits(Vocabulary("t", 9, 8, "digest"), "the data")
+
+
+@pytest.mark.parametrize("name", ["ema", "installed", "text"])
+def test_an_earlier_releases_run_with_no_checkpoint_starts_again_under_todays_defaults(lab, monkeypatch, name):
+    monkeypatch.chdir(disk := shutil.copytree(ROOT / "tests" / "fixtures" / "6e0b9da", lab.root / "disk"))
+    lab.out, arguments = disk / "runs", json.loads((disk / "expected.json").read_text())["runs"][name]["arguments"]
+    for checkpoint in (lab.out / name).glob("ckpt_step_*"):
+        shutil.rmtree(checkpoint)
+    assert run_command(train.main, arguments) == 0
+    assert lab.summary(name)["began_in_format"] == 3
+    (lab.out / name).rename(lab.out / "restarted")
+    assert run_command(train.main, arguments) == 0
+    lab.assert_identical("restarted", name)

@@ -124,7 +124,7 @@ def test_a_branchs_epochs_and_cooldown_ratio(lab, capsys):
     assert "nothing to decay" in capsys.readouterr().err
 
 
-def test_eval_warns_if_the_last_weights_were_not_saved(lab, kilnlm):
+def test_an_earlier_checkpoint_never_passes_for_a_finished_runs_weights(lab, kilnlm):
     lab.run(save_last_checkpoint=False, save_every_steps=15)
-    kilnlm("eval", lab.out / "a", "micro_batch_size=2")
-    assert "not the run's last weights: it got to step 20" in kilnlm.err
+    assert str(lab.out / "a" / "ckpt_step_15") in kilnlm("eval", lab.out / "a", code=2)
+    kilnlm("eval", lab.out / "a" / "ckpt_step_15", "micro_batch_size=2")

@@ -155,11 +155,12 @@ def test_an_extension_without_a_checkpoint_before_the_decay_says_why(lab, capsys
     assert lab.summary()["status"] == "finished"
 
 
-def test_over_write_keeps_one_previous_run(lab):
+def test_over_write_numbers_the_old_runs_and_deletes_none(lab):
     for lr in (0.01, 0.02, 0.03):
         lab.run(over_write=True, lr=lr, steps_budget=2)
-    assert sorted(path.name for path in lab.out.iterdir()) == ["a", "a.previous"]
-    assert (lab.column("lr")[0], lab.column("lr", "a.previous")[0], lab.steps("a.previous")) == (0.03, 0.02, [2])
+    assert sorted(path.name for path in lab.out.iterdir()) == ["a", "a.2.previous", "a.previous"]
+    for name, lr in {"a.previous": 0.01, "a.2.previous": 0.02, "a": 0.03}.items():
+        assert (lab.column("lr", name)[0], lab.steps(name)) == (lr, [2])
 
 
 @pytest.mark.parametrize(

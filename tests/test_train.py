@@ -84,7 +84,7 @@ def test_a_loss_of_800_is_logged(lab, monkeypatch):
     monkeypatch.setattr(TorchEngine, "evaluate", lambda *_: 800.0)
     lab.run(steps_budget=1)
     assert lab.column("valid/loss") == [800.0]
-    assert math.isfinite(lab.column("valid/ppl")[0])
+    assert lab.metrics()[0]["valid/ppl"] is None
 
 
 def test_mfu_where_the_peak_is_known(lab, monkeypatch):

@@ -26,6 +26,7 @@ from experiment.run_files import SUPERSEDED, TOKENIZER, read_summary
 from layers.hf_config import GENERATION, ORIGIN, build_config, load_transformers, read_config, read_generation
 from models import LanguageModel, construct_model
 from optim.state import own_tensors, under, write_state
+from optim.watch import load_watched
 from settings.config_file import single_values
 from settings.keys import MODEL, Settings, keys_of_kind
 from settings.plugins import refuse_others_patches
@@ -113,6 +114,8 @@ class Source:
         model, weights = construct_model(self.settings, hf_config=self.as_saved().hf_config), self.weights()
         check_shapes(weights, model, self.name)
         write_state(model, [], weights)
+        if self.checkpoint and not self.checkpoint.reader:
+            load_watched(model, read_tensors(self.checkpoint))  # what training changed in the layers' attributes
         return model.eval()
 
     def check_fits(self, data: Vocabulary | None, what: str) -> None:
@@ -208,9 +211,15 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
     summary = read_summary(path)
     try:
         if steps := checkpoint_steps(path):
-            notice(f"using {checkpoint_path(path, steps[-1])}")
+            newest = checkpoint_path(path, steps[-1])
+            if summary and summary["step"] > steps[-1] and summary["status"] == "finished":
+                raise UserError(
+                    f"{path} finished at step {summary['step']}, and has no checkpoint of those weights: "
+                    f"name an earlier one, such as {newest}"
+                )
+            notice(f"using {newest}")
             if summary and summary["step"] > steps[-1]:
-                notice(f"warning: these are not the run's last weights: it got to step {summary['step']}")
+                notice(f"note: the run is not finished, and got to step {summary['step']} after that checkpoint")
             return open_own_checkpoint(path, steps[-1])
         if summary:
             raise UserError(f"the run {path} has no checkpoint")

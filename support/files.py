@@ -9,11 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from support.locks import LOCK as LOCK, Lock, is_locked as is_locked
 from support.messages import UserError, notice
 from support.shapes import check_shape
-
-lock = Lock
 
 
 @contextlib.contextmanager

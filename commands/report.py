@@ -1,9 +1,10 @@
-"""usage: kilnlm report (DIR | TABLE.csv) [--by KEY] [--baseline KEY=VALUE] [--json]
+"""usage: kilnlm report (DIR | TABLE.csv) [--by KEY] [--baseline KEY=VALUE] [--column ROLE=NAME] [--json]
 
 Compare the runs below DIR: in the terminal, in DIR/report.html, as a table in DIR/report.csv, .md and .tex, and as
 PDFs in DIR/report_figures. Where they vary in size or tokens, fit laws. Given a CSV file, print its laws alone."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,8 +16,9 @@ from experiment.cli import parse_flags, take_plugins
 from experiment.jobs import describe
 from report import compare, formats, scaling
 from report.laws import Laws, describe_laws, fit_laws
-from report.results import Group, Results, collect, without_worst
-from report.table_file import read_table
+from report.results import SCORED_ON, Group, Results, collect, without_worst
+from report.table_file import ROLES, SIZES, role_of
+from report.table_sizes import read_with_sizes, refuse_other_units, with_both_sizes
 from settings.keys import spell
 from support import files
 from support.messages import UserError, notice, table
@@ -53,6 +55,9 @@ def main(argv: list[str]) -> None:
     values = flags.FlagValues()
     flags.DEFINE_list("by", [], "give each value of these keys at its own best settings", flag_values=values)
     flags.DEFINE_string("baseline", None, "KEY=VALUE: what the others save to reach its loss", flag_values=values)
+    flags.DEFINE_multi_string(
+        "column", [], f"ROLE=NAME: which column of a table is its {', '.join(ROLES)}", flag_values=values
+    )
     flags.DEFINE_bool("json", False, "print the table and the laws as one JSON object", flag_values=values)
     flags.DEFINE_list("predict", [], "sizes to predict the loss of (default: twice the largest)", flag_values=values)
     flags.DEFINE_list(
@@ -63,12 +68,14 @@ def main(argv: list[str]) -> None:
     if len(arguments) != 1 or not (path := files.user_path(arguments[0])).exists():
         raise UserError(f"report needs one folder of runs or one CSV file that exists, not {arguments}")
     wanted, budgets = ([_size(text, name) for text in getattr(values, name)] for name in ("predict", "flops"))
+    if path.is_dir() and values.column:
+        raise UserError("--column needs a CSV file, not a folder of runs")
     if path.is_dir():
         _report_on_runs(path, values, wanted, budgets)
     elif values.by or values.baseline:
         raise UserError("--by and --baseline need a folder of runs")
     else:
-        _show(_fit_table(path, values.drop_worst, wanted, budgets), values.json, [])
+        _show(_fit_table(path, _named_columns(values.column), values.drop_worst, wanted, budgets), values.json, [])
 
 
 def _show(found: Findings, as_json: bool, first: list[str]) -> None:
@@ -77,19 +84,39 @@ def _show(found: Findings, as_json: bool, first: list[str]) -> None:
         notice(f"warning: {problem}")
 
 
-def _fit_table(path: Path, drop: int, wanted: list[float], budgets: list[float]) -> Findings:
-    headers, records = read_table(path)
-    found = Findings(records)
-    kept = sorted(records, key=lambda row: row["loss"])[: max(len(records) - drop, 0)] if drop else records
-    if {"n_params", "flops"} <= set(headers):
-        kept = [{"tokens": row["flops"] / 6 / row["n_params"]} | row for row in kept]
-    if kept and all(len({row.get(key) for row in kept}) > 1 for key in ("n_params", "tokens")):
-        found.add_laws(fit_laws(kept, budgets))
-        if not found.laws[0].found:
-            raise UserError("\n".join(found.problems))
-        found.problems += ["--predict is for a law in one variable; --flops asks this one"] * bool(wanted)
-    else:
-        found.add_fit(scaling.points_of(headers, kept), wanted)
+def _named_columns(arguments: list[str]) -> dict[str, str]:
+    """One flag may hold several, with commas between."""
+    named: dict[str, str] = {}
+    for pair in (pair for argument in arguments for pair in re.split(r",\s*(?=\w+=)", argument)):
+        role, _, name = (part.strip() for part in pair.partition("="))
+        role = role_of(role) or role
+        if role not in ROLES or not name or role in named:
+            raise UserError(f"--column takes ROLE=NAME, once for each of {', '.join(ROLES)}; not {pair!r}")
+        named[role] = name
+    return named
+
+
+def _fit_table(path: Path, named: dict[str, str], drop: int, wanted: list[float], budgets: list[float]) -> Findings:
+    content = read_with_sizes(path, named)
+    records = [others | row for row, others in zip(content.rows, content.others, strict=True)]
+    found = Findings(records, list(content.notes))
+    rows = with_both_sizes(content.rows)
+    if drop:
+        rows = sorted(rows, key=lambda row: row["loss"])[: max(len(rows) - drop, 0)]
+    try:
+        if "size" not in content.columns and all(len({row.get(key) for row in rows}) > 1 for key in SIZES[:2]):
+            refuse_other_units(content)
+            found.add_laws(fit_laws(rows, budgets))
+            if not found.laws[0].found:
+                raise UserError("\n".join(found.problems))
+            if wanted:
+                found.problems.append("--predict is for a law in one variable; --flops asks this one")
+        else:
+            found.add_fit(scaling.points_of(content.columns, rows), wanted)
+            if budgets:
+                found.problems.append("--flops is for a law in both parameters and tokens; --predict asks this one")
+    except UserError as error:
+        raise UserError("\n".join([str(error), *content.notes])) from None
     return found
 
 
@@ -107,13 +134,20 @@ def _report_on_runs(path: Path, values: Any, wanted: list[float], budgets: list[
         if entries:
             found.records = [_best_record(results, entry) for entry in entries]
         if waiting := len(results.groups) - len(results.ranked):
-            found.problems.append(f"{waiting} setting(s) are left out, since not all their seeds have finished")
+            found.problems.append(f"{waiting} setting(s) are left out, since not all their seeds have a final loss")
         largest = {(entry.variant, entry.shape): entry.group for entry in entries}
         shown = [(" ".join(filter(None, label)), group) for label, group in sorted(largest.items())]
-    if results.ranked:
-        best = results.ranked[0]
-        found.notes.append(f"best: {describe(best.values) or best.runs[0].name}, with {results.metric} {best.loss:.4f}")
-    _fit_runs(found, without_worst(results, values.drop_worst), by, wanted, budgets)
+    for part in results.parts:
+        if part.ranked:
+            best = part.ranked[0]
+            setting = describe({key: value for key, value in best.values.items() if key != SCORED_ON})
+            among = f"best of those {part.label}" if part.label else "best"
+            found.notes.append(f"{among}: {setting or best.runs[0].name}, with {results.metric} {best.loss:.4f}")
+        _fit_runs(found, without_worst(part, values.drop_worst), by, wanted, budgets)
+    if wanted and not found.fits:
+        found.problems.append(
+            f"--predict needs a fit, from finished runs of at least {scaling.MIN_SIZES} sizes or budgets"
+        )
     rounded = _cells(found.records, results, ".4f")
     _show(found, values.json, [table(rounded), ""])
 
@@ -126,7 +160,7 @@ def _report_on_runs(path: Path, values: Any, wanted: list[float], budgets: list[
     files.write_text(path / LATEX, formats.as_latex(for_paper))
     notes = found.notes + [f"warning: {problem}" for problem in found.problems]
     pictures = figures(results, found.fits, shown, found.laws)
-    files.write_text(path / PAGE, page(path.resolve().name, rounded, notes, results, [], pictures, path / FIGURES))
+    files.write_text(path / PAGE, page(path.resolve().name, rounded, notes, pictures, path / FIGURES))
     notice(f"wrote {path / PAGE}, {CSV}, {MARKDOWN}, {LATEX} and {FIGURES}/")
 
 
@@ -136,25 +170,21 @@ def _fit_runs(found: Findings, results: Results, by: list[str], wanted: list[flo
             found.add_fit(points, wanted)
         except UserError as error:
             found.problems.append(str(error))
-    if wanted and not found.fits:
-        found.problems.append(
-            f"--predict needs a fit, from finished runs of at least {scaling.MIN_SIZES} sizes or budgets"
-        )
     for label, points_in_both in scaling.rows_of_each_variant(results, by).items():
         if budgets or all(len({row[key] for row in points_in_both}) > 1 for key in ("n_params", "tokens")):
             found.add_laws(fit_laws(points_in_both, budgets, label))
 
 
-def rows(results: Results, precision: str) -> list[list[str]]:
-    return _cells(_records(results), results, precision)
-
-
 def _records(results: Results) -> list[Record]:
-    return [{"rank": rank if g.complete else None} | _record(results, g) for rank, g in enumerate(results.groups, 1)]
+    return [
+        {"rank": rank if group.complete else None} | _record(results, group)
+        for part in results.parts
+        for rank, group in enumerate(part.groups, 1)
+    ]
 
 
 def _record(results: Results, group: Group) -> Record:
-    statuses = Counter(run.status for run in group.runs) + Counter(pending=group.pending)
+    statuses = Counter(run.status for run in group.runs) + group.missing
     return {
         **group.values,
         results.metric: group.loss if group.complete else None,
@@ -169,7 +199,7 @@ def _record(results: Results, group: Group) -> Record:
 def _best_record(results: Results, entry: compare.Entry) -> Record:
     record = _record(results, entry.group)
     names, _ = record.pop("runs"), record.pop("status")
-    return {"rank": entry.cells["rank"]} | record | {"seeds": len(entry.group.runs)} | entry.cells | {"runs": names}
+    return {"rank": entry.cells["rank"]} | record | {"seeds": len(entry.group.counted)} | entry.cells | {"runs": names}
 
 
 def _cells(records: list[Record], results: Results, precision: str) -> list[list[str]]:

@@ -1,25 +1,36 @@
 """What tells runs apart: their settings, their data, their parents and their first weights."""
 
+import re
 from collections import defaultdict
 from typing import Any
 
 from experiment.differences import DATA
 from experiment.record import OPEN_KEYS, Record
+from report.checksums import Labels
 from settings.config_file import SEEDS
-from settings.keys import ALTERNATIVES, EXECUTION
+from settings.keys import ALTERNATIVES, EXECUTION, Settings
 
 PARENT = "parent's "
+# Each part of a run's identity: its column, and the column that makes it needless if the two agree.
+CONTENTS = {
+    "train": ("data", "trainset_path"),
+    "tokenizer": ("vocabulary", "data"),
+    "init": ("first weights", "init_from"),
+    "code": ("plugin code", "plugins"),
+}
 Values = dict[str, Any]
 
 
-def values_of(summary: dict[str, Any], swept: list[str]) -> Values:
-    """A key that a run doesn't have is None."""
+def values_of(summary: dict[str, Any], labels: Labels) -> Values:
+    """All that decided its training, but for its seeds. A key that a run doesn't have is None."""
     record = Record.from_json(summary)
-    stored = record.settings.to_dict(dotted=True)
-    values = {name: stored.get(name) for name in (*swept, *(k for k in stored if record.kind_of(k) != EXECUTION))}
-    values |= {"dtype": summary["hardware"]["dtype"]} | summary.get("swept", {})
-    values |= {"data": record.data.fingerprint, "first weights": record.init_digest and record.init_digest[:8]}
-    values["plugin files"] = " ".join(sorted(digest[:8] for digest in record.plugins.values())) or None
+    cfg = record.settings
+    values = {name: value for name, value in cfg.to_dict(dotted=True).items() if record.kind_of(name) != EXECUTION}
+    values["dtype"] = summary["hardware"]["dtype"]
+    values |= {column: labels.get(name) for name, (column, _) in CONTENTS.items()}
+    # Earlier releases left it to an installed optimizer whether its weight decay was decoupled.
+    is_installed = "." in cfg.optim or "." in (cfg.rest_optim or "")
+    values["decay as before format 3"] = is_installed and cfg.weight_decay > 0 and cfg.began_in_format < 3
     for generation, ancestor in enumerate(reversed(record.ancestry or _first_start(summary, record)), 1):
         theirs = {"data" if name == DATA else name: value for name, value in ancestor.items()}
         values |= {
@@ -28,12 +39,31 @@ def values_of(summary: dict[str, Any], swept: list[str]) -> Values:
     return defaultdict(lambda: None, {name: value for name, value in values.items() if name not in SEEDS})
 
 
-def tell_data_apart(runs: list[tuple[dict[str, Any], Values]]) -> None:
-    """By their whole contents, where every run of one fingerprint has recorded those."""
-    facts = [Record.from_json(summary).data for summary, _ in runs]
-    unknown = {one.fingerprint for one in facts if not one.digests}
-    for one, (_, values) in zip(facts, runs, strict=True):
-        values["data"] = one.fingerprint if one.fingerprint in unknown else one.digest
+def add_swept(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> None:
+    """Give each run its own value of every swept key, as it was written, whether or not that run's sweep varied it."""
+    same_training = defaultdict(list)
+    for summary, values in runs:
+        same_training[repr(sorted(values.items()))].append((summary, values))
+    for name in (name for name in swept if name not in SEEDS and name != "dtype"):
+        for same in same_training.values():
+            spellings = {repr(_swept(one, name)): _swept(one, name) for one, _ in same if name in one.get("swept", {})}
+            for summary, values in same:
+                values[name] = _swept(summary, name)
+                # 3 warm-up steps of 6 are the setting that a later sweep wrote as 0.5.
+                if name in (*OPEN_KEYS, "grad_accumulation_steps") and len(spellings) == 1:
+                    (values[name],) = spellings.values()
+
+
+def _swept(summary: dict[str, Any], name: str) -> Any:
+    used = Settings.from_dict(summary["settings"]).to_dict(dotted=True).get(name)
+    if name in ("exp_name", "resume_exp_name") and used:
+        return re.sub(r"/job_idx_\d+", "", str(used))
+    if name == "grad_accumulation_steps":
+        return summary["given_accumulation"]
+    if name not in OPEN_KEYS or name == "steps_budget":
+        return used
+    written = summary.get("swept", {}).get(name) if "given" not in summary else None
+    return next((value for value in (written, _as_written(summary, name)) if value is not None), used)
 
 
 def choose_axes(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> list[str]:
@@ -55,9 +85,8 @@ def choose_axes(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> 
             own = name.removeprefix(PARENT)
             copied = all(values[name] == values[own] for values in branches)
             return copied or own in ("step", *OPEN_KEYS) or not varies(values[name] for values in branches)
-        if name in ("data", "plugin files", "first weights"):
-            paths = {"data": "trainset_path", "plugin files": "plugins", "first weights": "init_from"}
-            return paths[name] in axes
+        if name in (implied_by := dict(CONTENTS.values())):
+            return implied_by[name] in axes
         group = next((group for group in ALTERNATIVES if name in group), (name,))
         written = ([_as_written(summary, key) for key in group if key not in swept] for summary, _ in runs)
         return name in OPEN_KEYS and name not in swept and not varies(written)

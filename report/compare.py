@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from experiment.jobs import describe
-from report.curves import COLUMNS, COSTS, mean_curve, read_curves
-from report.results import SHAPE, Group, Results, decayed
+from report.curves import COLUMNS, COSTS, mean_curve
+from report.results import SCORED_ON, SHAPE, Group, Results, decayed
 from settings.keys import spell
 from settings.values import guess
 from support.messages import UserError, did_you_mean
@@ -22,7 +22,7 @@ SAME_TOKENS = 1.02  # Batches of other sizes round a budget differently.
 class Entry:
     group: Group
     variant: str
-    shape: str  # Entries of one shape and budget are compared with each other.
+    shape: str  # Entries of one shape and budget, scored on the same tokens, are compared with each other.
     budget: int
     cells: dict[str, Any] = dataclasses.field(default_factory=dict)
 
@@ -38,10 +38,13 @@ def best_of_each(results: Results, by: list[str]) -> list[Entry]:
     best: dict[tuple[str, str, int, int], Entry] = {}
     for group in results.ranked:
         variant = describe({key: group.values[key] for key in by})
-        shape = describe({key: value for key, value in group.values.items() if key in SHAPE and key not in by})
+        fixed = [key for key in group.values if key == SCORED_ON or (key in SHAPE and key not in by)]
+        shape = describe({key: group.values[key] for key in fixed})
         entry = Entry(group, variant, shape, budgets[group.size[1]])
         best.setdefault((variant, shape, group.size[0], entry.budget), entry)
+    parts = list(dict.fromkeys(group.values.get(SCORED_ON) for group in results.ranked))
     entries = sorted(best.values(), key=lambda entry: (entry.budget, entry.shape, entry.group.loss))
+    entries.sort(key=lambda entry: parts.index(entry.group.values.get(SCORED_ON)))
     for entry in entries:
         peers = [other for other in entries if (other.shape, other.budget) == (entry.shape, entry.budget)]
         entry.cells.update(_standing(entry, peers))
@@ -71,6 +74,8 @@ def add_savings(entries: list[Entry], results: Results, key: str, value: str) ->
     for entry in entries:
         peers = (other for other in baselines if (other.shape, other.budget) == (entry.shape, entry.budget))
         costs, source = None, "no baseline at this budget"
+        if all(one.group.values.get(SCORED_ON) != entry.group.values.get(SCORED_ON) for one in baselines):
+            source = "no baseline was scored on these tokens"
         if baseline := next(peers, None):
             same = (entry.variant, entry.shape, entry.group.size[0])
             own = [other.group for other in entries if (other.variant, other.shape, other.group.size[0]) == same]
@@ -90,7 +95,7 @@ def _cost_of(target: float, groups: list[Group], metric: str) -> tuple[np.ndarra
         return None, "never reached"
     if (first := int(reached.argmax())) > 0:
         return _between(finals[first - 1], finals[first], target), "finished runs"
-    curve = mean_curve([read_curves(run.path)[metric] for run in groups[0].runs])
+    curve = mean_curve([run.curves()[metric] for run in groups[0].runs])
     points = np.vstack([curve[:, [*map(COLUMNS.index, COSTS), COLUMNS.index("loss")]], finals[:1]])
     if (first := int((points[:, -1] <= target).argmax())) == 0:
         return points[0, :-1], "at least: reached before its first validation"
@@ -106,7 +111,7 @@ def _between(above: np.ndarray, below: np.ndarray, target: float) -> np.ndarray:
 def final_costs(group: Group) -> np.ndarray:
     def cost(run: Any, name: str) -> float:
         if name == "seconds" and name not in run.summary:
-            return max(read_curves(run.path)["train/loss"][:, COLUMNS.index(name)], default=0) or math.nan
+            return max(run.curves()["train/loss"][:, COLUMNS.index(name)], default=0) or math.nan
         return run.summary.get(name) or math.nan
 
     return np.array([statistics.median(cost(run, name) for run in group.runs) for name in COSTS])

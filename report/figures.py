@@ -1,5 +1,6 @@
 """The report's figures, each as wide as a column of a paper."""
 
+import itertools
 import re
 import textwrap
 from collections import defaultdict
@@ -12,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
 from experiment.jobs import describe
-from report.curves import COLUMNS, COSTS, mean_curve, read_curves
+from report.curves import COLUMNS, COSTS, mean_curve
 from report.laws import Laws, predicted_loss
 from report.results import Group, Results
 from report.scaling import Fit
@@ -35,13 +36,28 @@ def figures(
 ) -> Iterator[Named]:
     """Each with a name for its file. `shown` are the groups whose curves to draw; by default the best few."""
     found: list[Any] = []
-    if results:
-        every = [(describe(results.free_values(group)) or group.runs[0].name, group) for group in results.groups]
-        found += [_run_figures((shown or every)[:MAX_LEGEND], len(shown or every), results), _final_losses(results)]
+    for part in results.parts if results else []:
+        found.append(_part_figures(part, shown or []))
     found.append((f"scaling_{number}", _fit_figure(*entry)) for number, entry in enumerate(fits, 1))
     found += [_law_figures(one) for one in laws or []]
-    for name, figure in (named for some in found for named in some):
-        yield re.sub(r"\W+", "_", name).strip("_")[:100], _with_legend(_with_plain_ticks(figure))
+    taken = set()
+    for title, figure in (named for some in found for named in some):
+        stem = re.sub(r"\W+", "_", title).strip("_").encode()[:100].decode(errors="ignore")
+        name, count = stem, 1
+        while name.casefold() in taken:  # Some file systems ignore case.
+            count += 1
+            name = f"{stem}_{count}"
+        taken.add(name.casefold())
+        yield name, _with_legend(_with_plain_ticks(figure))
+
+
+def _part_figures(part: Results, shown: list[tuple[str, Group]]) -> Iterator[Named]:
+    every = [(describe(part.free_values(group)) or group.runs[0].name, group) for group in part.groups]
+    own = [(label, group) for label, group in shown if any(group is other for other in part.groups)] or every
+    for name, figure in itertools.chain(_run_figures(own[:MAX_LEGEND], len(own), part), _final_losses(part)):
+        if part.label:
+            figure.suptitle(f"Runs {part.label}", fontsize=8)
+        yield f"{part.label} {name}", figure
 
 
 def _figure(title: str, x: str, y: str, **scales: str) -> tuple[Figure, Any]:
@@ -75,16 +91,18 @@ def _color(index: int, count: int) -> Any:
 
 
 def _run_figures(shown: list[tuple[str, Group]], total: int, results: Results) -> Iterator[Named]:
-    logs = [[read_curves(run.path) for run in group.runs] for _, group in shown]
-    paths = {run.summary["settings"]["exp_name"]: run.path for group in results.groups for run in group.runs}
+    logs = [[run.curves() for run in group.runs] for _, group in shown]
+    runs = {run.summary["settings"]["exp_name"]: run for group in results.groups for run in group.runs}
     for (_, group), seeds in zip(shown, logs, strict=True):
         for run, log in zip(group.runs, seeds, strict=True):  # A branch's curve starts on its parent's.
-            if (parent := run.summary["parent"]) and parent["exp_name"] in paths:
-                for key, stem in read_curves(paths[parent["exp_name"]]).items():
+            if (parent := run.summary["parent"]) and parent["exp_name"] in runs:
+                for key, stem in runs[parent["exp_name"]].curves().items():
                     log[key] = np.vstack([stem[stem[:, 0] <= parent["step"]][-1:], log.get(key, stem[:0])])
     title = "Mean and range over seeds" * any(len(seeds) > 1 for seeds in logs)
     title = "; ".join(filter(None, [title, f"the best {len(shown)} of {total}" * (total > len(shown))]))
-    keys = dict.fromkeys(["valid/loss", *(key for seeds in logs for key in seeds[0] if "_norm/" not in key)])
+    keys = dict.fromkeys(
+        ["valid/loss", *(key for seeds in logs for log in seeds for key in log if "_norm/" not in key)]
+    )
     for key in keys:
         means = [mean_curve([log[key] for log in seeds if key in log]) for seeds in logs]
         for cost in COSTS if key == results.metric or key == "train/loss" else COSTS[:1]:
@@ -110,7 +128,8 @@ def _curves(shown: list[tuple[str, Group]], means: list[np.ndarray], title: str,
         axes.plot(x, mean[:, 2], style, color=color, label=label)
         axes.fill_between(x, mean[:, -2], mean[:, -1], color=color, alpha=0.2, linewidth=0)
     late = np.concatenate([mean[len(mean) // 10 :, 2] for mean in means])
-    if key.endswith("loss") and np.ptp(late):  # The first steps and a diverging run would squeeze the rest flat.
+    is_loss = key.partition(" @")[0].endswith("loss")
+    if is_loss and np.ptp(late):  # The first steps and a diverging run would squeeze the rest flat.
         low, high = late.min(), np.quantile(late, 0.98)
         axes.set_ylim(low - 0.05 * (high - low), high + 0.15 * (high - low))
     return figure

@@ -9,12 +9,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from experiment.jobs import current_status, describe
+import numpy as np
+
+from experiment.jobs import current_status, describe, failure_cause
 from experiment.run_files import is_set_aside, read_evals, runs_below
-from report.axes import choose_axes, tell_data_apart, values_of
-from settings.config_file import SEEDS
+from report.axes import add_swept, choose_axes, values_of
+from report.checksums import Labels, label_identities, short
+from report.curves import read_curves
+from report.seeds import Needs, Sweeps, are_copies, read_sweeps, seeds_of
 from support.messages import UserError
 
+SCORED_ON = "scored on"  # the axis of what the ranked loss was measured on
 SHAPE = ("d_model", "n_layers", "n_heads", "n_kv_heads")
 SIZES = (*SHAPE, "steps_budget", "tokens_budget", "epochs", "resume_step")
 # These often move with others. The table shows them, and plots don't take them for axes of their own.
@@ -30,29 +35,54 @@ class Run:
     status: str
     summary: dict[str, Any]
     values: dict[str, Any]
+    labels: Labels  # of its identity
+    evals: list[dict[str, Any]]  # what `kilnlm eval --all` has kept
+    mixed: frozenset[str]  # the tasks and named sets that the report's runs were not all scored on alike
 
     @functools.cached_property
-    def last_eval(self) -> dict[str, Any]:
-        rows = (row for row in read_evals(self.path) if row["step"] == self.summary["step"])
-        return next(rows, {"scores": {}, "scored": {}})
-
-    @property
-    def scores(self) -> dict[str, float]:
+    def scores(self) -> dict[str, float | None]:
         """Of its last step: from training, or from `kilnlm eval --all`."""
-        return self.summary.get("scores", {}) | self.last_eval["scores"]
+        scores = {self._column(key, self.labels): value for key, value in self.summary.get("scores", {}).items()}
+        for row in self._later():
+            if row["step"] == self.summary["step"]:
+                scores |= row["scores"]
+        return scores
+
+    def curves(self) -> dict[str, np.ndarray]:
+        """Without the points that were scored on other tokens, before a later start changed those."""
+        changed_at = {}
+        for start in self.summary["starts"]:
+            changed_at |= dict.fromkeys(start["changes"], start["step"])
+            if "identity" not in self.summary and {"validset_path", "valid_tokens"} & set(start["changes"]):
+                changed_at |= {name: start["step"] for name in self.labels if name.startswith("valid")}
+
+        def name_of(key: str, step: int) -> str | None:
+            return self._column(key, self.labels) if step > changed_at.get(source_of(key), -1) else None
+
+        return read_curves(self.path, self._later(), name_of)
+
+    def _later(self) -> list[dict[str, Any]]:
+        return [
+            row | {"scores": {self._column(key, _labels_of(row)): value for key, value in row["scores"].items()}}
+            for row in self.evals
+        ]
+
+    def _column(self, key: str, labels: Labels) -> str:
+        return f"{key} @{labels.get(source_of(key))}" if source_of(key) in self.mixed else key
 
 
 @dataclass(frozen=True)
 class Group:
     values: dict[str, Any]  # of the axes
     runs: list[Run]
-    losses: list[float]  # of its finished runs
-    pending: int = 0  # seeds of its sweep that have no run yet
+    counted: list[Run]  # the finished ones with a loss, and of those that came out the same just the first
+    losses: list[float]  # theirs
+    missing: Counter[str] = field(default_factory=Counter)  # the statuses of the seeds that it lacks
 
     @property
     def complete(self) -> bool:
         """Only these are ranked: a mean over the seeds that didn't diverge would flatter."""
-        return len(self.losses) == len(self.runs) and not self.pending
+        return bool(self.losses) and not self.missing and all(run.status == "finished" for run in self.runs)
 
     @property
     def loss(self) -> float:
@@ -63,8 +93,12 @@ class Group:
         return statistics.stdev(self.losses) if len(self.losses) > 1 else None
 
     def score(self, key: str) -> float | None:
-        known = self.complete and all(key in run.scores for run in self.runs)
-        return statistics.fmean(run.scores[key] for run in self.runs) if known else None
+        """Where its seeds were scored on different items, the mean of those that `key` stands for."""
+        values = [run.scores[key] for run in self.counted if key in run.scores]
+        everywhere = all(_plain(key) in map(_plain, run.scores) for run in self.counted)
+        if not self.complete or not everywhere or not values or None in values:
+            return None
+        return statistics.fmean(value for value in values if value is not None)
 
     @property
     def size(self) -> tuple[int, int]:
@@ -76,9 +110,24 @@ class Group:
 class Results:
     metric: str
     axes: list[str]
-    groups: list[Group]  # the best first, and incomplete ones last
+    groups: list[Group]  # by what they were scored on, and there the best first and incomplete ones last
     free_axes: list[str] = field(default_factory=list)  # those that don't just follow the others
-    notes: list[str] = field(default_factory=list)  # on what was left out
+    notes: list[str] = field(default_factory=list)  # on what was left out, and on jobs that failed
+    label: str = ""  # of a part, where there are several
+
+    @functools.cached_property
+    def parts(self) -> list["Results"]:
+        """Losses compare only within one of these, so each is ranked, fitted and drawn apart."""
+        if SCORED_ON not in self.axes:
+            return [self]
+        alike = defaultdict(list)
+        for group in self.groups:
+            alike[group.values[SCORED_ON]].append(group)
+        parts = []
+        for label, groups in alike.items():
+            free = [axis for axis in self.free_axes if len({repr(group.values[axis]) for group in groups}) > 1]
+            parts.append(replace(self, groups=groups, free_axes=free, label=f"{SCORED_ON} {label or 'nothing'}"))
+        return parts
 
     @property
     def ranked(self) -> list[Group]:
@@ -87,7 +136,7 @@ class Results:
     @functools.cached_property
     def score_keys(self) -> list[str]:
         keys = (key for group in self.ranked for run in group.runs for key in run.scores)
-        return list(dict.fromkeys(key for key in keys if SCORES.fullmatch(key) and key != "valid/loss"))
+        return list(dict.fromkeys(key for key in keys if SCORES.fullmatch(_plain(key)) and key != "valid/loss"))
 
     @functools.cached_property
     def _kinds(self) -> list[str]:
@@ -109,27 +158,38 @@ class Results:
 
     def warnings(self, by: Sequence[str] = ()) -> list[str]:
         lines = list(self.notes)
-        runs = [run for group in self.groups for run in group.runs]
-        if self.metric == "valid/loss":
-            scored = [run.summary for run in runs if run.status == "finished"]
-            digests = [one["data"].get("valid_digest") for one in scored]
-            differences = {
-                "validset_path's tokens": set(digests) - {None},
-                "validset_path": {repr(one["settings"].get("validset_path")) for one in scored if None in digests},
-                "valid_tokens": {one["settings"].get("valid_tokens") for one in scored},
-                "seq_len": {one["settings"].get("seq_len") for one in scored},
-            }
-            names = (name for name, values in differences.items() if len(values) > 1)
-            lines += [f"the runs differ in {name}, so their losses may not be comparable" for name in names]
-        inputs = {
-            pair for run in runs for pair in (run.summary["data"].get("scored", {}) | run.last_eval["scored"]).items()
-        }
-        for name, count in sorted(Counter(name for name, _ in inputs).items()):
-            lines += [f"the runs differ in what {name} was scored on, so it may not be comparable"] * (count > 1)
+        if len(self.parts) > 1:
+            lines.append("the runs were scored on different tokens, so each set is ranked, fitted and drawn apart")
+            lines += [part._what_it_was_scored_on() for part in self.parts]
+        for name in sorted(self.groups[0].runs[0].mixed):
+            lines.append(f"the runs differ in what {name} was scored on, so each version has columns of its own")
+        for group in self.ranked:
+            names = " ".join(run.name for run in group.runs)
+            if len(group.counted) < len(group.runs):
+                lines.append(
+                    f"the seeds of {names} gave the same losses, so they count as {len(group.counted)}: "
+                    "vary sampler_seed, or leave it null"
+                )
+            for key in (key for key in self.score_keys if group.score(key) is not None):
+                having = [run.name for run in group.counted if key in run.scores]
+                if len(having) < len(group.counted):
+                    lines.append(f"in the row of {names}, {key} is that of {' '.join(having)} alone")
         if "data" in self.axes:
             lines.append("the runs differ in their training data")
         if self.metric == "train/loss":
-            lines.append("not every run was validated, so this compares the noisy loss of the last update")
+            lines.append("no run was validated, so this compares the noisy loss of the last update")
+        return lines + [line for part in self.parts for line in part._edges(by)]
+
+    def _what_it_was_scored_on(self) -> str:
+        run = self.groups[0].runs[0]
+        if run.values[SCORED_ON] is None:
+            return f"  {self.label}: these runs had no validation, and are not ranked"
+        keys = ["trainset_path"] if self.metric == "train/loss" else ["validset_path", "valid_tokens"]
+        settings = {key: run.summary["settings"].get(key) for key in (*keys, "seq_len", "intra_doc_masking")}
+        return f"  {self.label}: as {run.name}, with {describe(settings)}"
+
+    def _edges(self, by: Sequence[str]) -> list[str]:
+        lines: list[str] = []
         # The worst first, so that the best stays.
         bests = {repr((self.variant(group, by), self.sizes(group))): group for group in reversed(self.ranked)}
         for best in sorted(bests.values(), key=lambda group: (group.size, group.loss)):
@@ -160,65 +220,105 @@ def without_worst(results: Results, count: int) -> Results:
     return replace(results, groups=results.ranked[: max(len(results.ranked) - count, 0)])
 
 
-def final_loss(summary: dict[str, Any], metric: str) -> float | None:
-    """In format version 1, a run that was extended without validation kept its earlier loss."""
-    return None if metric == "valid/loss" and summary["settings"].get("eval") is False else summary[metric]
+def source_of(key: str) -> str:
+    """The task or validation set that a score is of."""
+    return key.rpartition("/")[0]
 
 
 def collect(root: Path) -> Results:
     notes: list[str] = []
     found = dict(runs_below(root, lambda path, reason: notes.append(f"left out {path}: {reason}")))
     if aside := [path for path in found if is_set_aside(path.relative_to(root))]:
-        notes.append(f"left out as set aside: {', '.join(str(path.relative_to(root)) for path in aside)}")
-    if not (found := {path: found[path] for path in found if path not in aside}):
-        raise UserError("\n".join([f"there are no runs {'that can be compared ' * bool(notes)}in {root}", *notes]))
-    swept = list({key: None for summary in found.values() for key in summary.get("swept", {})})
-    pairs = [(summary, values_of(summary, swept)) for summary in found.values()]
-    tell_data_apart(pairs)
-    axes = choose_axes(pairs, swept)
-    runs = [
-        Run("/".join(path.relative_to(root).parts) or root.resolve().name, path, current_status(path, pair[0]), *pair)
-        for path, pair in zip(found, pairs, strict=True)
-    ]
-    validated = all(final_loss(run.summary, "valid/loss") is not None for run in runs if run.status == "finished")
-    metric = "valid/loss" if validated else "train/loss"
+        notes.append(f"left out as set aside: {', '.join(_name(path, root) for path in aside)}")
+    found = {path: summary for path, summary in found.items() if path not in aside}
+    sweeps = read_sweeps(root, found)
+    if sweeps.surplus:
+        names = ", ".join(_name(path, root) for path in sweeps.surplus)
+        notes.append(f"left out, as their seeds are no longer in the sweep and not every setting has them: {names}")
+        for path in sweeps.surplus:
+            del found[path]
+    notes += [*sweeps.notes, *_failures(root, found, sweeps)]
+    if not found:
+        raise UserError("\n".join([f"there are no runs that can be compared in {root}", *notes]))
+
+    runs = _read_runs(root, found)
+    pairs = [(run.summary, run.values) for run in runs]
+    add_swept(pairs, sweeps.axes)
+    axes = choose_axes(pairs, sweeps.axes)
+    free_axes = _free(runs, axes, sweeps.axes)
+    metric = "valid/loss" if any("valid" in run.labels for run in runs) else "train/loss"
+    for run in runs:
+        trained_on = short([run.labels["train"], run.values["seq_len"], run.values["intra_doc_masking"]])
+        run.values[SCORED_ON] = run.labels.get("valid") if metric == "valid/loss" else trained_on
+    sizes = Counter(run.values[SCORED_ON] for run in runs)
+    if len(sizes) > 1:
+        axes = [SCORED_ON, *axes]
+    if by_name := sum(map(_is_known_by_name, runs)):
+        notes.append(f"{by_name} run(s) of an earlier release know their validation data or lm-eval tasks only by name")
 
     members: dict[tuple[str, int], list[Run]] = defaultdict(list)
     copies: Counter[str] = Counter()
     for run in runs:
         # A second run of the same seed is no new seed: it differs in something unseen.
-        copies[twin := _key(run, axes) + repr([run.summary["settings"].get(name) for name in SEEDS])] += 1
+        twin = _key(run, axes) + repr(seeds_of(run.summary["settings"]))
+        copies[twin] += 1
         members[_key(run, axes), copies[twin]].append(run)
-    expected = _seeds_expected(runs, root, notes)
-    groups = [
-        Group(
-            {axis: same[0].values[axis] for axis in axes},
-            same,
-            [run.summary[metric] for run in same if run.status == "finished"],
-            max(max(expected[run.name] for run in same) - len(same), 0),
-        )
-        for same in members.values()
+    groups = [_group(same, axes, metric, sweeps) for same in members.values()]
+    order = sorted(sizes, key=lambda label: (label is None, -sizes[label]))
+    groups.sort(key=lambda g: (order.index(g.runs[0].values[SCORED_ON]), g.loss if g.complete else float("inf")))
+    return Results(metric, axes, groups, free_axes, notes)
+
+
+def _read_runs(root: Path, found: dict[Path, dict[str, Any]]) -> list[Run]:
+    labels, evals = label_identities(list(found.values())), [read_evals(path) for path in found]
+    versions = {pair for own in (*labels, *(_labels_of(row) for rows in evals for row in rows)) for pair in own.items()}
+    counts = Counter(name for name, _ in versions if name.startswith(("task/", "valid/", "eval")))
+    mixed = frozenset(name for name, count in counts.items() if count > 1)
+    return [
+        Run(_name(path, root), path, current_status(path, summary), summary, values_of(summary, own), own, rows, mixed)
+        for (path, summary), own, rows in zip(found.items(), labels, evals, strict=True)
     ]
-    groups.sort(key=lambda group: group.loss if group.complete else float("inf"))
-    return Results(metric, axes, groups, _free(runs, axes, swept), notes)
 
 
-def _seeds_expected(runs: list[Run], root: Path, notes: list[str]) -> dict[str, int]:
-    """A job of format version 1 doesn't know its sweep's size, so there the seeds of the other jobs have to tell."""
-    sweeps, expected = defaultdict(list), dict.fromkeys((run.name for run in runs), 1)
-    for run in runs:  # A report on one job's folder isn't waiting for the others.
-        parts = [part.startswith("job_idx_") for part in run.path.relative_to(root).parts]
-        if parts[-1:] == [True]:
-            sweeps[run.path.parent].append(run)
-        elif any(parts):  # a sweep's cooldown, in its parent's folder
-            expected[run.name] = (run.summary.get("sweep_size") or [1])[-1]
-    for folder, jobs in sweeps.items():
-        seen = len({repr([job.summary.get("swept", {}).get(name) for name in SEEDS]) for job in jobs})
-        sizes = [job.summary.get("sweep_size") or [0, seen] for job in jobs]
-        expected |= {job.name: size[-1] for job, size in zip(jobs, sizes, strict=True)}
-        if (n_jobs := max(size[0] for size in sizes)) > len(jobs):
-            notes.append(f"{n_jobs - len(jobs)} of the {n_jobs} jobs of {folder} have no run here yet")
-    return expected
+def _group(runs: list[Run], axes: list[str], metric: str, sweeps: Sweeps) -> Group:
+    counted: list[Run] = []
+    for run in runs:
+        has_loss = run.status == "finished" and run.values[SCORED_ON] is not None
+        if has_loss and not any(are_copies(run.summary, other.summary) for other in counted):
+            counted.append(run)
+    missing: Counter[str] = Counter()
+    for needs in {sweeps.needs.get(run.path, Needs()) for run in runs}:
+        missing += Counter(needs.absent)
+        missing += {"in another row": len(needs.runs - {run.path for run in runs})}
+        missing |= {"pending": needs.at_least - len(runs)}
+    losses = [run.summary[metric] for run in counted]
+    return Group({axis: runs[0].values[axis] for axis in axes}, runs, counted, losses, missing)
+
+
+def _failures(root: Path, found: dict[Path, dict[str, Any]], sweeps: Sweeps) -> list[str]:
+    causes = {path: failure_cause(path, summary) for path, summary in found.items()} | sweeps.causes
+    names = defaultdict(list)
+    for path, cause in causes.items():
+        if cause:
+            names[cause].append(_name(path, root))
+    return [f"{', '.join(same)} failed: {cause}" for cause, same in names.items()]
+
+
+def _is_known_by_name(run: Run) -> bool:
+    data = run.summary["data"]
+    return ("valid" in run.labels and not data.get("valid_digest")) or "lm-eval" in data.get("scored", {}).values()
+
+
+def _labels_of(evaluation: dict[str, Any]) -> Labels:
+    return {name: short(checksum) for name, checksum in evaluation["scored"].items()}
+
+
+def _plain(column: str) -> str:
+    return column.partition(" @")[0]
+
+
+def _name(path: Path, root: Path) -> str:
+    return "/".join(path.relative_to(root).parts) or root.resolve().name
 
 
 def _key(run: Run, axes: list[str]) -> str:

@@ -2,18 +2,16 @@
 
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from experiment.jobs import describe
 from report.laws import Row
 from report.results import Results, decayed
-from report.table_file import KINDS, MAX_CSV_BYTES as MAX_CSV_BYTES, SIZES, read_table
+from report.table_file import SIZES, Column
 from support.messages import UserError, import_extra
 
 MIN_SIZES = 3
-SIZE_WORDS = tuple(word for kind in SIZES for word in KINDS[kind][1:])
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,8 @@ def series(results: Results) -> list[Points]:
     for (index, unit), sizes in lines.items():
         if len(sizes) >= MIN_SIZES:
             pairs = [(size[index], loss) for size in sizes for loss in best[size].losses]
-            found.append(Points(unit, [float(size) for size, _ in pairs], [loss for _, loss in pairs]))
+            name = ", ".join(filter(None, [unit, results.label]))
+            found.append(Points(name, [float(size) for size, _ in pairs], [loss for _, loss in pairs]))
     return found
 
 
@@ -94,18 +93,18 @@ def rows_of_each_variant(results: Results, by: list[str]) -> dict[str, list[Row]
     for group in decayed(results.ranked):
         summary, settings = group.runs[0].summary, group.runs[0].summary["settings"]
         row = {"n_params": summary.get("n_active_params", summary["n_params"]), "tokens": group.size[1]}
+        if row["n_params"] is None:  # Its experts couldn't be counted.
+            continue
         row |= {"lr": settings.get("lr"), "batch": settings["batch_size"] * settings.get("seq_len", 1)}
-        found.setdefault(describe(results.variant(group, by)), {}).setdefault(repr(row), row | {"loss": group.loss})
+        label = ", ".join(filter(None, [describe(results.variant(group, by)), results.label]))
+        found.setdefault(label, {}).setdefault(repr(row), row | {"loss": group.loss})
     return {label: list(rows.values()) for label, rows in found.items()}
 
 
-def read_csv(path: Path) -> Points:
-    return points_of(*read_table(path))
-
-
-def points_of(headers: dict[str, str], rows: list[Row]) -> Points:
-    """Along the size that varies, with the best rate and batch at each."""
-    size = max((kind for kind in SIZES if kind in headers), key=lambda kind: len({row[kind] for row in rows}))
-    if any(len({row.get(kind) for row in rows}) > 1 for kind in ("lr", "batch")):
+def points_of(columns: dict[str, Column], rows: list[Row]) -> Points:
+    """Along the size that varies, in its column's own unit, with the best rate and batch at each."""
+    roles = ["size"] if "size" in columns else [role for role in SIZES if role in columns]
+    size = max(roles, key=lambda role: len({row[role] for row in rows}))
+    if any(len({row.get(role) for row in rows}) > 1 for role in ("lr", "batch")):
         rows = list({row[size]: row for row in sorted(rows, key=lambda row: -row["loss"])}.values())
-    return Points(headers[size], [row[size] for row in rows], [row["loss"] for row in rows])
+    return Points(columns[size].name, [row[size] / columns[size].unit for row in rows], [row["loss"] for row in rows])

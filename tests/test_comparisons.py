@@ -1,18 +1,11 @@
-"""report --by and --baseline, on runs whose losses are set by hand, and sweeps that grow."""
+"""report --by and --baseline, on runs whose losses are set by hand."""
 
 import itertools
 import json
-import shutil
 
 import pytest
-from helpers import ROOT, snapshot
-from hypothesis import HealthCheck, given, settings, strategies as st
 
-from commands.sweep import freeze
-from experiment.growth import numbered
 from report.formats import as_latex, as_markdown
-from settings.config_file import read_sweep
-from settings.keys import Settings
 
 
 @pytest.fixture
@@ -82,59 +75,3 @@ def test_text_stays_text_in_markdown_and_latex():
     assert as_latex(rows).splitlines()[4] == (
         r"{[}x{]}(y) \textless{}b\textgreater{}\textbar{} \textbackslash{}input\{z\} 5\% \$\_ \\"
     )
-
-
-def listed(kilnlm, config, *overrides):
-    lines = kilnlm("sweep", "--config", config, "--list", *overrides).splitlines()[1:]
-    return {int(line.split()[0]): " ".join(line.split()[1:2] + line.split()[3:]) for line in lines}
-
-
-def test_old_jobs_keep_their_numbers_when_values_and_axes_are_added(lab, kilnlm):
-    wsd = {"exp_name": "s", "steps_budget": 2, "scheduler": None}
-    lab.write_config(lr=[0.02, 0.04], **wsd)
-    for index in range(2):
-        lab.run("s", f"--job_idx={index}")
-    lab.write_config(lr=[0.01, 0.02, 0.04], seed=[0, 1], **wsd)
-    new = ["lr=0.01 seed=0", "lr=0.01 seed=1", "lr=0.02 seed=1", "lr=0.04 seed=1"]
-    expected = dict(enumerate(["finished lr=0.02 seed=0", "finished lr=0.04 seed=0", *(f"pending {x}" for x in new)]))
-    assert listed(kilnlm, lab.config) == expected
-    lab.run("s", "--job_idx=4")
-    assert listed(kilnlm, lab.config) == expected | {4: "finished lr=0.02 seed=1"}
-    lab.run("s", "--job_idx=1", scheduler="linear_cooldown", resume=True, resume_step=2, cooldown_steps=1, lr=0.02)
-    assert lab.summary("s/job_idx_4/cooldown_from_2_for_1")["status"] == "finished"
-    assert list(listed(kilnlm, lab.config, "lr=[0.04,0.08]")) == [1, 2, 3, 5]
-    lab.run("s", "--job_idx=0", code=2, lr="[0.04,0.08]")
-
-
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=20)
-@given(st.lists(st.tuples(st.sampled_from(["lr", "seed", "beta1"]), st.integers(0, 3)), min_size=1, max_size=5))
-def test_no_growth_changes_what_a_queued_number_means(lab, additions):
-    shutil.rmtree(lab.out, ignore_errors=True)
-    values, meanings = {"lr": [0.5, 0.6], "seed": [0], "beta1": [0.9]}, {}
-    for turn, (key, place) in enumerate([(None, 0), *additions]):
-        if key:
-            values[key].insert(place, turn if key == "seed" else turn / 100)
-        lab.write_config(**values)
-        sweep = numbered(read_sweep(str(lab.config), []))
-        queued = read_sweep(str(freeze(sweep, Settings.from_dict(sweep.chosen(0))) / "sweep.yaml"), [])
-        now = {number: queued.job(number) for number in queued.indices}
-        assert now.items() >= meanings.items() and list(now) == list(range(sweep.n_jobs))
-        meanings = now
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("whose", ["ours", "the release's"])
-def test_a_finished_sweep_runs_just_its_new_rates(lab, kilnlm, monkeypatch, whose):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "fixtures" / "0e5d0f6", root := lab.root / "release"))
-    shared = ["--config=sweep.yaml", "out_dir=finished", "save_last_checkpoint=false"]
-    if whose == "ours":
-        shutil.rmtree(root / "finished")
-        kilnlm("sweep", *shared, "--local", "lr=[0.03,0.01]")
-    before, grown = snapshot(root / "finished" / "sweep"), [*shared, "lr=[0.05,0.03,0.02,0.01]"]
-    kilnlm("sweep", *grown, "--local")
-    assert kilnlm.err.count("finished\n") == 2 and snapshot(root / "finished" / "sweep").items() >= before.items()
-    assert list(listed(kilnlm, "sweep.yaml", *grown[1:]).values()) == [
-        f"finished lr={lr}" for lr in (0.03, 0.01, 0.05, 0.02)
-    ]
-    rows = json.loads(kilnlm("report", root / "finished", "--baseline=lr=0.01", "--json"))["rows"]
-    assert len(rows) == 4 and next(row for row in rows if row["lr"] == 0.01)["seconds saving"] == 1

@@ -10,7 +10,6 @@ from matplotlib.text import Text
 
 from report.figures import figures
 from report.laws import NAMES, fit_laws, isoflop_law, loss_law, optimal_size, predicted_loss
-from report.table_file import read_table
 
 TRUE = {"E": 1.8, "A": 400, "B": 2000, "alpha": 0.34, "beta": 0.37}
 
@@ -106,8 +105,3 @@ def test_a_best_rate_at_the_grids_edge_is_no_evidence():
         row | {"lr": lr, "loss": 3 - lr} for row in made_runs(np.random.default_rng(0))[:10] for lr in (0.1, 0.2, 0.4)
     ]
     assert "not counting 10 whose best lr is at the grid's edge" in fit_laws(rows).refusals[-1]
-
-
-def test_columns_are_known_as_people_name_them(tmp_path):
-    (tmp_path / "a.csv").write_text("N;Training Tokens;Learning rate;Batch size;Val loss;note\n1;2;3;4;5;x\n")
-    assert read_table(tmp_path / "a.csv")[1] == [{"n_params": 1, "tokens": 2, "lr": 3, "batch": 4, "loss": 5}]

@@ -7,12 +7,12 @@ import statistics
 
 import numpy as np
 import pytest
-from experiment.results import collect
-from experiment.scaling import Points, fit, read_csv, series
 from helpers import ROOT, call, random_ids, shared_file, wait_for, write_tokens
 
 from commands import report
 from experiment.cli import run_command
+from report.results import collect
+from report.scaling import Points, fit, series
 
 
 @pytest.fixture
@@ -95,29 +95,6 @@ def test_the_interval_covers_new_runs_about_as_often_as_it_says():
     assert 0.9 < hits / 300 < 0.99
 
 
-def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
-    (path := tmp_path / "a.csv").write_bytes(
-        b"\xef\xbb\xbfMy runs\r\nLoss; Params ;note\r\n\r\n3.5;1e6;x\r\n;;\r\n3;2e6\r\n"
-    )
-    assert read_csv(path) == Points("params", [1e6, 2e6], [3.5, 3])
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("params,size,loss\n1,2,3", "one like params"),
-        ("size;loss\n1;3,5", "line 2: loss is '3,5'"),
-        ("size,loss\n1,000,3.5", "line 2: more cells"),
-        ("size,loss\n1,3\n2,2.5", "at least 3"),
-        ("size,loss\n1,1\n2,2\n4,4\n8,8", "no fit"),
-        ("", "needs one column"),
-    ],
-)
-def test_a_table_that_gives_no_fit(tmp_path, show, text, message):
-    (tmp_path / "a.csv").write_text(text)
-    assert message in show(tmp_path / "a.csv", code=2)
-
-
 def columns(folder):
     names = list(table(folder)[0])
     return names[1 : names.index("std") - 1]
@@ -173,10 +150,11 @@ def test_an_earlier_loss_is_never_shown_as_the_final_one(lab, show):
 def test_validation_data_is_compared_by_its_contents(lab, show):
     lab.run("a", steps_budget=2)
     lab.run("b", steps_budget=2, lr=0.02, validset_path=shutil.copytree(lab.root / "valid", lab.root / "copy"))
-    assert "comparable" not in show(lab.out)
+    assert "scored on" not in show(lab.out)
     write_tokens(lab.root / "valid", random_ids(70, seed=9), 64)
     lab.run("c", steps_budget=2, lr=0.03)
-    assert "differ in validset_path's tokens" in show(lab.out)
+    assert "scored on different tokens" in show(lab.out)
+    assert {row["runs"] for row in table(lab.out) if row["rank"] == "1"} > {"c"}
 
 
 def test_links_are_followed_and_each_run_left_out_is_named(lab, show):

@@ -70,7 +70,7 @@ def with_tried_optimizers(given: Settings, device: torch.device) -> Settings:
     """Refuse settings that an optimizer would ignore, and decide the default weight decay. Every rank must call it."""
     if given.began_in_format < 3 or not optimizers_to_try(given):
         return given.replace(weight_decay=float(given.weight_decay))
-    from probes.optimizers import try_optimizers  # A default run doesn't need it.
+    from optim.trials import try_optimizers  # A default run doesn't need it.
 
     return try_optimizers(given, device)
 
@@ -80,7 +80,7 @@ def construct_optimizers(model: nn.Module, cfg: Settings) -> list[Optimizer]:
     for name, groups in parameter_groups(model, cfg).items():
         own = cfg
         if "." in name and cfg.weight_decay and cfg.began_in_format >= 3:
-            from probes.optimizers import with_decoupled_decay  # Only runs with an installed class need it.
+            from optim.trials import with_decoupled_decay  # Only runs with an installed class need it.
 
             own = with_decoupled_decay(name, cfg, groups[0]["params"][0].device)
         optimizers.append(build_optimizer(name, groups, own))

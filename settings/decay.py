@@ -1,4 +1,4 @@
-"""The default weight decay is AdamW's, so only an optimizer that decouples it gets it. probes/optimizers.py decides."""
+"""The default weight decay is AdamW's, so only an optimizer that decouples it gets it. optim/trials.py decides."""
 
 from typing import Any
 

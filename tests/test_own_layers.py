@@ -68,6 +68,13 @@ def test_random_draws_buffers_and_attributes_resume_exactly(lab, capsys, mixer):
     assert "warning" not in capsys.readouterr().err
 
 
+def test_eval_has_the_state_that_training_left(lab, kilnlm):
+    lab.run(mixers="counting", steps_budget=3, batch_size=2, micro_batch_size=2, **ODD)
+    assert library.load(lab.out / "a", **ODD)[0].layers[0].attn.calls == 3
+    found = json.loads(kilnlm("eval", lab.out / "a", f"plugins={ODD['plugins']}", "micro_batch_size=2"))
+    assert found["valid/loss"] == close(lab.summary()["valid/loss"])
+
+
 def test_an_attribute_that_cannot_be_saved_is_refused_in_the_first_update(lab, capsys):
     lab.run(code=2, mixers="own_generator", **ODD)
     assert "training changes OwnGenerator.generator, which can't be saved" in capsys.readouterr().err

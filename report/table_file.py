@@ -119,7 +119,9 @@ def _read_cells(path: Path, named: dict[str, str]) -> tuple[list[str], dict[int,
         below_title = io.StringIO(text.split("\n", start)[-1])
         reader = csv.reader(below_title, delimiter=delimiter, skipinitialspace=True, strict=True)
         header = [cell.strip() for cell in next(reader, [])]
-        lines = {start + reader.line_num: [cell.strip() for cell in cells] for cells in reader}
+        lines = {}
+        for cells in reader:
+            lines[start + reader.line_num] = [cell.strip() for cell in cells]
     except (UnicodeDecodeError, csv.Error) as error:
         raise UserError(f"{path} is not a CSV file in UTF-8 ({error}): save it as one") from None
     return header, {line: cells + [""] * (len(header) - len(cells)) for line, cells in lines.items() if any(cells)}

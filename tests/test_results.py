@@ -26,7 +26,7 @@ def jobs(lab, *numbers, **changes):
 def test_runs_scored_on_other_tokens_are_apart_in_every_output(lab, kilnlm):
     easy = write_tokens(lab.root / "easy", random_ids(70, seed=2) % 2, 64)
     for steps in (2, 4, 8):
-        lab.run(f"a{steps}", steps_budget=steps, validset_path=lab.root / "train")
+        lab.run(f"a{steps}", steps_budget=steps, validset_path=lab.near_copy())
     lab.run("seed", steps_budget=8, seed=1, validset_path=easy)
     lab.run("idea", steps_budget=8, optim="sgd", validset_path=lab.root / "valid")
     lab.run("blind", steps_budget=8, seed=2, eval=False)
@@ -59,7 +59,7 @@ def test_what_else_decides_a_loss_keeps_runs_apart(lab, change):
 
 def test_a_curve_starts_where_its_validation_data_last_changed(lab):
     lab.run(steps_budget=4, eval_every_steps=1, stop_at_step=2)
-    lab.run(steps_budget=4, eval_every_steps=1, validset_path=lab.root / "train")
+    lab.run(steps_budget=4, eval_every_steps=1, validset_path=lab.near_copy())
     curves = rows(lab.out)["a"].runs[0].curves()
     assert list(curves["valid/loss"][:, 0]) == [3, 4] and len(curves["train/loss"]) == 4
 

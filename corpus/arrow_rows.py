@@ -156,7 +156,7 @@ def has_ids(path: Path) -> bool:
         raise UserError(f"cannot read {path}: {error}") from None
 
 
-def open_arrow_rows(name: str, paths: list[Path], read_masks: bool = True) -> ArrowRows:
+def open_arrow_rows(name: str, paths: list[Path], read_labels: bool = True, read_masks: bool = True) -> ArrowRows:
     """Within a record batch the ids lie end to end in the file, so each batch is a shard like any other."""
     arrow = import_extra("pyarrow", "reading Arrow rows")
     shards: list[Shard] = []
@@ -177,8 +177,8 @@ def open_arrow_rows(name: str, paths: list[Path], read_masks: bool = True) -> Ar
             for column, found in (("input_ids", shards), ("labels", labels)):
                 if column in batch.schema.names:
                     rows = batch.column(column)
-                    if column == "labels" and not hasattr(rows.type, "value_type"):
-                        continue  # a class for each row, from some other task
+                    if column == "labels" and not (read_labels and hasattr(rows.type, "value_type")):
+                        continue  # One that is no list is a class for each row, from some other task.
                     found.append(_in_place(rows, column, path, contents, arrow))
                     widths |= set(rows.value_lengths().unique().to_pylist())
             if "docs_lengths" in batch.schema.names:

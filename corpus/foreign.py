@@ -24,10 +24,10 @@ HELD_OUT_NAME = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|testing|ev
 SPLIT_NAME = re.compile(rf"^train|{HELD_OUT_NAME.pattern}", re.IGNORECASE)
 
 
-def open_foreign(path: Path, token_dtype: str | None, as_in_format_2: bool = False) -> TokenStream:
+def open_foreign(path: Path, token_dtype: str | None, read_labels: bool = True, read_masks: bool = True) -> TokenStream:
     paths = _find(path)
     if paths[0].suffix.lower() == ".arrow":
-        return open_arrow_rows(str(path), paths, read_masks=not as_in_format_2)
+        return open_arrow_rows(str(path), paths, read_labels, read_masks)
     shards = []
     for file in paths:
         try:

@@ -33,6 +33,7 @@ def open_sources(
     """The training sources with these names, and the validation sets that the settings ask to score.
 
     Up to format version 2, validation files stayed in, mask columns were ignored, and more names stood for a split.
+    Version 1 ignored labels too.
     """
     train = [_open(TRAIN, name, cfg, as_in_format_2) for name in names]
     valid_names = list(cfg.validset_path.values()) if isinstance(cfg.validset_path, dict) else [cfg.validset_path]
@@ -77,7 +78,8 @@ def _open(key: str, name: str, cfg: Settings, as_in_format_2: bool) -> TokenStre
             return open_shards(path)
         if names_text(path):
             return Text(name, find_inputs([name], as_in_format_2))
-        return open_foreign(path, cfg.token_dtype, as_in_format_2)
+        as_in_format_1 = as_in_format_2 and cfg.began_in_format == 1
+        return open_foreign(path, cfg.token_dtype, read_labels=not as_in_format_1, read_masks=not as_in_format_2)
 
 
 def _tokenizer(sources: list[TokenStream | Text], cfg: Settings, tokenizer_of_model: TokenizerOfModel) -> str:

@@ -125,7 +125,7 @@ def failure_cause(path: Path, summary: dict[str, Any] | None) -> str | None:
     if status == "finished" or is_running(path):
         return None
     recorded = recorded_cause(path)
-    error = ((summary or {}).get("error") or "").strip().partition("\n")[0]
+    error = str((summary or {}).get("error") or "").strip().partition("\n")[0]
     if status == "diverged":
         return error or recorded
     return recorded or error or (KILLED if status == "running" else None)

@@ -50,7 +50,7 @@ class Run:
 
     def curves(self) -> dict[str, np.ndarray]:
         """Without the points that were scored on other tokens, before a later start changed those."""
-        changed_at = {}
+        changed_at: dict[str, int] = {}
         for start in self.summary["starts"]:
             changed_at |= dict.fromkeys(start["changes"], start["step"])
             if "identity" not in self.summary and {"validset_path", "valid_tokens"} & set(start["changes"]):

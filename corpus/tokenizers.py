@@ -131,10 +131,11 @@ def keep_copy(vocabulary: Vocabulary, folder: Path) -> None:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """Loaded once, unless it is a folder whose files have changed since."""
+    """Loaded once, unless it is a folder that has moved or whose files have changed since."""
     folder = files.user_path(name)
     found = [path.stat() for path in sorted(folder.iterdir()) if path.is_file()] if folder.is_dir() else []
-    return _load(name, tuple((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in found))
+    stamps = tuple((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in found)
+    return _load(name, (folder.resolve(), stamps) if found else None)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from experiment.checkpoint_folder import Checkpoint, Damaged, checkpoint_steps, open_own_checkpoint, stored_digest
-from experiment.differences import CONFIG, TOKENIZER, describe, differences
+from experiment.differences import CONFIG, DATA, TOKENIZER, describe, differences
 from experiment.identity import changed_scores, check_code
 from experiment.plainlm_folder import pth_path, pth_steps
 from experiment.record import DataFacts, Job, Parent, Progress, Record, UpdateStats
@@ -196,6 +196,8 @@ def compare(
         cfg = dataclasses.replace(cfg, lr_start=before.lr_start)
     changes = differences(old, cfg, data)
     refused = [name for name in changes if old.kind_of(name) != EXECUTION]
+    if began_in_format != before.began_in_format:  # Today's release may read other files from the same path.
+        refused = [name for name in refused if name != DATA or cfg.trainset_path != before.trainset_path]
     longer = cfg.steps_budget > before.steps_budget and find("schedule", cfg.scheduler, cfg.plugins).extends
     if longer:
         refused = [name for name in refused if name not in ("steps_budget", "cooldown_steps")]

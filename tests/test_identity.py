@@ -126,16 +126,20 @@ def test_each_input_that_changes_is_refused_or_told_apart(lab, kilnlm, work, wha
     lab.run("before", code=2, seed=1)  # It is finished, and not with these inputs.
     lab.run("after", seed=2)
     assert identity(lab, "before")[key] != identity(lab, "after")[key]
-    assert n_rows(kilnlm, lab.out / "before", lab.out / "after") == 2
+    rows = report_rows(kilnlm, lab.out / "before", lab.out / "after")
+    if what == "task":  # Their losses can be averaged, and each version of the task has columns of its own.
+        assert len([column for column in rows[0] if column.startswith("task/task/acc")]) == 2
+    else:
+        assert len(rows) == 2
     if what in ("plugin", "helper", "import in a function"):
         assert lab.column("lr", "after") == [2 * rate for rate in lab.column("lr", "before")]
 
 
-def n_rows(kilnlm, *runs):
+def report_rows(kilnlm, *runs):
     together = runs[0].parent.with_name("together")
     for run in runs:
         shutil.copytree(run, together / run.name)
-    return len(json.loads(kilnlm("report", together, "--json"))["rows"])
+    return json.loads(kilnlm("report", together, "--json"))["rows"]
 
 
 def test_moving_the_files_and_editing_comments_changes_nothing(lab, kilnlm, work, monkeypatch):
@@ -149,7 +153,7 @@ def test_moving_the_files_and_editing_comments_changes_nothing(lab, kilnlm, work
         command(0)
     lab.assert_identical("a", "straight")
     assert identity(lab) == identity(lab, "straight")
-    assert n_rows(kilnlm, lab.out / "a", lab.out / "other_seed") == 1
+    assert len(report_rows(kilnlm, lab.out / "a", lab.out / "other_seed")) == 1
 
 
 def test_a_run_that_goes_on_under_changed_code_is_a_variant_of_its_own(lab, kilnlm, work):
@@ -161,7 +165,7 @@ def test_a_run_that_goes_on_under_changed_code_is_a_variant_of_its_own(lab, kiln
     assert lab.column("lr") == [0.01, 0.01, 0.02, 0.02]
     lab.run()
     assert len({identity(lab, name)["code"] for name in ("a", "old", "new")}) == 3
-    assert n_rows(kilnlm, *(lab.out / name for name in ("a", "old", "new"))) == 3
+    assert len(report_rows(kilnlm, *(lab.out / name for name in ("a", "old", "new")))) == 3
 
 
 def test_a_run_uses_its_own_copy_of_the_tokenizer(lab, kilnlm, work):

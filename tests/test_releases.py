@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from helpers import ROOT
-from rounding import close
+from rounding import close, tolerance
 
 import train
 from experiment.cli import run_command
@@ -31,12 +31,16 @@ def disk(lab, monkeypatch, release):
 
 def assert_reaches_the_releases_losses(lab, release, name, first_step):
     expected = EXPECTED[release]["runs"][name]
-    with mock.patch.object(torch.cpu, "get_capabilities", dict):  # The fixtures' Muon ran on a CPU without bfloat16.
+    with mock.patch.object(torch.cpu, "get_capabilities", dict):  # Muon then works in float32 on any CPU.
         assert run_command(train.main, expected["arguments"]) == 0
     assert lab.summary(name)["starts"][-1]["step"] == first_step
     dtype = torch.float16 if name == "float16" else torch.float32
     for key in expected.keys() - {"arguments"}:
-        assert lab.column(key, name) == close(expected[key], dtype)
+        if (release, name) == ("6e0b9da", "muon"):  # Its updates were rounded to bfloat16, and they made the loss fall.
+            fall = expected["train/loss"][0] - expected["train/loss"][-1]
+            assert lab.column(key, name) == pytest.approx(expected[key], abs=tolerance(torch.bfloat16) * fall)
+        else:
+            assert lab.column(key, name) == close(expected[key], dtype)
 
 
 @pytest.mark.parametrize(("release", "name"), RUNS)

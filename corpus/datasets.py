@@ -142,9 +142,10 @@ def open_datasets(cfg: Settings, tokenizer_of_start: TokenizerOfModel = lambda: 
             raise UserError(f"{source.name} holds the same tokens as another source: give that one both weights")
         weights[fingerprint] = weight
 
-    shares = _shares_trained_on(train, held_out, vocabulary.eot_id if vocabulary else separator_id)
+    document_end = vocabulary.eot_id if vocabulary else separator_id
+    shares = _shares_trained_on(train, held_out, document_end)
     try:
-        _refuse_overlap(train, held_out, shares)
+        _refuse_overlap(train, held_out, shares, document_end)
         _refuse_unlike_documents(streams, train, cfg, separator_id)
     except UserError as error:
         if not as_begun:
@@ -197,10 +198,16 @@ def _shares_trained_on(
     return dict(zip((valid.name for valid in plain), shares_trained_on(train, plain, separator_id), strict=True))
 
 
-def _refuse_overlap(train: list[TokenStream], held_out: list[TokenStream], shares: dict[str, float]) -> None:
+def _refuse_overlap(
+    train: list[TokenStream], held_out: list[TokenStream], shares: dict[str, float], separator_id: int | None
+) -> None:
     """Whole files have been left out by now. Documents inside a file can't be."""
     for valid in held_out:
+        # What prepare held out is a fair sample of its corpus, even of one that repeats itself.
+        others = [source for source in train if not valid.made_from or source.made_from != valid.made_from]
         share = shares.get(valid.name, 0)
+        if share and len(others) < len(train):
+            share = _shares_trained_on(others, [valid], separator_id)[valid.name]
         if share > MAX_SHARE_TRAINED_ON or any(token_copies(source, [valid]) for source in train):
             part = f"{share:.0%} of {valid.name}" if share > MAX_SHARE_TRAINED_ON else f"a file of {valid.name}"
             raise UserError(

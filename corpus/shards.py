@@ -122,6 +122,7 @@ def open_shards(folder: Path) -> TokenStream:
         if Path(vocabulary.name).name == TOKENIZER and (beside / TRAINED_ON).exists():
             vocabulary = dataclasses.replace(vocabulary, name=str(beside))  # It has moved with the shards.
         stream = TokenStream(str(folder), shards, vocabulary, manifest["n_bytes"])
+        stream.made_from = manifest.get("made_from")
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"{folder / MANIFEST} is damaged ({error!r}): prepare the data again") from None
     if stream.n_tokens != manifest["n_tokens"]:

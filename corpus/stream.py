@@ -42,6 +42,7 @@ class TokenStream:
     is_labelled = False  # whether its targets are not simply the next tokens
     left_out: Sequence[str] = ()  # files that its path names too, but that are validation data
     unused_columns: Sequence[str] = ()
+    made_from: object = None  # what prepare recorded, which is the same for both parts of one corpus
 
     def __init__(
         self, name: str, shards: list[Shard], vocabulary: Vocabulary | None = None, n_bytes: int | None = None

@@ -160,7 +160,7 @@ def _weight_decay(trial: Trial, wanted: float) -> float:
     if not wanted or (kind := _kind_of_decay(trial)) == "decoupled" or _decoupling_switch(trial):
         return float(wanted)
     if isinstance(wanted, Default):
-        if kind == "coupled" and trial.name != "sgd":
+        if kind == "coupled":
             notice(f"note: optim={trial.name} has no weight decay like AdamW's, so weight_decay is 0 unless you set it")
         return 0.0
     if kind == "none":

@@ -10,9 +10,9 @@ class Default(float):
 
 
 def optimizers_to_try(cfg: Any) -> list[str]:
-    """kilnlm's own apply every setting that they read, and all but sgd decouple their decay."""
+    """kilnlm's own optimizers need no trial: they apply every setting that they read."""
     names = dict.fromkeys(optimizer_names(cfg))
-    return [name for name in names if name == "sgd" or ("optimizer", name) not in RESERVED]
+    return [name for name in names if ("optimizer", name) not in RESERVED]
 
 
 def decay_is_undecided(cfg: Any) -> bool:

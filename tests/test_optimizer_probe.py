@@ -52,7 +52,7 @@ def test_decay_is_decoupled_unless_the_arguments_or_an_older_run_say_otherwise(o
     assert is_decoupled() and not is_decoupled(optim_args={flag: False}) and not is_decoupled(began_in_format=2)
 
 
-@pytest.mark.parametrize("optim", ["sgd", "torch.optim.RMSprop", "l2_adam"])
+@pytest.mark.parametrize("optim", ["torch.optim.RMSprop", "l2_adam"])
 def test_l2_decay_is_applied_only_if_the_user_sets_it(lab, capsys, optim):
     settings = ODD | SHORT | {"optim": optim}
     lab.run("zero", weight_decay=0, **settings)
@@ -77,7 +77,7 @@ def test_a_class_that_cannot_be_tried_never_gets_the_default_decay(lab, monkeypa
 
 
 def test_a_sweep_knows_its_finished_jobs_that_went_without_the_default_decay(lab, kilnlm):
-    lab.write_config(optim=["adamw", "sgd"], steps_budget=1)
+    lab.write_config(optim=["adamw", "torch.optim.RMSprop"], steps_budget=1)
     for index in (0, 1):
         lab.run("s", f"--job_idx={index}")
     assert kilnlm("sweep", *lab.arguments("s", "--list")).count("finished") >= 2

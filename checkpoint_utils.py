@@ -16,7 +16,8 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from engine import TorchEngine
-from experiment.checkpoint_folder import (
+from kilnlm import files
+from kilnlm.experiment.checkpoint_folder import (
     Checkpoint,
     checkpoint_path,
     checkpoint_steps,
@@ -24,17 +25,16 @@ from experiment.checkpoint_folder import (
     seal,
     steps_branched_from,
 )
-from experiment.record import Progress, Record, UpdateStats
-from experiment.resume import Start
-from experiment.run_files import METRICS, run_path, runs_below
-from experiment.run_folder import RunFolder
-from optim.schedules import learning_rate
-from optim.sharding import local
-from optim.state import Unsavable, own_tensors, under
-from settings.keys import Settings
-from settings.registry import known
-from support import files
-from support.messages import Diverged, Interrupted, RunError, UserError, first_line, notice
+from kilnlm.experiment.record import Progress, Record, UpdateStats
+from kilnlm.experiment.resume import Start
+from kilnlm.experiment.run_files import METRICS, run_path, runs_below
+from kilnlm.experiment.run_folder import RunFolder
+from kilnlm.messages import Diverged, Interrupted, RunError, UserError, first_line, notice
+from kilnlm.optim.schedules import learning_rate
+from kilnlm.optim.state import Unsavable, own_tensors, under
+from kilnlm.parallel.sharding import local
+from kilnlm.settings.keys import Settings
+from kilnlm.settings.registry import known
 from torch_utils import all_sum
 
 TENSORS = "state.safetensors"

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from corpus.datasets import Datasets
-from corpus.order import Mixture, rows_read, shuffled
-from corpus.plainlm_order import plainlm_order
-from corpus.stream import TokenStream
-from experiment.record import Record
-from layers.loss import IGNORE
-from settings.resolve import Resolved
+from kilnlm.corpus.datasets import Datasets
+from kilnlm.corpus.order import Mixture, rows_read, shuffled
+from kilnlm.corpus.plainlm_order import plainlm_order
+from kilnlm.corpus.stream import TokenStream
+from kilnlm.experiment.record import Record
+from kilnlm.layers.loss import IGNORE
+from kilnlm.settings.resolve import Resolved
 from torch_utils import World, derive_seed
 
 Row = tuple[TokenStream, int]
@@ -32,7 +32,7 @@ class Batch:
     targets: Tensor
     positions: Tensor | None = None  # of each token in its document, with intra_doc_masking
     seed: int = 0  # for dropout; it depends on the batch's place in the run, and not on the rank
-    scored_a_row: float | None = None  # the whole update's mean, where labels leave tokens out
+    targets_per_row: float | None = None  # the whole update's mean, where labels leave tokens out
 
     def arguments(self, device: torch.device) -> list[Any]:
         """For the model's forward."""
@@ -115,7 +115,7 @@ class TrainLoader(Loader):
             scored = sum(source.n_scored(row, self.cfg.seq_len) for source, row in rows) / self.cfg.batch_size
         for share in self.shares(rows_seen):
             seed = derive_seed(self.cfg.seed, self._inherited.total() + share.start)
-            batches.append(replace(self.collate(list(map(self._locate, share)), seed), scored_a_row=scored))
+            batches.append(replace(self.collate(list(map(self._locate, share)), seed), targets_per_row=scored))
         return batches
 
     def _locate(self, position: int) -> Row:

@@ -11,23 +11,23 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from data import Batch
-from experiment.overview import RunFacts
-from experiment.record import UpdateStats
-from layers.loss import IGNORE
-from layers.notes import Tally
-from layers.snapshot import Snapshot
+from kilnlm.experiment.overview import RunFacts
+from kilnlm.experiment.record import UpdateStats
+from kilnlm.layers.loss import IGNORE
+from kilnlm.layers.metrics import LayerMetrics
+from kilnlm.layers.snapshot import Snapshot
+from kilnlm.messages import Diverged
+from kilnlm.optim import tables
+from kilnlm.optim.ema import EMA
+from kilnlm.optim.norms import Norms
+from kilnlm.optim.optimizers import all_evaluation_weights, construct_optimizers, wrap_optimizer_errors
+from kilnlm.optim.schedules import learning_rate
+from kilnlm.optim.state import read_state, under, write_state
+from kilnlm.parallel.sharding import local, reshard, shard
+from kilnlm.parallel.unused import UnusedParameters
+from kilnlm.probes.unsaved_state import UnsavedStateCheck, load_watched
+from kilnlm.settings.resolve import Resolved
 from models import LanguageModel, Transformer
-from optim import tables
-from optim.ema import Average
-from optim.norms import Norms
-from optim.optimizers import all_evaluation_weights, blaming, construct_optimizers
-from optim.schedules import learning_rate
-from optim.sharding import local, reshard, shard
-from optim.state import read_state, under, write_state
-from optim.unreached import Unreached
-from optim.watch import Watch, load_watched
-from settings.resolve import Resolved
-from support.messages import Diverged
 from torch_utils import World, all_sum, can_compile, derive_seed, reseed
 
 RANKS_COMPARED_EVERY = 100  # updates
@@ -41,9 +41,9 @@ class TorchEngine:
         blocks: Any = getattr(model, "layers", ())
         if isinstance(model, Transformer) and model.head_weight.is_meta:
             blocks = model.build()
-        self._ranks_a_copy = 1
+        self._shard_group_size = 1
         if self.sharded:
-            self._ranks_a_copy = shard(model, blocks, world, cfg.shard_within_node, cfg.fsdp_keep_gathered)
+            self._shard_group_size = shard(model, blocks, world, cfg.shard_within_node, cfg.fsdp_keep_gathered)
         else:
             for block in blocks:
                 block.to(world.device)
@@ -52,15 +52,15 @@ class TorchEngine:
         # All the rest refers to the parameters as they now are.
         self.optimizers = construct_optimizers(model, cfg)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-        self.ema = Average(self.params, cfg.ema_decay) if cfg.ema_decay else None
+        self.ema = EMA(self.params, cfg.ema_decay) if cfg.ema_decay else None
         self.compiled = cfg.torch_compile and can_compile(world.device)
         if self.compiled:
             model.compile_parts(world.device)
         self.replica: Any = model
         if world.size > 1 and not self.sharded:
             self.replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
-        self._unreached = Unreached(model, model.layers if self.sharded else None) if world.size > 1 else None
-        self._watch = Watch(model, self.optimizers, strict=cfg.began_in_format >= 3)
+        self._unused = UnusedParameters(model, model.layers if self.sharded else None) if world.size > 1 else None
+        self._watch = UnsavedStateCheck(model, self.optimizers, strict=cfg.began_in_format >= 3)
         self._settled, self._has_updated = world.size < 3 or self.sharded, False
         self.sound = True  # not in the middle of an update
         self._clear()
@@ -68,7 +68,7 @@ class TorchEngine:
     def step(self, batch: Batch, last: bool = True) -> None:
         """Add one micro-batch's gradients. They cross between copies of the model only with the update's last."""
         self.replica.train()
-        self._tally.scored_a_row = batch.scored_a_row
+        self._tally.targets_per_row = batch.targets_per_row
         if not self._settled:
             self._settle_buckets(batch)
         if self.sharded:  # Within a copy they are scattered each time, or every rank would hold them whole.
@@ -88,13 +88,13 @@ class TorchEngine:
             self.scaler.unscale_(optimizer)
         grads = [local(param.grad) for param in self.params.values() if param.grad is not None]
         # All ranks take the first copy's norm, so they clip alike. A NaN elsewhere survives being multiplied by 0.
-        own = total_norm(grads).square() * (self.world.rank < self._ranks_a_copy)
-        idle: float = self._unreached.count() if self._unreached else 0
+        own = total_norm(grads).square() * (self.world.rank < self._shard_group_size)
+        idle: float = self._unused.count() if self._unused else 0
         parts: Any = [torch.stack(self._losses).sum(), own, self._tokens, self._rows, stop, len(self._tally.sums), idle]
         loss, squares, tokens, rows, stops, notes, idle = all_sum(parts, self.world)
         numbers = self._tally.means(max(rows, 1), self.world) if notes else {}
-        if self._unreached:
-            self._unreached.forget(idle > 0, self.world.device)
+        if self._unused:
+            self._unused.forget(idle > 0, self.world.device)
         self._clear()
         correction = self._full_update / max(tokens, 1)
         loss, norm = loss / max(tokens, 1), math.sqrt(squares) * correction
@@ -114,7 +114,7 @@ class TorchEngine:
         lr = learning_rate(self.cfg, step)
         if not overflow:
             measured = self.cfg.log_norms and self.cfg.is_due(step + 1, self.cfg.log_every_steps)
-            norms = Norms(self.params, correction, self.world.rank < self._ranks_a_copy) if measured else None
+            norms = Norms(self.params, correction, self.world.rank < self._shard_group_size) if measured else None
             if self.cfg.grad_clip and norm > self.cfg.grad_clip:
                 correction *= self.cfg.grad_clip / norm
             if correction != 1:
@@ -126,7 +126,7 @@ class TorchEngine:
         return UpdateStats(loss, round(tokens), lr, None if overflow else norm, stops > 0, numbers)
 
     @contextlib.contextmanager
-    def evaluating(self, average: Average | None = None) -> Iterator[None]:
+    def evaluating(self, average: EMA | None = None) -> Iterator[None]:
         self.model.eval()
         before = Snapshot(self.model.modules() if self.cfg.began_in_format >= 3 else ())
         with torch.no_grad(), average.in_place() if average else all_evaluation_weights(self.optimizers):
@@ -141,7 +141,7 @@ class TorchEngine:
         device, dtype = self.world.device, self.world.dtype
         return torch.autocast(device.type, dtype) if dtype != torch.float32 else contextlib.nullcontext()
 
-    def evaluate(self, batches: Iterable[Batch], average: Average | None = None) -> float:
+    def evaluate(self, batches: Iterable[Batch], average: EMA | None = None) -> float:
         """The mean loss of a token over all ranks' batches. Under FSDP2 each rank must have as many, or it hangs."""
         losses, tokens = [], 0
         with self.evaluating(average):
@@ -192,14 +192,14 @@ class TorchEngine:
 
     def _clear(self) -> None:
         self._losses: list[Tensor] = []
-        self._tokens, self._rows, self._tally = 0, 0, Tally()
+        self._tokens, self._rows, self._tally = 0, 0, LayerMetrics()
 
-    def _forward(self, model: nn.Module, batch: Batch, tally: Tally | None = None) -> Tensor:
+    def _forward(self, model: nn.Module, batch: Batch, tally: LayerMetrics | None = None) -> Tensor:
         reseed(batch.seed)  # Whatever a layer draws depends on the batch's place in the run alone.
         options = {"tally": tally} if isinstance(self.model, Transformer) else {}
         with self.autocast():
             loss = model(*batch.arguments(self.world.device), **options)
-        return self._unreached.tie(loss) if self._unreached and model.training else loss
+        return self._unused.tie(loss) if self._unused and model.training else loss
 
     def _apply(self, step: int, lr: float) -> None:
         reseed(derive_seed(self.cfg.seed, "update", step))  # All ranks alike, or their weights would part.
@@ -207,7 +207,7 @@ class TorchEngine:
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr * group["lr_scale"]
-            with blaming(getattr(optimizer, "kilnlm_name", ""), f"update {step + 1}"):
+            with wrap_optimizer_errors(getattr(optimizer, "kilnlm_name", ""), f"update {step + 1}"):
                 optimizer.step()
         if self.ema:
             self.ema.update()

@@ -1,4 +1,4 @@
-"""The checkout is flat. A wheel nests it under kilnlm/, so that site-packages gains no `data`, `models` or `train`."""
+"""A wheel holds the six main files inside kilnlm/, so that site-packages gains no `data`, `models` or `train`."""
 
 import re
 import tempfile
@@ -7,22 +7,26 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
+MAIN_MODULES = ("train", "engine", "models", "data", "checkpoint_utils", "torch_utils")
+MAIN_IMPORT = re.compile(rf"^( *from )({'|'.join(MAIN_MODULES)})\b", re.MULTILINE)
 
-class Nest(BuildHookInterface):
+
+class NestMainModules(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if version == "editable":
             return
         root, self.scratch = Path(self.root), tempfile.TemporaryDirectory()
-        modules = [path for path in root.glob("*.py") if path.name != "hatch_build.py"]
-        packages = [path.parent for path in root.glob("*/__init__.py")]
-        ours = re.compile(rf"^( *from )((?:{'|'.join(path.stem for path in modules + packages)})\b)", re.MULTILINE)
-        folders = [*packages, root / "config", root / "slurm"]
-        for path in (*modules, *(path for folder in folders for path in folder.glob("*.*"))):
-            name = "__init__.py" if path.name == "kilnlm.py" else path.relative_to(root).as_posix()
-            text, copy = path.read_text("utf-8"), Path(self.scratch.name, name)
-            copy.parent.mkdir(exist_ok=True)
-            copy.write_text(ours.sub(r"\1kilnlm.\2", text) if path.suffix == ".py" else text, "utf-8")
-            build_data["force_include"][str(copy)] = f"kilnlm/{name}"
+        sources = [root / f"{name}.py" for name in MAIN_MODULES]
+        sources += [*root.glob("kilnlm/**/*.py"), *root.glob("config/*.*"), *root.glob("slurm/*.*")]
+        for source in sources:
+            name = "kilnlm/" + source.relative_to(root).as_posix().removeprefix("kilnlm/")
+            text = source.read_text("utf-8")
+            if source.suffix == ".py":
+                text = MAIN_IMPORT.sub(r"\1kilnlm.\2", text)
+            copy = Path(self.scratch.name, name)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_text(text, "utf-8")
+            build_data["force_include"][str(copy)] = name
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         if version != "editable":

@@ -13,19 +13,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from layers.addons import Addons
-from layers.attention import NORM_EPS, Mask, document_mask, rotation
-from layers.context import Context, KVCache, Note, or_rope_and_mask
-from layers.hf_config import read_config
-from layers.huggingface import CausalLM
-from layers.init import INIT_STD as INIT_STD, build_layer, init_weights
-from layers.loss import head_loss
-from layers.notes import Tally, with_notes
-from layers.roles import RMSNorm, idle_params
-from layers.snapshot import checkpointed
-from settings.keys import Settings
-from settings.registry import listed
-from settings.resolve import Resolved
+from kilnlm.layers.addons import Addons
+from kilnlm.layers.attention import NORM_EPS, Mask, document_mask, rotation
+from kilnlm.layers.context import Context, KVCache, LayerMetric, or_rope_and_mask
+from kilnlm.layers.hf_config import read_config
+from kilnlm.layers.huggingface import CausalLM
+from kilnlm.layers.init import INIT_STD as INIT_STD, build_layer, init_weights
+from kilnlm.layers.loss import head_loss
+from kilnlm.layers.metrics import LayerMetrics, with_notes
+from kilnlm.layers.roles import RMSNorm, idle_params
+from kilnlm.layers.snapshot import checkpointed
+from kilnlm.settings.keys import Settings
+from kilnlm.settings.registry import listed
+from kilnlm.settings.resolve import Resolved
 
 
 def norm(cfg: Settings) -> nn.Module:
@@ -60,8 +60,10 @@ class Transformer(nn.Module):
         super().__init__()
         self.cfg, self.head_dim = cfg, cfg.d_model // cfg.n_heads
         self.compiled = False
-        self.labelled: Callable[..., Tensor] | None = None  # in place of head_loss: layers/labelled.py
-        self.elementwise: set[tuple[str, str]] = set()  # what has two dimensions and is no matrix: layers/uses.py
+        self.labelled: Callable[..., Tensor] | None = None  # in place of head_loss: kilnlm/layers/labelled.py
+        self.elementwise: set[tuple[str, str]] = (
+            set()
+        )  # what has two dimensions and is no matrix: kilnlm/layers/uses.py
         self.document_mask: Callable[[Tensor], Mask] = functools.partial(document_mask, block_sparse=False)
         list(self.build())
 
@@ -84,10 +86,10 @@ class Transformer(nn.Module):
         init_weights(self, cfg, only={self.embed_tokens.weight, self.head_weight})
 
     def forward(
-        self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, tally: Tally | None = None
+        self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, tally: LayerMetrics | None = None
     ) -> Tensor:
         """The loss, summed over the scored targets. Where `positions` returns to 0, a new document starts."""
-        notes: list[Note] = []
+        notes: list[LayerMetric] = []
         hidden = self.hidden_states(inputs, positions, notes=notes)
         loss = (self.labelled or head_loss)(hidden, self.head_weight, targets, self.compiled)
         return with_notes(loss, notes, targets, tally) if notes and self.training else loss
@@ -107,7 +109,7 @@ class Transformer(nn.Module):
         positions: Tensor | None = None,
         cache: list[KVCache] | None = None,
         start: int = 0,
-        notes: list[Note] | None = None,
+        notes: list[LayerMetric] | None = None,
     ) -> Tensor:
         masking = any(getattr(block.attn, "reads_mask", True) for block in self.layers)
         mask = self.document_mask(positions) if masking and positions is not None else None

@@ -22,9 +22,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from experiment.cli import usable_cores
-from settings.keys import Settings
-from support.messages import Interrupted, RunError, UserError, first_line, is_rank_zero, notice
+from kilnlm.cli import usable_cores
+from kilnlm.messages import Interrupted, RunError, UserError, first_line, is_rank_zero, notice
+from kilnlm.settings.keys import Settings
 
 T = TypeVar("T")
 PATIENCE = datetime.timedelta(hours=1)  # Ranks wait while rank 0 hashes or writes a large checkpoint.

@@ -5,20 +5,21 @@ import dataclasses
 import sys
 
 from checkpoint_utils import Checkpointer, maybe_load_checkpoint
-from experiment.attempts import attempt
-from experiment.cli import parse_train_command, run_command
-from experiment.overview import note_circumstances, print_ending, print_overview
-from experiment.record import Job
-from experiment.resume import name_branch, plan_start, with_format_of_earlier_run
-from experiment.run_files import STOP, TRACE, run_path
-from experiment.run_folder import RunFolder
-from experiment.run_log import RunLog
-from memory.training import Amortizing
-from modes.pretraining import Pretraining
-from optim.optimizers import with_tried_optimizers
-from settings.config_file import checked
-from settings.keys import Settings
-from support.messages import notice
+from kilnlm.cli import parse_train_command, run_command
+from kilnlm.experiment.overview import note_circumstances, print_ending, print_overview
+from kilnlm.experiment.record import Job
+from kilnlm.experiment.resume import name_branch, plan_start, with_format_of_earlier_run
+from kilnlm.experiment.run_files import STOP, TRACE, run_path
+from kilnlm.experiment.run_folder import RunFolder
+from kilnlm.experiment.run_log import RunLog
+from kilnlm.memory.training import Amortizing
+from kilnlm.messages import notice
+from kilnlm.optim.optimizers import with_tried_optimizers
+from kilnlm.pretraining import Pretraining
+from kilnlm.settings.config_file import checked
+from kilnlm.settings.keys import Settings
+from kilnlm.sweeps.attempts import attempt
+from kilnlm.transfer import plainlm
 from torch_utils import (
     StopFlag,
     Stopwatch,
@@ -30,7 +31,6 @@ from torch_utils import (
     profiler,
     pytorch_setup,
 )
-from transfer import plainlm
 
 MODES: dict[str, type[Pretraining | Amortizing]] = {"pretrain": Pretraining, "amortize": Amortizing}
 
@@ -74,8 +74,8 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
         Checkpointer(engine, start.record, folder) as checkpoints,  # Whatever ends the loop, sound weights are saved.
         profiler(cfg.profile_steps, folder.path / TRACE, world) as mark_step,
     ):
-        if start.unlogged:
-            log.after_update(progress, start.unlogged, start.unlogged.seconds, validate())
+        if start.pending_log_row:
+            log.after_update(progress, start.pending_log_row, start.pending_log_row.seconds, validate())
         while progress.step < cfg.last_step and not log.stop_reason:
             stopwatch, rows = Stopwatch(), cfg.rows_at(progress.step)
             batches = on_all_ranks(world, mode.micro_batches, progress.rows_seen, rows)

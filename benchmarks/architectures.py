@@ -26,11 +26,11 @@ import torch
 
 from data import Batch
 from engine import TorchEngine
+from kilnlm.settings.keys import Settings
+from kilnlm.settings.resolve import Resolved, resolve
+from kilnlm.transfer.stock import stock_model
 from models import Transformer
-from settings.keys import Settings
-from settings.resolve import Resolved, resolve
 from torch_utils import pytorch_setup
-from transfer.stock import stock_model
 
 VOCABULARY = 4096
 SHAPE = {"d_model": 256, "n_layers": 4, "n_heads": 4, "qk_norm": True, "steps_budget": 1000, "lr": 1e-4}

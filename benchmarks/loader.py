@@ -19,13 +19,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import numpy as np
 import torch
 
-from corpus.datasets import open_datasets
-from corpus.shards import MANIFEST, Counts, ShardWriter
-from corpus.tokenizers import BUILT_IN
 from data import TrainLoader
-from experiment.record import Record
-from settings.keys import Settings
-from settings.resolve import resolve
+from kilnlm.corpus.datasets import open_datasets
+from kilnlm.corpus.shards import MANIFEST, Counts, ShardWriter
+from kilnlm.corpus.tokenizers import BUILT_IN
+from kilnlm.experiment.record import Record
+from kilnlm.settings.keys import Settings
+from kilnlm.settings.resolve import resolve
 from torch_utils import World
 
 SEQ_LEN, ROWS = 2048, 64

@@ -22,8 +22,8 @@ def memory_mb(kind: str) -> float:
 def measure(group: int) -> None:
     import torch
 
-    from memory.model import MemoryModel
-    from settings.keys import Settings
+    from kilnlm.memory.model import MemoryModel
+    from kilnlm.settings.keys import Settings
 
     model = MemoryModel(Settings(base="distilbert/distilgpt2", seq_len=64)).eval()
     slots, bank = torch.randn(1, 12, 768), torch.randn(1, 2000, 12, 768)

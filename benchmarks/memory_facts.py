@@ -19,7 +19,7 @@ import torch
 import transformers
 
 import train
-from commands import prepare
+from kilnlm.commands import prepare
 
 NAMES = ["Ada", "Bo", "Cy", "Di", "Eve", "Flo", "Gus", "Hal", "Ivy", "Jo"]
 VALUES = ["red", "blue", "green", "white", "pink", "cyan", "mauve", "tan", "olive", "umber"]

@@ -24,13 +24,12 @@ import torch
 import transformers
 
 import kilnlm
-import memory.model
 from benchmarks.planted_words import COLOURS, Gap, choose_banks, phrase, plant, read_gaps, renamed
-from commands import prepare
-from inference.scores import score
-from memory import baselines
-from memory.records import Document
-from memory.trained import open_memory
+from kilnlm.commands import prepare
+from kilnlm.inference.scores import score
+from kilnlm.memory import baselines, model as memory_model
+from kilnlm.memory.records import Document
+from kilnlm.memory.trained import open_memory
 
 BANK, QUESTIONS_A_STEP, VOCABULARY, WIDTH = 8, 32, 2048, 128
 STAGES = {"phrases": (4, 400), "sentences": (BANK, 3000)}  # the bank's size, and the last step
@@ -171,12 +170,12 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1, help="multiplies the numbers of steps")
     parser.add_argument("--banks", type=int, default=200, help="how many to score")
     parser.add_argument("--renaming", type=float, default=0.5, help="share of the rarer words that training swaps")
-    parser.add_argument("--slot_std", type=float, default=memory.model.SLOT_STD)
+    parser.add_argument("--slot_std", type=float, default=memory_model.SLOT_STD)
     parser.add_argument("--no_baselines", action="store_true")
     parser.add_argument("changes", nargs="*", help="settings of the memory's runs")
     args = parser.parse_args()
     baselines.import_bm25()
-    memory.model.SLOT_STD = args.slot_std
+    memory_model.SLOT_STD = args.slot_std
     seen, held_out = (read_gaps(str(args.data / f"squad_dev_{part}.jsonl.gz")) for part in ("train", "test"))
     if shared := {gap.article for gap in seen} & {gap.article for gap in held_out}:
         parser.error(f"both files have the article {min(shared)!r}")

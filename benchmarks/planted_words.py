@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from memory.records import Document, read_documents
+from kilnlm.memory.records import Document, read_documents
 
 COLOURS = re.findall(
     r"\w+",

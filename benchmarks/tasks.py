@@ -22,12 +22,12 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from commands import export
-from corpus.tokenizers import load_tokenizer
-from inference.likelihood import Scorer
-from inference.tasks import read_task
+from kilnlm.commands import export
+from kilnlm.corpus.tokenizers import load_tokenizer
+from kilnlm.inference.likelihood import Scorer
+from kilnlm.inference.tasks import read_task
+from kilnlm.transfer.source import open_with_overrides
 from torch_utils import pytorch_setup
-from transfer.source import open_with_overrides
 
 
 def ask(lm: HFLM, requests: list[tuple[str, str]]) -> list[tuple[float, bool]]:

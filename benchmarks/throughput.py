@@ -24,10 +24,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import numpy as np
 import torch
 
-from layers.mlp import mlp_width
+from kilnlm.layers.mlp import mlp_width
+from kilnlm.settings.keys import Settings
+from kilnlm.settings.resolve import resolve
 from models import Transformer
-from settings.keys import Settings
-from settings.resolve import resolve
 from torch_utils import best_dtype, keep_freed_memory
 
 SHAPES = {
@@ -62,8 +62,8 @@ def kilnlm(cfg: Settings) -> list[float]:
     import dataclasses
 
     import train
-    from corpus.shards import Counts, ShardWriter
-    from corpus.tokenizers import Vocabulary
+    from kilnlm.corpus.shards import Counts, ShardWriter
+    from kilnlm.corpus.tokenizers import Vocabulary
 
     ticks = []
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import ROOT, Lab, python
 from hypothesis import settings
 
-from experiment.cli import run_command
+from kilnlm.cli import run_command
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MPLBACKEND="agg")
 for name in ("SLURM_RESTART_COUNT", "RANK", "WORLD_SIZE"):
@@ -50,7 +50,7 @@ def kilnlm(capsys):
 
     def kilnlm(command, *arguments, code=0):
         capsys.readouterr()
-        found = run_command(importlib.import_module(f"commands.{command}").main, list(map(str, arguments)))
+        found = run_command(importlib.import_module(f"kilnlm.commands.{command}").main, list(map(str, arguments)))
         kilnlm.out, kilnlm.err = capsys.readouterr()
         assert found == code, kilnlm.out + kilnlm.err
         return kilnlm.err if code else kilnlm.out

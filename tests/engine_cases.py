@@ -11,7 +11,7 @@ from helpers import tiny
 
 from data import Batch
 from engine import TorchEngine
-from layers.loss import IGNORE
+from kilnlm.layers.loss import IGNORE
 from torch_utils import World, destroy_ddp, pytorch_setup
 
 

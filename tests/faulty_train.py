@@ -11,7 +11,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import checkpoint_utils
 import train
 from engine import TorchEngine
-from experiment.cli import run_command
+from kilnlm.cli import run_command
 
 fault, at = sys.argv[1].split(":")
 update, seal = TorchEngine.update, checkpoint_utils.seal

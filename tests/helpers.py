@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from experiment.resolve import resolve
-from experiment.settings import Settings
 
 import train
-from corpus.datasets import open_datasets
-from corpus.shards import Counts, ShardWriter
-from corpus.tokenizers import Vocabulary
 from data import get_dataloaders
-from experiment.cli import run_command
-from experiment.record import Record
+from kilnlm.cli import run_command
+from kilnlm.corpus.datasets import open_datasets
+from kilnlm.corpus.shards import Counts, ShardWriter
+from kilnlm.corpus.tokenizers import Vocabulary
+from kilnlm.experiment.record import Record
+from kilnlm.settings.keys import Settings
+from kilnlm.settings.resolve import resolve
 from torch_utils import World
 
 ROOT = Path(__file__).parent.parent

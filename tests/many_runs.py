@@ -9,8 +9,8 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 import torch.distributed as dist
 
 import train
-from experiment.cli import parse_train_command
-from support.messages import UserError, notice
+from kilnlm.cli import parse_train_command
+from kilnlm.messages import UserError, notice
 
 init, destroy = dist.init_process_group, train.destroy_ddp
 dist.init_process_group = lambda *a, **k: dist.is_initialized() or init(*a, **k)

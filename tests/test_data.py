@@ -11,11 +11,11 @@ import pytest
 from helpers import ROOT, call, open_loaders, random_ids, tiny, write_tokens
 from hypothesis import given, strategies as st
 
-from corpus.foreign import open_foreign
-from corpus.order import Mixture, shuffled
 from data import TrainLoader
-from layers.loss import IGNORE
-from support.messages import UserError
+from kilnlm.corpus.foreign import open_foreign
+from kilnlm.corpus.order import Mixture, shuffled
+from kilnlm.layers.loss import IGNORE
+from kilnlm.messages import UserError
 
 
 def first_tokens(cfg, steps, size=1):

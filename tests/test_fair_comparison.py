@@ -11,8 +11,8 @@ from hypothesis import given, strategies as st
 from rounding import assert_close, close, in_float64, launch_in_float64
 
 import kilnlm as library
-from corpus.shards import open_shards
 from engine import TorchEngine
+from kilnlm.corpus.shards import open_shards
 
 RAMP = {"batch_size": 7, "batch_size_start": 2, "batch_ramp_steps": 6, "micro_batch_size": 3}
 
@@ -26,7 +26,7 @@ def test_the_average_has_no_bias_resumes_exactly_and_changes_no_bit_of_training(
     lab.run(ema_decay=0.7, **settings)
     lab.assert_identical("a", "straight")
     assert all(torch.equal(tensor, lab.tensors()[key]) for key, tensor in lab.tensors("plain").items())
-    from transfer.source import open_with_overrides
+    from kilnlm.transfer.source import open_with_overrides
 
     models = [open_with_overrides(str(lab.out / "straight" / f"ckpt_step_{step}"), []).load() for step in range(1, 7)]
     shares = 0.7 ** torch.arange(5.0, -1, -1)
@@ -99,7 +99,7 @@ def test_all_of_it_on_shards_in_bfloat16(lab):
 
 def test_a_trained_tokenizer_goes_with_its_shards_and_into_the_export(lab, kilnlm):
     transformers = pytest.importorskip("transformers")
-    from corpus.demo import demo_documents
+    from kilnlm.corpus.demo import demo_documents
 
     texts = [text for topic in demo_documents()["demo:valid"] for text in topic]
     (lab.root / "text").mkdir()

@@ -9,8 +9,8 @@ import torch
 from helpers import ROOT, random_ids
 from rounding import assert_close
 
-from corpus.shards import open_shards
-from transfer.source import open_with_overrides
+from kilnlm.corpus.shards import open_shards
+from kilnlm.transfer.source import open_with_overrides
 
 DEMO = {"trainset_path": "demo:train", "validset_path": "demo:valid", "valid_tokens": 256}
 
@@ -84,7 +84,7 @@ def test_prepare_reads_parquet_and_a_saved_dataset(tmp_path, kilnlm):
 
 @pytest.mark.slow
 def test_gpt2s_tokenizer():
-    from corpus.tokenizers import load_tokenizer
+    from kilnlm.corpus.tokenizers import load_tokenizer
 
     assert load_tokenizer("gpt2").encode("Hello world").tolist() == [15496, 995]
 
@@ -102,7 +102,7 @@ def test_an_lm_eval_task_is_scored(lab):
 
 @pytest.mark.slow
 def test_bm25_finds_the_document_that_a_question_names():
-    from memory.baselines import _terms, import_bm25
+    from kilnlm.memory.baselines import _terms, import_bm25
 
     bm25s = import_bm25()
     index = bm25s.BM25()

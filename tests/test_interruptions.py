@@ -11,7 +11,7 @@ from helpers import ROOT, call, wait_for
 from rounding import close
 from soak import workers_of
 
-from experiment.checkpoint_folder import open_checkpoint
+from kilnlm.experiment.checkpoint_folder import open_checkpoint
 
 ENDLESS = {"steps_budget": 10**6, "dropout": 0.2}
 slow = pytest.mark.slow

@@ -11,13 +11,13 @@ import time
 import pytest
 from helpers import ROOT, call
 
-from support import locks
-from support.locks import Lock, is_locked
-from support.messages import UserError
+from kilnlm import locks
+from kilnlm.locks import Lock, is_locked
+from kilnlm.messages import UserError
 
 HOLDER = """
 import pathlib, socket, sys
-from support import locks
+from kilnlm import locks
 locks.TOUCH_SECONDS, locks._take = 0.05, lambda file: True
 if sys.argv[2] == "elsewhere":
     socket.gethostname = lambda: "another.node"

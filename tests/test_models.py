@@ -3,9 +3,9 @@ import torch
 from helpers import random_ids, tiny
 from rounding import assert_close, in_float64, tolerance
 
-from layers.attention import banded_attention, document_mask
-from layers.mlp import mlp_width
-from layers.roles import Role, parameter_roles
+from kilnlm.layers.attention import banded_attention, document_mask
+from kilnlm.layers.mlp import mlp_width
+from kilnlm.layers.roles import Role, parameter_roles
 from models import construct_model
 
 IDS = torch.tensor(random_ids(32)).view(2, 16)

@@ -9,32 +9,42 @@ import sys
 from pathlib import Path
 
 import pytest
-from experiment.settings import reference
 from helpers import ROOT, call
 
+from kilnlm.files import MAIN_MODULES
+from kilnlm.settings.keys import reference
+
+# A module may import from its own row and from those below it.
 LAYERS = [
-    {"commands"},
+    {"__main__", "commands", "library"},
     {"train"},
-    {"memory", "modes"},
-    {"transfer", "probes", "report"},
-    {"inference"},
-    {"engine", "checkpoint_utils"},
+    {"memory", "pretraining"},
+    {"transfer", "report"},
+    {"inference", "probes", "engine", "checkpoint_utils"},
     {"models", "data"},
-    {"layers", "optim", "corpus"},
-    {"torch_utils", "experiment"},
+    {"layers", "optim", "parallel"},
+    {"torch_utils", "corpus", "experiment", "sweeps", "cli"},
     {"settings"},
-    {"support"},
+    {"files", "locks", "messages", "shapes"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 
 
-@pytest.mark.parametrize("name", sorted(DEPTH))
-def test_imports_run_one_way(name):
-    paths = list((ROOT / name).glob("*.py")) or [ROOT / f"{name}.py"]
-    for node in (node for path in paths for node in ast.walk(ast.parse(path.read_bytes()))):
+def own_imports(path):
+    for node in ast.walk(ast.parse(path.read_bytes())):
         if isinstance(node, ast.Import | ast.ImportFrom):
-            for module in [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]:
-                assert DEPTH.get(module.split(".")[0], len(LAYERS)) >= DEPTH[name], module
+            package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            for alias in node.names:
+                yield (package + alias.name).removeprefix("kilnlm.").split(".")[0]
+
+
+def test_imports_run_one_way():
+    paths = [ROOT / f"{name}.py" for name in MAIN_MODULES] + sorted((ROOT / "kilnlm").rglob("*.py"))
+    for path in paths:
+        name = path.relative_to(ROOT).as_posix().removeprefix("kilnlm/").split("/")[0].removesuffix(".py")
+        if name != "__init__":
+            upward = [other for other in own_imports(path) if DEPTH.get(other, len(LAYERS)) < DEPTH[name]]
+            assert not upward, path
 
 
 @pytest.mark.parametrize(
@@ -59,13 +69,13 @@ def test_installs_from_a_wheel_and_a_git_url_beside_the_users_own_modules(tmp_pa
     run(sys.executable, "-m", "venv", "venv")
     pip = ["venv/bin/python", "-m", "pip", "--quiet"]
     run(*pip, "wheel", "--no-deps", "./source")
-    for name in ("data", "models"):
+    for name in ("data", "models", "report", "settings"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
     pool = Path(os.environ.get("KILNLM_TEST_DATA", "nowhere"), "..", "plugins", "pool.py")
     own = {"plugins": str(pool), "mixers": "pool,attention", "optim": "noisy_sign", "lr": 1e-3}
     own = own if pool.exists() else {"plugins": "source/examples/gated_conv.py", "mixers": "gated_conv,attention"}
     (tmp_path / "mine.py").write_text(
-        "import kilnlm, kilnlm.experiment.settings, kilnlm.transfer.decoding\n"
+        "import kilnlm\n"
         f"run = kilnlm.run(**{own}, steps_budget=30, over_write=True, exp_name='mine')\n"
         "assert run.summary['valid/loss'] < 3.5 and 'site-packages' in kilnlm.__file__"
     )

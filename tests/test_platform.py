@@ -12,10 +12,10 @@ from helpers import ROOT, tiny
 from rounding import assert_apart, assert_close, in_float64
 
 import torch_utils
-from commands import sweep
-from layers import attention
+from kilnlm.commands import sweep
+from kilnlm.layers import attention
+from kilnlm.messages import UserError
 from models import construct_model
-from support.messages import UserError
 
 
 @pytest.mark.parametrize(("slurm", "count", "device"), [("4", 0, "auto"), ("0", 4, "auto"), ("0", 0, "cuda")])

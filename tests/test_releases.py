@@ -10,7 +10,7 @@ from helpers import ROOT
 from rounding import close, tolerance
 
 import train
-from experiment.cli import run_command
+from kilnlm.cli import run_command
 
 FIXTURES = ROOT / "tests" / "fixtures"
 EXPECTED = {name: json.loads((FIXTURES / name / "expected.json").read_text()) for name in ("0e5d0f6", "6e0b9da")}

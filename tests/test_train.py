@@ -16,7 +16,7 @@ from rounding import assert_close, close, in_float64, launch_in_float64
 
 import train
 from engine import TorchEngine
-from experiment.cli import run_command
+from kilnlm.cli import run_command
 from torch_utils import World
 
 
@@ -160,7 +160,7 @@ def test_a_run_that_wandb_already_has_is_refused(lab, monkeypatch, capsys):
 
 
 def test_the_demo_holds_out_no_paragraph_that_it_trains_on():
-    from corpus.demo import demo_documents
+    from kilnlm.corpus.demo import demo_documents
 
     parts = [[" ".join(text.split()) for topic in part for text in topic] for part in demo_documents().values()]
     assert len(set(parts[0] + parts[1])) == len(parts[0]) + len(parts[1])

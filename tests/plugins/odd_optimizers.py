@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import kilnlm
-from optim.muon import Muon
+from kilnlm.optim.muon import Muon
 
 
 class Base(torch.optim.Optimizer):

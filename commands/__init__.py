@@ -1,1 +1,0 @@
-"""One file for each `kilnlm` command but train."""

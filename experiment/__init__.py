@@ -1,5 +1,0 @@
-"""A run on disk: its folder, record, resume plan, log and display. Nothing here imports torch."""
-
-from support import moved
-
-moved.install()

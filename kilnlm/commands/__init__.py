@@ -1,0 +1,1 @@
+"""The flags and the printing of each `kilnlm` command."""

@@ -1,0 +1,66 @@
+"""usage: kilnlm export MODEL --out DIR [--architecture NAME] [key=value ...]
+
+Write a run's or a checkpoint's model and tokenizer in the form that stock transformers loads.
+weights=ema writes the moving average."""
+
+import dataclasses
+import os
+import tempfile
+from pathlib import Path
+
+from absl import flags
+
+from kilnlm import files
+from kilnlm.cli import parse_model_command
+from kilnlm.corpus.tokenizers import located
+from kilnlm.messages import UserError, notice
+from kilnlm.settings.keys import Settings
+from kilnlm.settings.plugins import code_of
+
+ONLY_FOR_TRAINING = ("train.", "engine.", "data.", "corpus.", "optim.", "torch.optim.", "kilnlm.layers.init.")
+
+
+def main(argv: list[str]) -> None:
+    values = flags.FlagValues()
+    flags.DEFINE_string("out", None, "the folder to write, which must be new or empty", flag_values=values)
+    flags.DEFINE_string("architecture", None, "write it even where other programs would differ", flag_values=values)
+    name, overrides = parse_model_command(values, argv, __doc__)
+    if not values.out:
+        raise UserError("export needs --out DIR")
+    out = Path(os.path.realpath(files.user_path(values.out)))
+    if any(path.is_symlink() for path in (out, *out.parents)):
+        raise UserError(f"{values.out} is a loop of links: choose another --out")
+    if out.exists() and (not out.is_dir() or os.listdir(out)):
+        raise UserError(f"{values.out} exists and is not empty: choose another --out")
+
+    from kilnlm.transfer.exporting import write_export
+    from kilnlm.transfer.source import open_with_overrides
+
+    source = open_with_overrides(name, overrides)
+    refuse_patched_model(source.settings)
+    if source.vocabulary:
+        source = dataclasses.replace(source, vocabulary=located(source.vocabulary))
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
+        model, has_tokenizer = write_export(source, partial := Path(scratch, "model"), values.architecture)
+        for path in partial.iterdir():
+            if path.is_file():
+                path.chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask.
+            files.sync(path)
+        files.rename(partial, out)
+    if not has_tokenizer:
+        notice(
+            "warning: no tokenizer was written. If it has a Hugging Face form and the data named none, set tokenizer"
+        )
+    print(f"{values.out}: {type(model).__name__}, {model.num_parameters():,} parameters")
+
+
+def refuse_patched_model(cfg: Settings) -> None:
+    """Comparing logits can't show these: a patch of torch or transformers changes the stock model here too."""
+    for plugin in code_of(cfg).values():
+        for patch in plugin.patches:
+            if not patch.name.startswith(ONLY_FOR_TRAINING):
+                raise UserError(
+                    f"{plugin.path.name} replaces {patch.name}, which an export can't take along. "
+                    "`kilnlm eval`, `generate` and kilnlm.load run this model with its plugins"
+                )

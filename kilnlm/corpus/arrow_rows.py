@@ -1,0 +1,236 @@
+"""plainLM's data: a `datasets` folder whose `input_ids` are rows of seq_len + 1 tokens, and what they score."""
+
+import bisect
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kilnlm.corpus.stream import Shard, TokenStream
+from kilnlm.messages import UserError, import_extra, notice
+
+NO_LOSS, BLOCK_TOKENS = -100, 1 << 22
+READ_THROUGH_TOKENS = 1 << 26
+MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")  # A 0 in any is a label of NO_LOSS.
+# Tokenizers write these for each token too, and they have no say in what is scored.
+DESCRIPTIONS = ("position_ids", "token_type_ids", "special_tokens_mask", "word_ids")
+
+
+class ArrowRows(TokenStream):
+    """The rows were shuffled when they were made, so they share no ends and are never cut anew."""
+
+    def __init__(self, name: str, shards: list[Shard], width: int, lengths: list[Any]) -> None:
+        super().__init__(name, shards)
+        self.width, self._lengths = width, lengths
+        self.marks_documents = len(lengths) == len(shards)
+
+    def without(self, paths: Sequence[Path]) -> "ArrowRows":
+        return open_arrow_rows(self.name, [path for path in self.by_file() if path not in paths])
+
+    def n_rows(self, seq_len: int) -> int:
+        if seq_len + 1 != self.width:
+            raise UserError(f"{self.name} has rows of {self.width} tokens: set seq_len={self.width - 1}")
+        return self.n_tokens // self.width
+
+    def n_targets(self) -> int:
+        return self.n_tokens - self.n_tokens // self.width
+
+    def first_token(self, row: int, seq_len: int) -> int:
+        return row * self.width
+
+    def document_starts(self, row: int, tokens: np.ndarray, separator_id: int | None) -> np.ndarray:
+        if not self.marks_documents:
+            return super().document_starts(row, tokens, separator_id)
+        shard = bisect.bisect_right(self.starts, row * self.width) - 1
+        lengths = self._lengths[shard][row - self.starts[shard] // self.width].as_py() or []
+        if sum(lengths) != self.width or min(lengths) < 0:
+            raise UserError(f"{self.shards[shard].path}: docs_lengths of row {row} don't add up to {self.width}")
+        return np.cumsum(lengths)
+
+
+class MaskedLabels(TokenStream):
+    """Labels, or else the ids, with NO_LOSS wherever a mask is 0. Each shard has its own masks, by column."""
+
+    def __init__(self, name: str, shards: list[Shard], width: int, masks: list[dict[str, Any]]) -> None:
+        super().__init__(name, shards)
+        self.width, self._masks = width, masks
+
+    def read(self, start: int, stop: int, vocab_size: int | None = None) -> np.ndarray:
+        labels = super().read(start, stop, vocab_size)
+        stop = start + len(labels)
+        for index in range(bisect.bisect_right(self.starts, start) - 1, bisect.bisect_left(self.starts, stop)):
+            first, end = max(start, self.starts[index]), min(stop, self.starts[index + 1])
+            for column, values in self._masks[index].items():
+                mask = values.slice(first - self.starts[index], end - first).to_numpy(zero_copy_only=False)
+                self._check(column, mask, first)
+                labels[first - start : end - start][mask == 0] = NO_LOSS
+        return labels
+
+    def _check(self, column: str, mask: np.ndarray, first: int) -> None:
+        if not ((mask == 0) | (mask == 1)).all():
+            raise UserError(f"{self.name}: {column} may hold only 0 and 1, since a token is either scored or not")
+        after_padding = first + 1 + np.flatnonzero(mask[1:] > mask[:-1])
+        if column == "attention_mask" and (after_padding % self.width).any():
+            raise UserError(
+                f"{self.name}: attention_mask has padding before tokens, which would attend to it: pad on the right"
+            )
+
+
+class LabelledRows(ArrowRows):
+    """`labels[i]` is predicted in place of `input_ids[i]`, from the ids before it, as in transformers."""
+
+    def __init__(self, name: str, shards: list[Shard], width: int, lengths: list[Any], labels: TokenStream) -> None:
+        super().__init__(name, shards, width, lengths)
+        self._labels, self._rows = labels, range(self.n_tokens // width)
+        labels._checksums = self._checksums  # They lie in the same files.
+        self._counts: Any = None
+        # Many data sets have labels that only repeat the ids, and are too large to be read through at each start.
+        self.is_labelled = not np.array_equal(self._labels.probe(), self.probe())
+        if isinstance(labels, MaskedLabels) and self.n_tokens <= READ_THROUGH_TOKENS:  # Padding can be rare.
+            starts = range(0, self.n_tokens, BLOCK_TOKENS)
+            self.is_labelled |= any(NO_LOSS in labels.read(start, start + BLOCK_TOKENS) for start in starts)
+        if self.is_labelled:
+            self._count_scored()
+
+    def n_rows(self, seq_len: int) -> int:
+        return min(super().n_rows(seq_len), len(self._rows))
+
+    def n_targets(self) -> int:
+        return len(self._rows) * (self.width - 1)
+
+    def first_token(self, row: int, seq_len: int) -> int:
+        return int(self._rows[row]) * self.width
+
+    def document_starts(self, row: int, tokens: np.ndarray, separator_id: int | None) -> np.ndarray:
+        return super().document_starts(int(self._rows[row]), tokens, separator_id)
+
+    def labels(self, row: int, tokens: np.ndarray, vocab_size: int) -> np.ndarray:
+        start = self.first_token(row, self.width - 1)
+        labels = self._labels.read(start, start + self.width)
+        if len(bad := labels[(labels != NO_LOSS) & ((labels < 0) | (labels >= vocab_size))]):
+            raise UserError(
+                f"{self.name} has the label {bad[0]} in row {self._rows[row]}: "
+                f"a label is an id below vocab_size ({vocab_size}), or {NO_LOSS} for no loss"
+            )
+        return labels
+
+    def n_scored(self, row: int, seq_len: int) -> int:
+        return int(self._counts[row]) if self.is_labelled else seq_len
+
+    def digest(self, of_ids: bool = False) -> str:
+        return self._with_labels(super().digest(of_ids))
+
+    def _sample_hash(self) -> str:
+        return self._with_labels(super()._sample_hash())
+
+    def _with_labels(self, digest: str) -> str:
+        return hashlib.sha256((digest + self._digest).encode()).hexdigest() if self.is_labelled else digest
+
+    def _count_scored(self) -> None:
+        """Rows with nothing to score are left out, so that no update is empty."""
+        counts, digest, size = [], hashlib.sha256(), max(BLOCK_TOKENS // self.width, 1) * self.width
+        for start in range(0, self.n_tokens, size):
+            labels = self._labels.read(start, start + size)
+            digest.update(labels.astype("<i4").data)
+            counts.append((labels.reshape(-1, self.width)[:, 1:] != NO_LOSS).sum(1, dtype=np.int32))
+        self._digest, scored = digest.hexdigest(), np.concatenate(counts)
+        self._rows, self._counts = np.flatnonzero(scored), scored[scored > 0]  # type: ignore[assignment]
+        if not len(self._rows):
+            raise UserError(
+                f"{self.name} has nothing to score: after each row's first, every label is {NO_LOSS} or masked"
+            )
+        if empty := len(scored) - len(self._rows):
+            notice(f"note: {empty:,} of the {len(scored):,} rows of {self.name} have no scored token, and are left out")
+
+
+def has_ids(path: Path) -> bool:
+    arrow = import_extra("pyarrow", "reading Arrow")
+    try:
+        with arrow.memory_map(str(path)) as file:
+            reader = arrow.ipc.open_file if file.read_at(6, 0) == b"ARROW1" else arrow.ipc.open_stream
+            file.seek(0)
+            return "input_ids" in reader(file).schema.names
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+
+
+def open_arrow_rows(name: str, paths: list[Path], read_labels: bool = True, read_masks: bool = True) -> ArrowRows:
+    """Within a record batch the ids lie end to end in the file, so each batch is a shard like any other."""
+    arrow = import_extra("pyarrow", "reading Arrow rows")
+    shards: list[Shard] = []
+    labels: list[Shard] = []
+    masks: list[dict[str, Any]] = []
+    lengths, widths, unused = [], set(), set()
+    for path in paths:
+        try:
+            with arrow.memory_map(str(path)) as file:
+                contents = file.read_buffer()
+            batches = [batch for batch in arrow.ipc.open_stream(contents) if len(batch)]
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot read {path}: {error}") from None
+        for batch in batches:
+            if "input_ids" not in batch.schema.names:
+                columns = ", ".join(batch.schema.names)
+                raise UserError(f"{path} has no input_ids, only {columns}: `kilnlm prepare` makes tokens from text")
+            for column, found in (("input_ids", shards), ("labels", labels)):
+                if column in batch.schema.names:
+                    rows = batch.column(column)
+                    if column == "labels" and not (read_labels and hasattr(rows.type, "value_type")):
+                        continue  # One that is no list is a class for each row, from some other task.
+                    found.append(_in_place(rows, column, path, contents, arrow))
+                    widths |= set(rows.value_lengths().unique().to_pylist())
+            if "docs_lengths" in batch.schema.names:
+                lengths.append(batch.column("docs_lengths"))
+            masks.append(_masks(batch, path, arrow) if read_masks else {})
+            unused |= set(batch.schema.names) - {"input_ids", "docs_lengths", *masks[-1]}
+    if len(widths) != 1:
+        found_lengths = f"from {min(widths)} to {max(widths)} tokens" if widths else "no rows"
+        columns = "input_ids and labels" if labels else "input_ids"
+        raise UserError(f"{name} must have {columns} of one length, seq_len + 1, but has {found_lengths}")
+    if labels and len(labels) != len(shards):
+        raise UserError(f"{name} has labels in only some of its files")
+    width = widths.pop()
+    if any(masks):
+        stream: ArrowRows = LabelledRows(
+            name, shards, width, lengths, MaskedLabels(name, labels or shards, width, masks)
+        )
+    elif labels:
+        stream = LabelledRows(name, shards, width, lengths, TokenStream(name, labels))
+    else:
+        stream = ArrowRows(name, shards, width, lengths)
+    stream.unused_columns = sorted(unused - {"labels"} if labels else unused)
+    return stream
+
+
+def _masks(batch: Any, path: Path, arrow: Any) -> dict[str, Any]:
+    """Each mask's values, end to end. Any other column with a number for each token might be a mask, and is refused."""
+    masks, widths = {}, batch.column("input_ids").value_lengths().to_numpy()
+    for column in batch.schema.names:
+        if column in ("input_ids", "labels", "docs_lengths", *DESCRIPTIONS):
+            continue
+        rows = batch.column(column)
+        is_list = hasattr(rows, "value_lengths")
+        has_numbers = is_list and arrow.types.is_primitive(rows.type.value_type)
+        for_each_token = has_numbers and np.array_equal(rows.value_lengths().to_numpy(zero_copy_only=False), widths)
+        if column in MASKS:
+            if not for_each_token or rows.flatten().null_count:
+                raise UserError(f"{path}: {column} must have a 0 or a 1 for each of input_ids")
+            masks[column] = rows.flatten()
+        elif for_each_token:
+            raise UserError(
+                f"{path} has the column {column}, with a number for each token. If that says what to score, rename it "
+                "to labels (ids, or -100) or loss_mask (1 or 0). If not, remove it."
+            )
+    return masks
+
+
+def _in_place(rows: Any, column: str, path: Path, contents: Any, arrow: Any) -> Shard:
+    if not arrow.types.is_integer(getattr(rows.type, "value_type", arrow.null())) or rows.null_count:
+        raise UserError(f"{path}: {column} must be lists of integers, not {rows.type} or null")
+    ids = rows.flatten().to_numpy(zero_copy_only=False)
+    offset = ids.ctypes.data - contents.address
+    if not 0 <= offset < contents.size:
+        raise UserError(f"{path} is compressed or has null {column}: write it again with save_to_disk")
+    return Shard(path, ids.dtype, len(ids), offset)

@@ -1,0 +1,120 @@
+"""A byte-level BPE of the corpus's own. A small model spends most of its work on a large vocabulary's rows."""
+
+import hashlib
+import itertools
+import math
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from kilnlm import files
+from kilnlm.corpus.prepare.documents import Piece, pieces
+from kilnlm.corpus.prepare.inputs import Input
+from kilnlm.corpus.prepare.preparation import BY_CONTENT, NOTHING, Recipe, choose_split, tail_start
+from kilnlm.corpus.prepare.readers import read_blocks
+from kilnlm.corpus.shards import FORMAT_VERSION, TOKENIZER, TRAINED_ON
+from kilnlm.locks import Lock
+from kilnlm.messages import UserError, import_extra, notice
+
+END_OF_TEXT = "<|endoftext|>"
+SMALLEST, LARGEST = 257, 1 << 20
+MAX_CHARS = 1 << 28
+
+
+def train_tokenizer(inputs: list[Input], size: int, recipe: Recipe, skip_bad: bool, out: Path) -> Path:
+    """Returns its folder below `out`. One that is there already, from the same inputs, is kept."""
+    transformers = import_extra("transformers", "--train_tokenizer")
+    listing = [(os.path.realpath(source.name), source.size, source.mtime_ns) for source in inputs]
+    checksum = hashlib.sha256(repr((listing, recipe.text_field, recipe.valid_fraction)).encode()).hexdigest()
+    identity = {"vocab_size": size, "inputs": checksum, "max_tokens": recipe.max_tokens}
+    folder, partial = out / TOKENIZER, out / f".{TOKENIZER}.partial"
+    out.mkdir(parents=True, exist_ok=True)
+    with Lock(out):
+        if folder.exists() or (out / "train").exists():
+            try:
+                recorded = {"max_tokens": recipe.max_tokens} | files.read_json(folder / TRAINED_ON, FORMAT_VERSION)
+                same = identity.items() <= recorded.items()
+            except (OSError, ValueError):
+                same = False
+            if not same:
+                raise UserError(
+                    f"{out} has another tokenizer, or one of other inputs: delete it, or choose another --out"
+                )
+            return folder
+
+        notice(f"training a tokenizer of {size:,} ids")
+        backend = _learn_from_training_part(inputs, size, recipe, skip_bad)
+        if backend.get_vocab_size() < size:
+            raise UserError(f"the text has merges for only {backend.get_vocab_size():,} ids: lower --train_tokenizer")
+        shutil.rmtree(partial, ignore_errors=True)
+        transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT).save_pretrained(partial)
+        files.write_json(partial / TRAINED_ON, {"format_version": FORMAT_VERSION} | identity)
+        for path in partial.iterdir():
+            files.sync(path)
+        files.rename(partial, folder)
+    return folder
+
+
+def _learn_from_training_part(inputs: list[Input], size: int, recipe: Recipe, skip_bad: bool) -> Any:
+    def read() -> Iterator[Piece]:
+        for source in inputs:
+            for block, _ in read_blocks(source, recipe.text_field):
+                yield from filter(None, pieces(block, recipe.text_field, skip_bad))
+
+    fraction, max_tokens = recipe.valid_fraction, recipe.max_tokens or math.inf
+    split = choose_split(inputs, recipe, skip_bad)
+    if split == NOTHING:
+        return _learn(_first_chars(read(), MAX_CHARS), size)
+    if split == BY_CONTENT:
+        backend = _learn(_first_chars((piece for piece in read() if piece.share >= fraction), MAX_CHARS), size)
+        before_held_out = itertools.takewhile(lambda piece: piece.share >= fraction, read())
+        if _count_tokens(backend, before_held_out, max_tokens) < max_tokens:
+            return backend
+        # Else --max_tokens ends the corpus before its first held-out document, and prepare takes the tail.
+
+    # The tail is a share of the tokens, so where it starts depends on the tokenizer. Learn from the start of the text,
+    # see where the tail would begin, and if that is within what was learned from, try again with less.
+    n_chars = int(sum(map(len, _first_chars(read(), MAX_CHARS))) * (1 - fraction))
+    while True:
+        texts = _first_chars(read(), n_chars)
+        backend = _learn(texts, size)
+        n_learned = sum(len(backend.encode(text)) + 1 for text in texts)
+        enough = min(n_learned / (1 - fraction) + 3, max_tokens)
+        n_train = tail_start(int(min(_count_tokens(backend, read(), enough), max_tokens)), fraction)
+        if n_learned <= n_train:
+            return backend
+        n_chars = int(n_chars * n_train / n_learned * 0.99)
+
+
+def _learn(texts: list[str], size: int) -> Any:
+    tokenizers = import_extra("tokenizers", "--train_tokenizer")
+    backend, byte_level = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers.ByteLevel
+    backend.pre_tokenizer, backend.decoder = byte_level(add_prefix_space=False), tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=size, special_tokens=[END_OF_TEXT], initial_alphabet=byte_level.alphabet(), show_progress=False
+    )
+    backend.train_from_iterator(texts, trainer)
+    backend.encode_special_tokens = True  # As in prepare, text that spells the separator is text.
+    return backend
+
+
+def _first_chars(found: Iterable[Piece], count: int) -> list[str]:
+    texts = []
+    for piece in found:
+        if count <= 0:
+            break
+        texts.append(piece.text[:count])
+        count -= len(piece.text)
+    return texts
+
+
+def _count_tokens(backend: Any, found: Iterable[Piece], enough: float) -> int:
+    """With their separators. It stops once there are enough."""
+    count = 0
+    for piece in found:
+        count += len(backend.encode(piece.text)) + piece.last
+        if count >= enough:
+            break
+    return count

@@ -1,0 +1,80 @@
+"""Inputs through a pool of workers, in order and in bounded memory."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+
+from kilnlm.corpus.prepare.documents import Block, Encoded, JsonLines, Piece, Values
+from kilnlm.corpus.prepare.inputs import Input
+from kilnlm.corpus.prepare.readers import BLOCK_CHARS, read_blocks
+from kilnlm.messages import RunError
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """How far the inputs have been read: all before `input`, and `blocks` blocks of that one."""
+
+    input: int = 0
+    blocks: int = 0
+    n_bytes: int = 0  # of all inputs, for the progress bar
+
+
+def encode_inputs(
+    inputs: list[Input], field: str, start: Cursor, encode: Callable[[list[Block]], Encoded], workers: int
+) -> Generator[tuple[Encoded, Cursor], None, None]:
+    """The batches depend on the inputs alone, so every number of workers gives the same output."""
+    pool = ProcessPoolExecutor(workers, initializer=_start_worker)
+    queue: deque[tuple[Future[Encoded], Cursor]] = deque()
+    try:
+        for blocks, cursor in _batches(inputs, field, start):
+            queue.append((pool.submit(encode, blocks), cursor))
+            if len(queue) > 2 * workers:
+                future, done = queue.popleft()
+                yield future.result(), done
+        yield from ((future.result(), done) for future, done in queue)
+    except BrokenProcessPool:
+        raise RunError("a worker was killed, perhaps for lack of memory: run this again with fewer --workers") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _batches(inputs: list[Input], field: str, start: Cursor) -> Iterator[tuple[list[Block], Cursor]]:
+    """Small files travel together."""
+    batch: list[Block] = []
+    size, before = 0, sum(source.size for source in inputs[: start.input])
+    for index, source in enumerate(inputs[start.input :], start.input):
+        for count, (block, n_bytes) in enumerate(read_blocks(source, field), 1):
+            if index == start.input and count <= start.blocks:
+                continue
+            batch.append(block)
+            size += 100 + _size(block)
+            if size >= BLOCK_CHARS // 2:
+                yield batch, Cursor(index, count, before + n_bytes)
+                batch, size = [], 0
+        before += source.size
+    yield batch, Cursor(len(inputs), 0, before)
+
+
+def _size(block: Block) -> int:
+    if isinstance(block, Values):
+        return sum(len(value) if isinstance(value, str | bytes) else 100 for value in block.values)
+    return len(block.text) if isinstance(block, Piece | JsonLines) else 0
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The pool already fills the cores.
+
+    def follow_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    # A worker that outlived a killed prepare would wait for ever, and hold the folder's lock.
+    threading.Thread(target=follow_parent, daemon=True).start()

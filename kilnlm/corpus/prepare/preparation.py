@@ -1,0 +1,240 @@
+"""Write a corpus as train and valid shards.
+
+All work happens in DIR/unfinished, where progress.json says how much of it is on disk. The parts
+move up to DIR only when they are whole, train last.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import math
+import os
+import shutil
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from kilnlm import files
+from kilnlm.corpus.prepare.documents import Encoded, encode_blocks, pieces
+from kilnlm.corpus.prepare.encoding import Cursor, encode_inputs
+from kilnlm.corpus.prepare.inputs import Input
+from kilnlm.corpus.prepare.readers import read_blocks
+from kilnlm.corpus.shards import FORMAT_VERSION, MANIFEST, UNFINISHED, Counts, ShardWriter, open_shards, read_manifest
+from kilnlm.corpus.stream import TokenStream
+from kilnlm.corpus.tokenizers import Tokenizer, Vocabulary, load_tokenizer
+from kilnlm.experiment.record import VOCABULARY_SHAPE
+from kilnlm.locks import Lock
+from kilnlm.messages import UserError, notice
+from kilnlm.shapes import fits
+
+PROGRESS = "progress.json"
+COUNTS_SHAPE = {"n_tokens": int, "n_bytes": int}
+PROGRESS_SHAPE = {
+    "identity": dict,
+    "state": {"held_out": str, "n_documents": int, "n_skipped": int, "train": COUNTS_SHAPE, "valid": COUNTS_SHAPE}
+    | {"cursor": {"input": int, "blocks": int, "n_bytes": int}},
+}
+SAVE_SECONDS = 2
+MIN_HELD_OUT_DOCUMENTS = 4
+NOTHING, BY_CONTENT, TAIL = "nothing", "documents, by content", "the tail"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    tokenizer: str
+    text_field: str = "text"
+    valid_fraction: float = 0.01
+    max_tokens: int | None = None
+
+
+@dataclass
+class State:
+    held_out: str
+    cursor: Cursor = field(default_factory=Cursor)
+    train: Counts = field(default_factory=Counts)
+    valid: Counts = field(default_factory=Counts)
+    n_documents: int = 0
+    n_skipped: int = 0
+
+
+def prepare(inputs: list[Input], recipe: Recipe, out: Path, workers: int = 1, skip_bad: bool = False) -> None:
+    tokenizer = load_tokenizer(recipe.tokenizer)
+    listing = [(os.path.realpath(s.name) if s.kind != "hub" else s.name, s.size, s.mtime_ns) for s in inputs]
+    identity = dataclasses.asdict(recipe) | {
+        "tokenizer": tokenizer.vocabulary.to_json(),
+        "inputs": hashlib.sha256(repr(listing).encode()).hexdigest(),
+    }
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        lock = Lock(out)
+    except OSError as error:
+        raise UserError(f"cannot write to {out} ({error.strerror}): choose another --out") from None
+    work = out / UNFINISHED
+    with lock:
+        if not _is_prepared(out, identity):
+            if not (work / "train" / MANIFEST).exists() or not _restore(work, identity):
+                _write(inputs, recipe, tokenizer, work, identity, workers, skip_bad)
+            for part in ("valid", "train"):
+                if (work / part / MANIFEST).exists():
+                    files.rename(work / part, out / part)
+        if (work / PROGRESS).exists():
+            shutil.rmtree(work)
+
+
+def _is_prepared(out: Path, identity: dict[str, object]) -> bool:
+    """Whatever else is there is refused and kept: a running job may be reading it."""
+    for part in (out / "train", out / "valid"):
+        if not part.exists() or (part.is_dir() and not os.listdir(part)):
+            continue
+        if not (part / MANIFEST).exists():
+            raise UserError(f"{part} exists and was not written by prepare: choose another --out")
+        made_from = read_manifest(part).get("made_from", {})
+        if differing := _differing(made_from, identity):
+            raise UserError(
+                f"{part} was prepared with other {', '.join(differing)}: delete it, or choose another --out"
+            )
+        open_shards(part)
+    done = (out / "train" / MANIFEST).exists()
+    if done and read_manifest(out / "train")["made_from"]["held_out"] != NOTHING and not (out / "valid").exists():
+        raise UserError(f"{out} has lost its valid part: delete {out / 'train'}, or choose another --out")
+    if done:
+        notice(f"{out} is already prepared from these inputs")
+    return done
+
+
+def _differing(recorded: dict[str, Any], identity: dict[str, Any]) -> list[str]:
+    """A tokenizer is the same wherever it lies, and an older record knows less of it."""
+    names = [name for name in identity if recorded.get(name) != identity[name]]
+    if "tokenizer" in names and fits(recorded.get("tokenizer"), VOCABULARY_SHAPE):
+        then, now = Vocabulary(**recorded["tokenizer"]), Vocabulary(**identity["tokenizer"])
+        if then.matches(now) and then.start_id == now.start_id:
+            names.remove("tokenizer")
+    return names
+
+
+def _restore(work: Path, identity: dict[str, object]) -> State | None:
+    if not (work / PROGRESS).exists():
+        if work.exists() and set(os.listdir(work)) - {f".{PROGRESS}.partial"}:
+            raise UserError(f"{work} exists and was not written by prepare: choose another --out")
+        return None
+    try:
+        saved = files.read_json(work / PROGRESS, FORMAT_VERSION, PROGRESS_SHAPE)
+    except ValueError as error:
+        raise UserError(f"{work} is damaged ({error}): delete it, and prepare starts again") from None
+    if _differing(saved["identity"], identity):
+        notice(f"note: starting again, since {work} is of other inputs or options")
+        for part in ("train", "valid"):
+            shutil.rmtree(work / part, ignore_errors=True)
+        (work / PROGRESS).unlink()
+        return None
+    state = saved["state"]
+    counts = {part: Counts(**state[part]) for part in ("train", "valid")}
+    return State(**state | counts | {"cursor": Cursor(**state["cursor"])})
+
+
+def _write(
+    inputs: list[Input],
+    recipe: Recipe,
+    tokenizer: Tokenizer,
+    work: Path,
+    identity: dict[str, object],
+    workers: int,
+    skip_bad: bool,
+) -> None:
+    def save_progress(*writers: ShardWriter) -> None:
+        for writer in writers:
+            writer.sync()
+        content = {"format_version": FORMAT_VERSION, "identity": identity, "state": dataclasses.asdict(state)}
+        files.write_json(work / PROGRESS, content)
+
+    state = _restore(work, identity) or State(choose_split(inputs, recipe, skip_bad))
+    if state.train.n_tokens:
+        notice(f"continuing after {state.train.n_tokens + state.valid.n_tokens:,} tokens")
+    work.mkdir(exist_ok=True)
+    save_progress()
+    train = ShardWriter(work / "train", tokenizer.vocabulary, state.train)
+    valid = ShardWriter(work / "valid", tokenizer.vocabulary, state.valid)
+
+    encode = functools.partial(
+        encode_blocks, vocabulary=tokenizer.vocabulary, field=recipe.text_field, skip_bad=skip_bad
+    )
+    batches = encode_inputs(inputs, recipe.text_field, state.cursor, encode, workers)
+    total, saved = sum(source.size for source in inputs) or None, time.monotonic()
+    bar = tqdm(total=total, initial=state.cursor.n_bytes, unit="B", unit_scale=True, disable=None)
+    with contextlib.closing(batches), bar:
+        for batch, state.cursor in batches:
+            room = (recipe.max_tokens or math.inf) - state.train.n_tokens - state.valid.n_tokens
+            if len(batch.ids) >= room:
+                batch, state.cursor = _first_tokens(batch, int(room), tokenizer), Cursor(len(inputs))
+            held = batch.shares < (recipe.valid_fraction if state.held_out == BY_CONTENT else 0)
+            for writer, chosen in ((train, ~held), (valid, held)):
+                writer.append(batch.ids[np.repeat(chosen, batch.n_tokens)], int(batch.n_bytes[chosen].sum()))
+            state.n_documents += batch.n_documents
+            state.n_skipped += batch.n_skipped
+            if state.cursor.input == len(inputs):
+                break
+            bar.set_postfix_str(f"{state.train.n_tokens + state.valid.n_tokens:,} tokens", refresh=False)
+            bar.update(max(state.cursor.n_bytes - bar.n, 0))
+            if time.monotonic() - saved > SAVE_SECONDS:
+                save_progress(train, valid)
+                saved = time.monotonic()
+        bar.update((total or 0) - bar.n)
+
+    if recipe.valid_fraction and not state.valid.n_tokens:
+        state.held_out = TAIL
+        _copy_tail(train, valid, recipe.valid_fraction, tokenizer)
+    if not state.train.n_tokens:
+        raise UserError("the inputs give no tokens to train on")
+    save_progress(train, valid)
+    train.truncate()
+    made_from = identity | {"held_out": state.held_out, "n_documents": state.n_documents, "n_skipped": state.n_skipped}
+    for writer in (valid, train) if recipe.valid_fraction else (train,):
+        writer.finish(made_from)
+
+
+def choose_split(inputs: list[Input], recipe: Recipe, skip_bad: bool) -> str:
+    """Look ahead just far enough to see that whole documents can make up the held-out share."""
+    if not recipe.valid_fraction:
+        return NOTHING
+    n_documents, sides = 0, set()
+    for source in inputs:
+        for block, _ in read_blocks(source, recipe.text_field):
+            shares = [piece.share for piece in pieces(block, recipe.text_field, skip_bad) if piece]
+            n_documents += len(shares)
+            sides |= {share < recipe.valid_fraction for share in shares}
+            if len(sides) == 2 and n_documents * recipe.valid_fraction >= MIN_HELD_OUT_DOCUMENTS:
+                return BY_CONTENT
+            if shares and source.kind == "text":
+                break
+    return TAIL
+
+
+def _first_tokens(batch: Encoded, count: int, tokenizer: Tokenizer) -> Encoded:
+    ends = batch.n_tokens.cumsum()
+    kept = int(np.searchsorted(ends, count)) + 1
+    n_tokens, n_bytes = batch.n_tokens[:kept].copy(), batch.n_bytes[:kept].copy()
+    if over := int(ends[kept - 1]) - count:
+        n_tokens[-1] -= over
+        n_bytes[-1] = tokenizer.count_bytes(batch.ids[count - n_tokens[-1] : count])
+    ids, eot_id = batch.ids[:count], tokenizer.vocabulary.eot_id
+    n_documents = int((ids == eot_id).sum() + (ids[-1] != eot_id))
+    return Encoded(ids, n_tokens, n_bytes, batch.shares[:kept], n_documents, batch.n_skipped)
+
+
+def tail_start(n_tokens: int, fraction: float) -> int:
+    return max(n_tokens - max(round(n_tokens * fraction), 2), 0)
+
+
+def _copy_tail(train: ShardWriter, valid: ShardWriter, fraction: float, tokenizer: Tokenizer) -> None:
+    """Train keeps the tokens on disk until progress.json says that they have moved."""
+    stream = TokenStream("train", train.shards())
+    for start in range(tail_start(stream.n_tokens, fraction), stream.n_tokens, 1 << 16):
+        ids = stream.read(start, start + (1 << 16))
+        valid.append(ids, tokenizer.count_bytes(ids))
+    train.counts.n_tokens -= valid.counts.n_tokens
+    train.counts.n_bytes -= valid.counts.n_bytes

@@ -1,0 +1,141 @@
+"""kilnlm's own token format: raw little-endian arrays, and a manifest that is written last."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from kilnlm import files
+from kilnlm.corpus.stream import VERIFY_BYTES, Shard, TokenStream
+from kilnlm.corpus.tokenizers import Vocabulary
+from kilnlm.experiment.record import VOCABULARY_SHAPE
+from kilnlm.messages import UserError
+from kilnlm.shapes import list_of
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+UNFINISHED = "unfinished"  # where prepare works
+TOKENIZER = "tokenizer"  # beside train and valid, if prepare trained one
+TRAINED_ON = "trained_on.json"  # marks a tokenizer that prepare made
+DTYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
+SHAPE = {
+    "tokenizer": VOCABULARY_SHAPE,
+    "dtype": Literal["uint16", "uint32"],
+    "n_tokens": int,
+    "n_bytes": int,
+    "shards": list_of({"file": str, "n_tokens": int, "max_id": int, "sha256": str}),
+    "made_from?": dict,
+}
+SHARD_TOKENS = 1 << 28
+
+
+@dataclass
+class Counts:
+    n_tokens: int = 0
+    n_bytes: int = 0
+
+
+class ShardWriter:
+    """Appends to a folder of shards. `counts` is its whole state: anything on disk beyond it is cut off."""
+
+    def __init__(self, folder: Path, vocabulary: Vocabulary, counts: Counts, shard_tokens: int = SHARD_TOKENS) -> None:
+        self.folder, self.vocabulary, self.counts, self.shard_tokens = folder, vocabulary, counts, shard_tokens
+        self.dtype = "uint16" if vocabulary.size <= 1 << 16 else "uint32"
+        self._unsynced: set[Path] = set()
+        folder.mkdir(parents=True, exist_ok=True)
+        self.truncate()
+
+    def append(self, ids: np.ndarray, n_bytes: int) -> None:
+        self.counts.n_bytes += n_bytes
+        while len(ids):
+            index, used = divmod(self.counts.n_tokens, self.shard_tokens)
+            part, ids = ids[: self.shard_tokens - used], ids[self.shard_tokens - used :]
+            with files.naming(self._path(index)) as path, path.open("ab") as file:
+                file.write(part.astype(DTYPES[self.dtype]).tobytes())
+            self._unsynced.add(path)
+            self.counts.n_tokens += len(part)
+
+    def truncate(self) -> None:
+        kept = {shard.path: shard.n_tokens * shard.dtype.itemsize for shard in self.shards()}
+        for path in set(self.folder.glob("shard_*.bin")) - set(kept):
+            path.unlink()
+        for path, size in kept.items():
+            if not path.exists() or path.stat().st_size < size:
+                raise UserError(f"{path} has lost tokens since it was written: delete {self.folder.parent}")
+            with path.open("r+b") as file:
+                file.truncate(size)
+
+    def sync(self) -> None:
+        for path in (*self._unsynced, self.folder):
+            files.sync(path)
+        self._unsynced.clear()
+
+    def shards(self) -> list[Shard]:
+        starts = range(0, self.counts.n_tokens, self.shard_tokens)
+        sizes = (min(self.shard_tokens, self.counts.n_tokens - start) for start in starts)
+        return [Shard(self._path(index), DTYPES[self.dtype], size) for index, size in enumerate(sizes)]
+
+    def finish(self, made_from: dict[str, Any]) -> None:
+        self.sync()
+        with ThreadPoolExecutor() as pool:
+            entries = list(pool.map(_describe, self.shards()))
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "tokenizer": self.vocabulary.to_json(),
+            "dtype": self.dtype,
+            **dataclasses.asdict(self.counts),
+            "max_id": max((entry["max_id"] for entry in entries), default=0),
+            "shards": entries,
+            "made_from": made_from,
+        }
+        files.write_json(self.folder / MANIFEST, manifest)
+
+    def _path(self, index: int) -> Path:
+        return self.folder / f"shard_{index:06d}.bin"
+
+
+def _describe(shard: Shard) -> dict[str, Any]:
+    with shard.path.open("rb") as file:
+        max_id = max(int(np.frombuffer(block, shard.dtype).max()) for block in iter(lambda: file.read(1 << 20), b""))
+    return {"file": shard.path.name, "n_tokens": shard.n_tokens, "max_id": max_id, "sha256": files.sha256(shard.path)}
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        return files.read_json(folder / MANIFEST, FORMAT_VERSION, SHAPE)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {folder / MANIFEST} ({error}): prepare the data again") from None
+
+
+def open_shards(folder: Path) -> TokenStream:
+    manifest = read_manifest(folder)
+    try:
+        dtype = DTYPES[manifest["dtype"]]
+        shards = [
+            Shard(folder / entry["file"], dtype, int(entry["n_tokens"]), 0, entry["sha256"], int(entry["max_id"]))
+            for entry in manifest["shards"]
+        ]
+        vocabulary, beside = Vocabulary(**manifest["tokenizer"]), folder.resolve().parent / TOKENIZER
+        if Path(vocabulary.name).name == TOKENIZER and (beside / TRAINED_ON).exists():
+            vocabulary = dataclasses.replace(vocabulary, name=str(beside))  # It has moved with the shards.
+        stream = TokenStream(str(folder), shards, vocabulary, manifest["n_bytes"])
+        stream.made_from = manifest.get("made_from")
+    except (KeyError, TypeError, ValueError) as error:
+        raise UserError(f"{folder / MANIFEST} is damaged ({error!r}): prepare the data again") from None
+    if stream.n_tokens != manifest["n_tokens"]:
+        raise UserError(f"{folder / MANIFEST} is damaged (its shards don't add up): prepare the data again")
+    for shard in shards:
+        size, expected = shard.path.stat().st_size if shard.path.exists() else None, shard.n_tokens * dtype.itemsize
+        if size is None:
+            problem = "is missing"
+        elif size != expected:
+            problem = f"has {size:,} bytes, but its manifest says {expected:,}"
+        elif stream.n_tokens * dtype.itemsize <= VERIFY_BYTES and files.sha256(shard.path) != shard.sha256:
+            problem = "doesn't match its checksum"
+        else:
+            continue
+        raise UserError(f"{shard.path} {problem}: copy or prepare the data again")
+    return stream

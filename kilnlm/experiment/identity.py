@@ -1,0 +1,96 @@
+"""Hold a command to what a run recorded: the same code, and the same things to be scored on."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from kilnlm.corpus.tokenizers import Vocabulary, keep_copy, located
+from kilnlm.experiment.record import DataFacts, Record, score_checksums
+from kilnlm.experiment.run_files import PLUGINS, TOKENIZER, run_path
+from kilnlm.messages import UserError
+from kilnlm.settings import user_code
+from kilnlm.settings.keys import Settings
+from kilnlm.settings.plugins import Plugin, code_of
+
+
+def match_code(record: Record, run: Path, now: dict[str, Plugin]) -> dict[str, str | None]:
+    """For each piece of code that the run recorded, which of `now` says the same, whatever its name."""
+    if record.code is not None:
+        names = {plugin.checksum: name for name, plugin in now.items()}
+        return {name: names.get(checksum) for name, checksum in record.code.items()}
+
+    def same_file(sha256: str) -> str | None:
+        """Earlier releases recorded only a plugin's own bytes. The run's copy of them tells what they said."""
+        copies = [user_code.SourceFile(path, path.read_bytes()) for path in (run / PLUGINS).glob(f"*.{sha256[:8]}.py")]
+        said = [user_code.checksum([copy]) for copy in copies if copy.sha256 == sha256]
+        return next((n for n, one in now.items() if one.sha256 == sha256 or user_code.checksum([one]) in said), None)
+
+    return {f"plugins={name}": same_file(sha256) for name, sha256 in record.plugins.items()}
+
+
+def check_code(record: Record, run: Path, cfg: Settings, trains: bool = True, new_run: bool = False) -> bool:
+    """Whether `cfg` has other code than the run had. That is refused, unless allow_changed_plugins says otherwise.
+
+    A `new_run` that starts from this one may bring more code, since it has an identity of its own.
+    """
+    now = code_of(cfg)
+    matches = match_code(record, run, now)
+    if not trains:
+        matches = {name: match for name, match in matches.items() if not name.startswith("optim=")}
+    # The optimizer's module has no part in a trained model, and earlier releases recorded nothing but plugins.
+    compared = [name for name in now if name.startswith("plugins=") or (trains and record.code is not None)]
+    missing = [name for name, match in matches.items() if not match]
+    added = [name for name in compared if name not in matches.values()]
+    patching = [name for name in now if now[name].patches]
+    reordered = [name for name in matches.values() if name in patching] != [n for n in patching if n not in added]
+    if not trains:  # What a plugin only registers does nothing, unless the run's settings name it.
+        added = [name for name in added if missing or name in patching]
+
+    if missing and added:
+        problem = f"{_names(added)} has changed since {run} was trained, or a module that it imports has"
+        remedy = f"put back the code that the run had (its {PLUGINS}/ has a copy)"
+    elif missing:
+        problem, remedy = f"{run} was trained with {_names(missing)}", record.plugins_hint
+    elif added and not new_run:
+        problem, remedy = f"{run} was trained without {_names(added)}", "leave that out"
+    elif reordered and len(patching) > 1:
+        problem, remedy = f"{run} was trained with its plugins in another order", record.plugins_hint
+    else:
+        return bool(added)
+    if not cfg.allow_changed_plugins:
+        afresh = " Another exp_name starts a new run." if trains and not new_run else ""
+        raise UserError(f"{problem}: {remedy}, or set allow_changed_plugins=true to use it as it is now.{afresh}")
+    return True
+
+
+def _names(code: Iterable[str]) -> str:
+    pairs = (name.partition("=") for name in code)
+    return ", ".join(f"the {'plugin' if key == 'plugins' else 'module'} {name}" for key, _, name in pairs)
+
+
+def changed_scores(old: Record, data: DataFacts, cfg: Settings) -> dict[str, list[Any]]:
+    """The validation sets and tasks that are scored on something else now, with both checksums."""
+    was = score_checksums(old.data, old.settings)
+    now = score_checksums(dataclasses.replace(data, tokenizer=old.data.tokenizer), cfg)  # That is compared apart.
+    return {name: [was[name], now[name]] for name in now if was.get(name, now[name]) != now[name]}
+
+
+def tokenizer_copies(cfg: Settings) -> list[Path]:
+    """Those of this run, unless it starts afresh, and of its parent."""
+    names = (None if cfg.over_write and not cfg.resume else cfg.exp_name, cfg.resume_exp_name)
+    return [run_path(cfg, name) / TOKENIZER for name in names if name]
+
+
+def keep_tokenizer(record: Record, run: Path) -> None:
+    if record.data.tokenizer:
+        vocabulary = Vocabulary(**record.data.tokenizer)
+        keep_copy(where_possible(vocabulary, *tokenizer_copies(record.settings)), run / TOKENIZER)
+
+
+def where_possible(vocabulary: Vocabulary, *copies: Path) -> Vocabulary:
+    """Token files need no tokenizer. Whatever does need it calls `located` itself, and is refused there."""
+    try:
+        return located(vocabulary, *copies)
+    except UserError:
+        return vocabulary

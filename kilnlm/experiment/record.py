@@ -1,0 +1,232 @@
+"""The plain values that describe a run, as its folder and its checkpoints store them."""
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from kilnlm.settings.keys import KEYS, MODEL, Settings, all_keys
+from kilnlm.settings.plugins import LOADED, code_of
+from kilnlm.settings.registry import listed
+from kilnlm.settings.resolve import Resolved
+from kilnlm.shapes import Nullable
+
+# Resolving fills these in, so two runs may differ in them although the user wrote the same.
+OPEN_KEYS = (
+    *("vocab_size", "n_kv_heads", "steps_budget", "tokens_budget", "epochs", "warmup_steps", "cooldown_steps"),
+    *("cooldown_ratio", "lr_start", "lr_end", "lr_end_pct", "batch_ramp_steps"),
+)
+VOCABULARY_SHAPE = {"name": str, "size": int, "eot_id": int, "digest": str, "start_id?": int | None}
+VOCABULARY_SHAPE |= {"contents?": str | None}
+RECORD_SHAPE: dict[str, Any] = {
+    "settings": {f"{field.name}?": field.type for field in dataclasses.fields(Resolved)}
+    | {"exp_name": str, "scheduler": str | None, "steps_budget": int, "batch_size": int},
+    "data": {
+        "weights": dict[str, float],
+        "n_rows": int,
+        "vocab_size": int,
+        "tokenizer": Nullable(VOCABULARY_SHAPE),
+        "hf_config?": dict | None,
+        "digests?": dict[str, str],
+        "valid_digest?": str | None,
+        "scored?": dict[str, str],
+    },
+    "given_accumulation": int | None,
+    "given_warmup": float | None,
+    "parent": Nullable({"exp_name": str, "step": int}),
+    "earlier_data": list[list[dict[str, float] | int]],
+    "plugins?": dict[str, str],
+    "code?": dict[str, str] | None,
+    "earlier_code?": list[str],
+    "own_kinds?": dict[str, str],
+    "given?": dict,
+    "init_digest?": str | None,
+    "parent_digest?": str | None,
+    "inherited?": list[int] | None,
+    "ancestry?": list[dict],
+    "began_in_format?": int,
+    "plainlm_shuffle?": list[int | str] | None,
+}
+
+
+@dataclass(frozen=True)
+class Progress:
+    """With the weights and the optimizer's moments, these integers are a run's whole state."""
+
+    step: int = 0
+    rows_seen: int = 0
+    tokens_seen: int = 0
+    seconds: float = dataclasses.field(default=0.0, compare=False)  # of training so far; it is only reported
+    compile_seconds: float = dataclasses.field(default=0.0, compare=False)  # which `seconds` leaves out
+
+    def advance(self, rows: int, stats: "UpdateStats") -> "Progress":
+        times = self.seconds + stats.seconds, self.compile_seconds + stats.compile_seconds
+        return Progress(self.step + 1, self.rows_seen + rows, self.tokens_seen + stats.tokens, *times)
+
+
+@dataclass(frozen=True)
+class UpdateStats:
+    """The same on every rank."""
+
+    loss: float
+    tokens: int
+    lr: float
+    grad_norm: float | None  # before clipping; None where the float16 scaler skipped the update
+    stop: bool
+    numbers: dict[str, float | None] = dataclasses.field(default_factory=dict)  # the layers' own
+    seconds: float = 0.0  # on this rank, without compiling
+    compile_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class DataFacts:
+    """What was found in the files that the settings name."""
+
+    weights: dict[str, float]  # of the training sources, by fingerprint
+    n_rows: int
+    vocab_size: int
+    tokenizer: dict[str, Any] | None
+    hf_config: dict[str, Any] | None = None  # None for kilnlm's own transformer; a memory has its base's digest here
+    digests: dict[str, str] = dataclasses.field(default_factory=dict)  # by fingerprint, of more than its sample
+    valid_digest: str | None = None
+    scored: dict[str, str] = dataclasses.field(default_factory=dict)  # digests of task/<name> and valid/<name>
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal where the stream of rows is."""
+        total = sum(Fraction(str(weight)) for weight in self.weights.values())
+        shares = " ".join(f"{source} {Fraction(str(weight)) / total}" for source, weight in self.weights.items())
+        return hashlib.sha256(shares.encode()).hexdigest()[:12]
+
+    @property
+    def digest(self) -> str:
+        """The same, and also different where tokens outside the fingerprint's sample are."""
+        return hashlib.sha256(repr((self.fingerprint, list(self.digests.values()))).encode()).hexdigest()[:12]
+
+
+def score_checksums(data: DataFacts, cfg: Settings) -> dict[str, str]:
+    """Of each validation set and task, together with all else that decides its score."""
+    tokenizer = data.tokenizer or {}
+    pieces = tokenizer.get("digest") or tokenizer.get("name")  # Validation tokens have been through its rules already.
+    separator = tokenizer.get("eot_id") if cfg.separator_id is None else cfg.separator_id
+    of_tokens = [cfg.seq_len, cfg.valid_tokens, [separator] if cfg.intra_doc_masking else None, pieces]
+    of_tasks = [cfg.seq_len, _tokenizer_checksum(tokenizer)]
+    digests = {"valid": data.valid_digest} | data.scored
+    return {
+        name: checksum(digest, of_tasks if name.startswith("task/") else of_tokens)
+        for name, digest in digests.items()
+        if digest not in (None, "lm-eval")  # An earlier release wrote that for any of lm-eval's tasks.
+    }
+
+
+def checksum(*values: Any) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:16]
+
+
+def _tokenizer_checksum(tokenizer: dict[str, Any]) -> str | None:
+    return tokenizer.get("contents") or tokenizer.get("digest") or tokenizer.get("name")
+
+
+@dataclass(frozen=True)
+class Parent:
+    exp_name: str
+    step: int
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run's place in a sweep and in a scheduler."""
+
+    cluster: str | None = None
+    swept: dict[str, Any] = dataclasses.field(default_factory=dict)  # this job's values of the keys that vary
+    sweep_size: tuple[int, int] = (1, 1)  # all jobs, and those that differ from this one in their seeds alone
+
+
+@dataclass(frozen=True)
+class Record:
+    settings: Resolved
+    data: DataFacts
+    # As first written. Given again unchanged, these keep their first meaning under another
+    # process count, micro-batch or budget.
+    given_accumulation: int | None
+    given_warmup: float | None
+    parent: Parent | None = None
+    # The weights and row counts of data that ancestors read before a branch named other data.
+    earlier_data: list[tuple[dict[str, float], int]] = dataclasses.field(default_factory=list)
+    plugins: dict[str, str] = dataclasses.field(default_factory=dict)  # each one's SHA-256, by its name in `plugins`
+    own_kinds: dict[str, str] = dataclasses.field(default_factory=dict)  # MODEL or TRAINING, of the plugins' keys
+    given: dict[str, Any] = dataclasses.field(default_factory=dict)  # OPEN_KEYS, before they were resolved
+    init_digest: str | None = None  # of the weights that init_from gave
+    parent_digest: str | None = None  # of the checkpoint that it branched from
+    inherited: list[int] | None = None  # the parent's step, its rows, and its rows of this run's data
+    ancestry: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each ancestor's step and other settings
+    plainlm_shuffle: list[Any] | None = None  # its seed, the ranks that each shuffled a part, and the source
+    # The checksum of each plugin or other module of the user's with all that it imports, under `key=name`.
+    # Earlier releases recorded only `plugins`.
+    code: dict[str, str] | None = None
+    earlier_code: list[str] = dataclasses.field(default_factory=list)  # each `code_checksum` that it has trained under
+
+    @classmethod
+    def new(cls, given: Settings, settings: Resolved, data: DataFacts, parent: Parent | None = None) -> "Record":
+        return cls(settings, data, given.grad_accumulation_steps, given.warmup_steps, parent).started_with(given)
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Record":
+        """Keys that were added since it was written take their defaults."""
+        values = {field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content}
+        if not all(weight > 0 for weight in content["data"]["weights"].values()):
+            raise ValueError("a source of its data has no weight")
+        began_in_format = content.get("began_in_format") or (2 if content.get("roles_by_use") else 1)
+        try:
+            values["settings"] = Resolved.from_dict(content["settings"], began_in_format)
+            values["data"] = DataFacts(**content["data"])
+            values["parent"] = content["parent"] and Parent(**content["parent"])
+            values["earlier_data"] = [(weights, rows) for weights, rows in content["earlier_data"]]
+            return cls(**values)
+        except TypeError as error:
+            raise ValueError(str(error)) from None
+
+    def to_json(self) -> dict[str, Any]:
+        settings = {"settings": self.settings.to_dict(), "began_in_format": self.settings.began_in_format}
+        return dataclasses.asdict(self) | settings | {"identity": self.identity}
+
+    @property
+    def code_checksum(self) -> str:
+        return checksum(*sorted((self.plugins if self.code is None else self.code).values()))
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """Checksums of the contents of all that decides the run's numbers, beside its settings.
+
+        What the run doesn't have, or didn't record, is left out.
+        """
+        known = {
+            "code": checksum(*self.earlier_code, self.code_checksum) if self.code or self.earlier_code else None,
+            "tokenizer": _tokenizer_checksum(self.data.tokenizer or {}),
+            "train": self.data.digest if self.data.digests else None,
+            "init": self.init_digest or (self.data.hf_config or {}).get("base"),
+            "parent": self.parent_digest and checksum(self.parent_digest),
+        }
+        return {name: value for name, value in known.items() if value} | score_checksums(self.data, self.settings)
+
+    def started_with(self, given: Settings) -> "Record":
+        """With the plugins as they were loaded for this start."""
+        cfg, keys = self.settings, all_keys(self.settings.plugins)
+        plugins = {name: LOADED[name].sha256 for name in listed(cfg.plugins) if name in LOADED}
+        kinds = {name: keys[name].kind for name in cfg.own if name in keys}
+        code = {name: plugin.checksum for name, plugin in code_of(cfg).items()}
+        written = {key: getattr(given, key) for key in OPEN_KEYS}
+        return dataclasses.replace(self, plugins=plugins, code=code, own_kinds=kinds, given=written)
+
+    @property
+    def plugins_hint(self) -> str:
+        keys = {"plugins": self.settings.plugins, "import_packages": self.settings.import_packages}
+        named = " ".join(f"{key}={value}" for key, value in keys.items() if value)
+        return f"if you trust it, set {named}" if named else "set plugins to the file that does"
+
+    def kind_of(self, name: str) -> str:
+        """Of a key that nothing declares, the worst is assumed."""
+        key = KEYS.get(name.partition(".")[0])
+        return key.kind if key else self.own_kinds.get(name, MODEL)

@@ -1,0 +1,34 @@
+"""Runs as a notebook reads them."""
+
+import functools
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kilnlm import files
+from kilnlm.experiment.run_files import is_set_aside, read_metrics, runs_below
+from kilnlm.messages import UserError
+from kilnlm.sweeps.jobs import current_status
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    summary: dict[str, Any] = field(repr=False)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.summary["settings"]
+
+    @functools.cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        return read_metrics(self.path)
+
+
+def read_runs(folder: str | os.PathLike[str]) -> list[Run]:
+    """The runs in and below a folder, but for those that were set aside. It imports no plugin, and no torch."""
+    if not (root := files.user_path(folder)).is_dir():
+        raise UserError(f"{folder} is not a folder")
+    found = ((path, summary) for path, summary in runs_below(root) if not is_set_aside(path.relative_to(root)))
+    return [Run(path, summary | {"status": current_status(path, summary)}) for path, summary in found]

@@ -1,0 +1,98 @@
+"""File operations that leave either the old or the new state behind after a crash."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kilnlm.messages import UserError, notice
+from kilnlm.shapes import check_shape
+
+# ROOT holds train.py, config/ and slurm/. They lie beside the package in a checkout, and inside it once installed.
+PACKAGE = Path(__file__).resolve().parent
+IN_CHECKOUT = not (PACKAGE / "train.py").exists()
+ROOT = PACKAGE.parent if IN_CHECKOUT else PACKAGE
+MAIN_MODULES = ("train", "engine", "models", "data", "checkpoint_utils", "torch_utils")
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[Path]:
+    """A failed write doesn't say by itself which file it was."""
+    try:
+        yield path
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def sync(path: Path) -> None:
+    """Force a file's contents, or a folder's list of names, to disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def rename(source: Path, target: Path) -> None:
+    sync(source)
+    source.replace(target)
+    sync(target.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode())
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    with naming(path):
+        partial.write_bytes(content)
+        rename(partial, path)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, format_version: int, shape: Any = dict) -> dict[str, Any]:
+    """Read one of kilnlm's own files. Raises ValueError if it is damaged or is another program's."""
+
+    def refuse(constant: str) -> None:
+        raise ValueError(f"{path.name} holds {constant}")
+
+    try:
+        content = json.loads(path.read_bytes(), parse_constant=refuse)
+    except (json.JSONDecodeError, RecursionError):
+        raise ValueError(f"{path.name} is not whole JSON") from None
+    check_shape(content, {"format_version": int}, path.name)
+    if content["format_version"] > format_version:
+        raise UserError(
+            f"{path} has format version {content['format_version']}, and this kilnlm reads up to "
+            f"{format_version}. Upgrade kilnlm."
+        )
+    check_shape(content, shape, path.name)
+    return content
+
+
+def user_path(text: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise UserError(f"{text} starts with ~ and no user's name: your own home folder is ~/") from None
+
+
+def remove(path: Path) -> None:
+    """Of a link, only the link. What can't be removed costs only space."""
+    try:
+        path.unlink() if path.is_symlink() or path.is_file() else shutil.rmtree(path)
+    except OSError as error:
+        notice(f"warning: cannot remove {path} ({error.strerror})")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,167 @@
+"""Benchmark tasks: `eval_tasks`, and those of them that are JSONL files. kilnlm/inference/harness.py has lm-eval's."""
+
+import contextlib
+import gzip
+import math
+import statistics
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from kilnlm import files
+from kilnlm.corpus.prepare.documents import checked_text, json_object
+from kilnlm.corpus.tokenizers import Tokenizer
+from kilnlm.inference.scoring import Answer, Request, Scores, checksum, tokenized
+from kilnlm.messages import UserError
+from kilnlm.settings.registry import listed
+from kilnlm.settings.resolve import Resolved
+
+MAX_CHARS = 1 << 28
+SUFFIXES = (".jsonl", ".json", ".ndjson", ".gz")
+Likelihoods = Callable[[Sequence[Request]], list[Answer]]
+
+
+class Task(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def requests(self) -> list[Request]: ...
+
+    @property
+    def digest(self) -> str:
+        """A checksum of its items as they are prompted, and of its metrics."""
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """That checksum for each name that it logs under: its own and, for a group, its members'."""
+
+    def score(self, scorer: Any, /) -> Scores: ...
+
+
+@dataclass(frozen=True)
+class Item:
+    context: str
+    choices: list[str]
+    gold: int | None  # None where the one choice is a target to predict
+
+
+@dataclass(frozen=True)
+class FileTask:
+    name: str
+    items: list[Item]
+
+    @property
+    def requests(self) -> list[Request]:
+        return [(item.context, f" {text}") for item in self.items for text in item.choices]
+
+    @property
+    def digest(self) -> str:
+        return checksum([vars(item) for item in self.items])
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {self.name: self.digest}
+
+    def score_items(self, likelihoods: Likelihoods) -> list[dict[str, float]]:
+        answers = iter(likelihoods(self.requests))
+        return [_score(item, [next(answers) for _ in item.choices]) for item in self.items]
+
+    def score(self, likelihoods: Likelihoods) -> Scores:
+        rows = self.score_items(likelihoods)
+        means = {key: statistics.fmean(row[key] for row in rows) for key in rows[0]}
+        scores: Scores = {key: mean for key, mean in means.items() if key != "loss"}
+        if "loss" in means:
+            try:
+                scores["perplexity"] = math.exp(means["loss"])
+            except OverflowError:
+                scores["perplexity"] = None
+        return {f"task/{self.name}/{key}": value for key, value in scores.items()}
+
+
+def _score(item: Item, answers: list[Answer]) -> dict[str, float]:
+    if item.gold is None:
+        return {"acc": float(answers[0][1]), "loss": -answers[0][0]}
+    sums = [total for total, _ in answers]
+    by_length = [total / max(len(text), 1) for total, text in zip(sums, item.choices, strict=True)]
+    return {key: float(x.index(max(x)) == item.gold) for key, x in (("acc", sums), ("acc_norm", by_length))}
+
+
+def is_file_task(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def open_tasks(names: str | None) -> list[Task]:
+    tasks: list[Task] = [read_task(name) for name in listed(names) if is_file_task(name)]
+    if theirs := [name for name in listed(names) if not is_file_task(name)]:
+        from kilnlm.inference.harness import open_harness_tasks
+
+        tasks += open_harness_tasks(theirs)
+    found = [name for task in tasks for name in task.digests]
+    if twice := [name for name in found if found.count(name) > 1]:
+        raise UserError(f"eval_tasks has two tasks called {twice[0]}; a file's name is what comes before its first dot")
+    return tasks
+
+
+def check_scorable(tasks: Sequence[Task], tokenizer: Tokenizer, cfg: Resolved) -> None:
+    """A model may have fewer rows than its tokenizer has ids, if its training data never uses the others."""
+    if tokenizer.vocabulary.size <= cfg.vocab_size:
+        return
+    for task in tasks:
+        for context, continuation in tokenized(task.requests, tokenizer, cfg.seq_len):
+            if (largest := max(context + continuation)) >= cfg.vocab_size:
+                raise UserError(
+                    f"eval_tasks: {task.name} has the token id {largest}, but the model's vocab_size is "
+                    f"{cfg.vocab_size}. Leave the task out, or train with vocab_size={tokenizer.vocabulary.size}"
+                )
+
+
+def read_task(name: str) -> FileTask:
+    path, items = files.user_path(name), []
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig") as file:
+            text = file.read(MAX_CHARS + 1)
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        raise UserError(f"eval_tasks: cannot read {name}: {error}") from None
+    if len(text) > MAX_CHARS:
+        raise UserError(f"eval_tasks: {name} is over the limit of {MAX_CHARS:,} characters")
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            if line.strip():
+                items.append(_item({key.strip().lower(): value for key, value in json_object(line).items()}))
+                if (items[0].gold is None) != (items[-1].gold is None):
+                    raise ValueError("one file can't have both items with choices and items with a target")
+        except ValueError as error:
+            raise UserError(f"eval_tasks: {name}, line {number}: {error}") from None
+    if not items:
+        raise UserError(f"eval_tasks: {name} holds no items")
+    return FileTask(path.name.partition(".")[0], items)
+
+
+def _item(record: dict[str, Any]) -> Item:
+    if "context" not in record or ("target" in record) == ("choices" in record):
+        raise ValueError(f"an item has context, and either choices and gold or target; this has {list(record)}")
+    context = checked_text(record["context"], "context")
+    if "target" in record:
+        return Item(context, [checked_text(record["target"], "target")], None)
+    if not isinstance(record["choices"], list) or len(record["choices"]) < 2:
+        raise ValueError("choices must be a list of two texts or more")
+    choices = [checked_text(text, "a choice") for text in record["choices"]]
+    return Item(context, choices, _index(record.get("gold"), choices))
+
+
+def _index(gold: Any, choices: list[str]) -> int:
+    """Spreadsheets and data frames write a whole number as 0.0 or "0"."""
+    number = None
+    if type(gold) in (int, float, str):
+        with contextlib.suppress(ValueError, OverflowError):
+            number = float(gold)
+    if number is None or number not in range(len(choices)):
+        raise ValueError(f"gold must be the index of the right choice, from 0 to {len(choices) - 1}, not {gold!r:.40}")
+    if gold in choices and choices[int(number)] != gold:
+        raise ValueError(
+            f"gold is {gold!r:.40}, which could be an index or a choice's text: write the index as a number"
+        )
+    return int(number)

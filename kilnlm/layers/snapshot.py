@@ -1,0 +1,88 @@
+"""Undoing what a forward pass changes, so that running it again, or validating, leaves no trace in training."""
+
+import copy
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from kilnlm.layers.context import Context
+from kilnlm.messages import UserError
+
+MODULES_OWN = frozenset(vars(nn.Module()))
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """Without what torch keeps there: parameters, hooks, a compiled forward and FSDP2's bookkeeping."""
+    return {
+        key: value
+        for key, value in vars(module).items()
+        if key not in MODULES_OWN and key != "forward" and not key.startswith("__composable_api")
+    }
+
+
+class Snapshot:
+    """The attributes and buffers of some modules as they are now, and the contents of a block's context."""
+
+    def __init__(self, modules: Iterable[nn.Module], context: Context | None = None) -> None:
+        self._containers: dict[int, tuple[Any, Any]] = {}  # each with a shallow copy
+        self._tensors: list[tuple[Tensor, Tensor]] = []
+        self._versions: list[tuple[Tensor, int]] = []
+        for module in modules:
+            self._containers[id(module)] = vars(module), dict(vars(module))
+            for value in (*own_attributes(module).values(), module._buffers):
+                self._keep(value, clone=True)
+        if context:  # Its tensors are as large as activations, and copies would undo what checkpointing saves.
+            self._keep(vars(context), clone=False)
+
+    def restore(self) -> None:
+        """In place, since others may hold the same lists and tensors."""
+        if any(tensor._version != version for tensor, version in self._versions):
+            raise UserError(
+                "a layer changes a tensor of context.shared in place, so activation_checkpointing can't run its "
+                "block again. Assign a new tensor, as in shared[name] = shared[name] + x."
+            )
+        for container, contents in self._containers.values():
+            container.clear()
+            if isinstance(container, dict | set):
+                container.update(contents)
+            else:
+                container.extend(contents)
+        for tensor, values in self._tensors:
+            if not torch.equal(tensor, values):
+                tensor.data.copy_(values)
+
+    def _keep(self, value: Any, clone: bool) -> None:
+        if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+            if clone:
+                self._tensors.append((value, value.detach().clone()))
+            else:
+                self._versions.append((value, value._version))
+        if not isinstance(value, dict | list | set | deque | tuple) or id(value) in self._containers:
+            return
+        if not isinstance(value, tuple):
+            self._containers[id(value)] = value, copy.copy(value)
+        for item in value.values() if isinstance(value, dict) else value:
+            self._keep(item, clone)
+
+
+def checkpointed(block: nn.Module, x: Tensor, context: Context) -> Tensor:
+    """Backward runs the block again, and it must then find context.shared and its own state as they first were."""
+    before, has_run = Snapshot(block.modules(), context), False
+
+    def run(x: Tensor) -> Tensor:
+        nonlocal has_run
+        if not has_run:
+            has_run = True
+            return block(x, context)
+        latest = Snapshot(block.modules(), context)
+        before.restore()
+        try:
+            return block(x, context)
+        finally:
+            latest.restore()
+
+    return checkpoint(run, x, use_reentrant=False)

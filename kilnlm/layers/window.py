@@ -1,0 +1,46 @@
+"""Sliding-window attention: a token sees itself and the attention_window - 1 before it. Shape letters are in models.py.
+
+The row is cut into N blocks of W tokens, and each block attends to itself and the one before, so nothing is T by T.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kilnlm.layers.attention import Attention
+from kilnlm.layers.context import Context
+from kilnlm.settings.keys import Settings
+
+
+class Window(Attention):
+    reads_mask = False
+
+    def __init__(self, cfg: Settings, layer_index: int = 0) -> None:
+        super().__init__(cfg, layer_index)
+        self.window = cfg.attention_window
+        self.extra_flops = 12 * cfg.d_model * min(self.window, cfg.seq_len)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        if (cache := context.cache) is not None:
+            past, seen = cache.get("seen"), torch.stack((k, v))
+            cache["seen"] = (seen if past is None else torch.cat((past, seen), dim=3))[:, :, :, -self.window :]
+            if past is not None:
+                k, v = cache["seen"]
+                return F.scaled_dot_product_attention(q, k, v, enable_gqa=self.grouped)
+        rows, heads, length, _ = q.shape
+        size = min(self.window, length)
+        padding = -length % size
+
+        def blocks(x: Tensor) -> Tensor:
+            x = x.repeat_interleave(heads // x.size(1), dim=1) if x.size(1) < heads else x
+            return F.pad(x, (0, 0, 0, padding)).unflatten(2, (-1, size)).transpose(1, 2)  # [B, N, H, W, K]
+
+        q, k, v = map(blocks, (q, k, v))
+        if q.size(1) > 1:
+            k, v = (torch.cat((x.roll(1, dims=1), x), dim=3) for x in (k, v))
+        index = torch.arange(length, device=q.device)
+        reach = F.pad(context.positions.minimum(index).clamp(max=size - 1), (0, padding)).view(-1, 1, size, 1)
+        back = index[:size, None] + torch.arange(k.size(3) - size, -size, -1, device=q.device)
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        y = F.scaled_dot_product_attention(q, k, v, (back >= 0) & (back <= reach))
+        return y.unflatten(0, (rows, -1)).transpose(1, 2).flatten(2, 3)[:, :, :length]

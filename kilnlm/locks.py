@@ -1,0 +1,182 @@
+"""One writer for a folder, also on a cluster's file system.
+
+A lock ends with its process, however that dies. But some mounts have no locks, or locks that hold on one node only.
+So the writer also leaves a claim: a file named after its process, which it touches every few seconds.
+"""
+
+import contextlib
+import errno
+import fcntl
+import itertools
+import os
+import random
+import socket
+import struct
+import sys
+import threading
+import time
+import uuid
+from pathlib import Path
+from typing import IO
+
+from kilnlm.messages import UserError
+
+LOCK = ".lock"  # The names of claims begin with it too.
+TOUCH_SECONDS = 5.0
+STALE_SECONDS = 60.0  # A claim that has not been touched for so long is that of a dead job.
+GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)  # NFS gives ESTALE for what another client has deleted.
+FLOCK = "hhqqi4x"  # Linux's struct flock
+WHOLE_FILE = struct.pack(FLOCK, fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
+
+
+class Lock:
+    """It is held from when it is made until it is closed, or its process dies."""
+
+    def __init__(self, folder: Path, wait: bool = False) -> None:
+        self._folder, self._file = folder, (folder / LOCK).open("a+b")
+        self._claim_name = f"{LOCK}.{os.getpid()}.{uuid.uuid4().hex[:8]}.{socket.gethostname()}"
+        self._closed = threading.Event()
+        # A first failure may only have been is_locked looking, or a twin that backs off too.
+        for _ in itertools.count() if wait else range(2):
+            if _take(self._file) and self._claim():
+                threading.Thread(target=self._keep_touching, daemon=True).start()
+                return
+            time.sleep(random.SystemRandom().uniform(0.1, 0.3))
+        self._file.close()
+        raise UserError(f"{folder} is in use by another kilnlm process. Let it finish, or stop it first.")
+
+    def __enter__(self) -> "Lock":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def folder(self) -> Path | None:
+        """Where the folder is now. None if it was deleted, or was taken over while this process was suspended."""
+        if not self._claim_is_in(self._folder):
+            moved = _current_path(self._file)
+            if moved is None or not self._claim_is_in(moved.parent):
+                return None
+            self._folder = moved.parent
+        return self._folder
+
+    def close(self) -> None:
+        if self._closed.is_set():
+            return
+        self._closed.set()
+        with contextlib.suppress(OSError):
+            if folder := self.folder():
+                (folder / self._claim_name).unlink()
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+    def _claim(self) -> bool:
+        """Each claims before it looks for others, so of two that start together at least one sees the other."""
+        own = self._folder / self._claim_name
+        own.touch()
+        others = [path for path in _claims(self._folder) if path != own]
+        if any(_is_alive(path, own) for path in others):
+            own.unlink(missing_ok=True)
+            return False
+        for path in others:
+            path.unlink(missing_ok=True)
+        return own.exists()
+
+    def _claim_is_in(self, folder: Path) -> bool:
+        try:
+            same_lock = os.path.samestat(os.fstat(self._file.fileno()), (folder / LOCK).stat())
+            return same_lock and bool((folder / self._claim_name).stat())
+        except OSError as error:
+            if error.errno in GONE:
+                return False
+            raise
+
+    def _keep_touching(self) -> None:
+        while not self._closed.wait(TOUCH_SECONDS):
+            with contextlib.suppress(OSError, ValueError):
+                if folder := self.folder():
+                    os.utime(folder / self._claim_name)
+
+
+def is_locked(folder: Path) -> bool:
+    with contextlib.suppress(OSError), (folder / LOCK).open("rb") as file:
+        if _is_taken(file):
+            return True
+    for claim in _claims(folder):
+        touched = _touched(claim)
+        if touched and time.time() - touched < STALE_SECONDS and not _has_ended_here(claim):
+            return True
+    return False
+
+
+def without_locks(names: list[str]) -> set[str]:
+    return {name for name in names if name != LOCK and not name.startswith(f"{LOCK}.")}
+
+
+def _take(file: IO[bytes]) -> bool:
+    """On GPFS flock holds on one node only, while fcntl's locks hold on all. Unlike lockf's, an OFD lock outlives
+    the closing of other handles on its file."""
+    try:
+        if sys.platform == "linux":
+            fcntl.fcntl(file, fcntl.F_OFD_SETLK, WHOLE_FILE)
+        else:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError:  # The mount has no locks, so the claim decides alone.
+        pass
+    return True
+
+
+def _is_taken(file: IO[bytes]) -> bool:
+    if sys.platform == "linux":
+        return struct.unpack(FLOCK, fcntl.fcntl(file, fcntl.F_OFD_GETLK, WHOLE_FILE))[0] != fcntl.F_UNLCK
+    return not _take(file)  # The caller closes the file at once.
+
+
+def _claims(folder: Path) -> list[Path]:
+    return list(folder.glob(f"{LOCK}.[0-9]*.*.*"))
+
+
+def _is_alive(claim: Path, own: Path) -> bool:
+    """Watch it until it is touched or goes stale. Its age is measured by the file server's clock, through `own`."""
+    first = _touched(claim)
+    deadline = time.monotonic() + STALE_SECONDS
+    while first and not _has_ended_here(claim) and time.monotonic() < deadline:
+        own.touch()
+        latest = _touched(claim)
+        if latest != first:
+            return latest is not None
+        if own.stat().st_mtime - first > STALE_SECONDS:
+            break
+        time.sleep(TOUCH_SECONDS / 50)
+    return False
+
+
+def _touched(claim: Path) -> float | None:
+    try:
+        with claim.open("rb") as file:  # NFS asks the server again when a file is opened.
+            return os.fstat(file.fileno()).st_mtime
+    except OSError:
+        return None
+
+
+def _has_ended_here(claim: Path) -> bool:
+    """Of a process on this node it can be told at once."""
+    pid, _, host = claim.name.removeprefix(f"{LOCK}.").split(".", 2)
+    if host != socket.gethostname() or not pid.isdecimal():
+        return False
+    try:
+        os.kill(int(pid), 0)
+        state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    except (OSError, OverflowError) as error:
+        return isinstance(error, ProcessLookupError)
+    return state == "Z"  # It has died, and its parent has not collected it yet.
+
+
+def _current_path(file: IO[bytes]) -> Path | None:
+    with contextlib.suppress(OSError):
+        if hasattr(fcntl, "F_GETPATH"):
+            return Path(os.fsdecode(fcntl.fcntl(file, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")))
+        return Path(os.readlink(f"/proc/self/fd/{file.fileno()}"))
+    return None

@@ -1,0 +1,60 @@
+"""An exponential moving average of the weights. It is validated beside them, and never trained on."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from kilnlm.parallel.sharding import local, shard_like, whole
+
+TOTAL_WEIGHT = "ema_total_weight"
+
+
+class EMA:
+    """The weights of k updates ago count in proportion to decay^k, and the shares add up to 1.
+
+    That is Adam's bias correction, made as it goes, so `values` and a checkpoint hold the average itself.
+    """
+
+    def __init__(self, params: dict[str, torch.nn.Parameter], decay: float) -> None:
+        self.params, self.decay = params, decay
+        self.values: dict[str, Tensor] = {}
+        self.total_weight = 0.0  # 1 - decay^updates
+
+    @torch.no_grad()
+    def update(self) -> None:
+        if not self.values:
+            self.values = {name: param.detach().clone() for name, param in self.params.items()}
+        self.total_weight = self.decay * self.total_weight + (1 - self.decay)
+        share = (1 - self.decay) / self.total_weight
+        torch._foreach_lerp_([*map(local, self.values.values())], [*map(local, self.params.values())], share)
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        yield from ((f"ema.{name}", whole(value)) for name, value in self.values.items())
+        yield TOTAL_WEIGHT, torch.tensor(self.total_weight, dtype=torch.float64)
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        """A branch that switches the average on finds nothing saved, and starts one."""
+        if not any(key.startswith("ema.") for key in state):
+            return
+        for name, param in self.params.items():
+            self.values[name] = shard_like(state[f"ema.{name}"], param).to(param.device, copy=True)
+        # Before format version 3 the average had no correction, which is what a total weight of 1 gives.
+        self.total_weight = state[TOTAL_WEIGHT].item() if TOTAL_WEIGHT in state else 1.0
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for name, value in self.values.items():
+            ours, theirs = local(value), local(self.params[name])
+            kept = theirs.clone()
+            theirs.copy_(ours)
+            ours.copy_(kept)

@@ -1,0 +1,41 @@
+"""What an engine tells about itself at the start of a run."""
+
+from typing import Any
+
+from kilnlm.experiment.overview import RunFacts
+from kilnlm.layers.roles import Role, idle_params, parameter_roles
+from kilnlm.messages import table
+from kilnlm.parallel.sharding import whole
+
+
+def run_facts(engine: Any) -> RunFacts:
+    world, params = engine.world, engine.params
+    hardware = {
+        "device": world.device_name,
+        "processes": world.size,
+        "parallel": engine.cfg.parallel if world.size > 1 else None,
+        "dtype": str(world.dtype).removeprefix("torch."),
+        "compiled": engine.compiled,
+    }
+    roles, flops = parameter_roles(engine.model), engine.model.flops_per_token()
+    return RunFacts(
+        hardware,
+        n_params=sum(param.numel() for param in params.values()) + getattr(engine.model, "n_frozen_params", 0),
+        n_trainable_params=sum(param.numel() for param in params.values() if param.requires_grad),
+        n_body_params=sum(p.numel() for name, p in params.items() if roles[name] in (Role.HIDDEN, Role.VECTOR)),
+        peak_tokens_per_s=world.peak_flops / flops if world.peak_flops and flops else None,
+        n_idle_params=idle_params(engine.model),
+        flops_per_token=flops or getattr(engine.model, "rough_flops_per_token", None),
+    )
+
+
+def parameter_table(engine: Any) -> str:
+    """Every rank must call it."""
+    scales = {p: group["lr_scale"] for o in engine.optimizers for group in o.param_groups for p in group["params"]}
+    rows = [["parameter", "shape", "role", "mean", "std", "peak rate"]]
+    for name, role in parameter_roles(engine.model).items():
+        weight = whole(engine.params[name].detach()).float()
+        std = weight.std() if weight.numel() > 1 else 0
+        figures = (weight.mean(), std, engine.cfg.lr * scales.get(engine.params[name], 0))
+        rows.append([name, " x ".join(map(str, weight.shape)), role.value, *(f"{x:.3g}" for x in figures)])
+    return table(rows)

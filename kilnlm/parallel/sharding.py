@@ -1,0 +1,65 @@
+"""FSDP2, and moving between a sharded tensor and the whole one. Plain tensors pass through."""
+
+import itertools
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kilnlm.layers.roles import Linear, RMSNorm
+from kilnlm.messages import UserError, first_line
+from torch_utils import World
+
+
+def shard(model: nn.Module, blocks: Iterable[nn.Module], world: World, within_node: bool, keep: bool = False) -> int:
+    """Each block is sharded before the next is asked for. Returns how many consecutive ranks share one copy."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    size = int(os.environ.get("LOCAL_WORLD_SIZE", world.size)) if within_node else world.size
+    mesh = init_device_mesh(world.device.type, (world.size // size, size), mesh_dim_names=("replicate", "shard"))
+    for module in itertools.chain(blocks, [model]):
+        # Casting the inputs too would make the residual stream bfloat16.
+        half = world.dtype == torch.bfloat16 and module is not model and _has_only_products_and_norms(module)
+        policy = MixedPrecisionPolicy(torch.bfloat16 if half else None, torch.float32, cast_forward_inputs=False)
+        options: dict[str, Any] = {"mp_policy": policy} | ({"reshard_after_forward": False} if keep else {})
+        try:
+            fully_shard(module, mesh=mesh if size < world.size else mesh["shard"], **options)
+        except (ValueError, NotImplementedError) as error:
+            raise UserError(f"parallel=fsdp can't shard this model: {first_line(error)}") from None
+    return size
+
+
+def _has_only_products_and_norms(block: nn.Module) -> bool:
+    """Autocast rounds those matrices anyway. Any other parameter, such as a decay rate, may need its precision."""
+    owners = (module for module in block.modules() if list(module.parameters(recurse=False)))
+    return all(isinstance(module, Linear | RMSNorm) and not hasattr(module, "needs_float32") for module in owners)
+
+
+def reshard(model: Any) -> None:
+    for module in (*model.layers, model):
+        module.reshard()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # Importing DTensor would slow every start.
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """Every rank must call this, in the same order."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def shard_like(tensor: Tensor, param: Any) -> Tensor:
+    """This rank's part of a tensor that every rank has whole."""
+    if not is_sharded(param) or tensor.shape != param.shape:
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)

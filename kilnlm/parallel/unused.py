@@ -1,0 +1,73 @@
+"""Parameters that a batch doesn't reach, such as an idle expert's, on several ranks.
+
+DDP and FSDP2 wait for a gradient of every parameter from every rank. So each gets one, of zeros if need be,
+and those that no rank reached lose it again before the update, which then is what one process would make.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+class UnusedParameters:
+    def __init__(self, model: nn.Module, sharded_blocks: Iterable[nn.Module] | None) -> None:
+        self.params = {name: param for name, param in model.named_parameters() if param.requires_grad}
+        self.sharded = sharded_blocks is not None
+        self._watched: dict[str, Tensor] = {}
+        self._reached: set[str] = set()
+        if sharded_blocks is None:
+            self._watch(self.params)
+        prefixes = {module: name for name, module in model.named_modules()}
+        for block in sharded_blocks or ():
+            block.register_forward_pre_hook(lambda block, args: self._before_block(block, prefixes[block], args))
+
+    def tie(self, loss: Tensor) -> Tensor:
+        """The same loss, whose backward visits every parameter. DDP takes a visit without a gradient for zeros."""
+        return loss if self.sharded else _Visit.apply(loss, *self.params.values())
+
+    def count(self) -> int:
+        return len(self._watched.keys() - self._reached)
+
+    def forget(self, any_rank_has_some: bool, device: torch.device) -> None:
+        if any_rank_has_some:
+            names = sorted(self._watched)
+            reached = torch.tensor([name in self._reached for name in names], dtype=torch.int32, device=device)
+            dist.all_reduce(reached)
+            for name, count in zip(names, reached.tolist(), strict=True):
+                if not count:
+                    self.params[name].grad = None
+        self._reached.clear()
+
+    def _watch(self, params: dict[str, Any]) -> None:
+        for name, param in params.items():
+            if self._watched.get(name) is not param:
+                self._watched[name] = param
+                param.register_hook(lambda grad, name=name: None if grad is None else self._reached.add(name))
+
+    def _before_block(self, block: nn.Module, prefix: str, arguments: tuple[Any, ...]) -> None:
+        """FSDP2 has just gathered the block's parameters, and will scatter their gradients right after its input's."""
+        if not arguments or not torch.is_grad_enabled() or not arguments[0].requires_grad:
+            return
+        whole = {name: param for name, param in block.named_parameters(prefix) if name in self.params}
+        self._watch(whole)
+
+        def fill(_: Tensor) -> None:
+            for param in whole.values():
+                if param.grad is None:
+                    param.grad = torch.zeros_like(param)
+
+        arguments[0].register_hook(fill)
+
+
+class _Visit(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *params: Tensor) -> Tensor:
+        ctx.n_params = len(params)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * ctx.n_params

@@ -1,0 +1,118 @@
+"""Next-token prediction."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from data import Batch, TrainLoader, ValidLoader
+from engine import TorchEngine
+from kilnlm.corpus.datasets import Datasets, open_datasets
+from kilnlm.corpus.tokenizers import load_tokenizer, located
+from kilnlm.experiment.identity import tokenizer_copies
+from kilnlm.experiment.record import DataFacts, Progress, Record
+from kilnlm.inference.decoding import Sampling, generate
+from kilnlm.inference.likelihood import Scorer
+from kilnlm.inference.tasks import check_scorable, open_tasks
+from kilnlm.layers.labelled import LabelledHead
+from kilnlm.messages import UserError, notice, say
+from kilnlm.probes.leaks import refuse_leaks
+from kilnlm.probes.shards import refuse_wrong_on_shards
+from kilnlm.settings.keys import Settings
+from kilnlm.settings.plugins import refuse_others_patches
+from kilnlm.settings.registry import listed
+from kilnlm.transfer.init_from import load_initial_weights, tokenizer_of_start, with_architecture
+from models import Transformer, construct_model
+from torch_utils import StopFlag, World
+
+
+class Pretraining:
+    def __init__(self, given: Settings) -> None:
+        refuse_others_patches(given)
+        self.given, self.datasets = given, open_datasets(given, functools.partial(tokenizer_of_start, given))
+        self.token_dtypes = {
+            shard.dtype.name for stream in self.datasets.streams for shard in stream.shards if shard.raw
+        }
+        self.tasks = open_tasks(given.eval_tasks)
+        if self.tasks:
+            if not self.datasets.vocabulary:
+                raise UserError("eval_tasks needs to tokenize, and the data doesn't name its tokenizer: set tokenizer")
+            self.tokenizer = load_tokenizer(located(self.datasets.vocabulary, *tokenizer_copies(given)).name)
+
+    def facts(self) -> DataFacts:
+        facts = with_architecture(self.given, self.datasets)
+        scored = {f"task/{name}": digest for task in self.tasks for name, digest in task.digests.items()}
+        return self.datasets.with_digests(dataclasses.replace(facts, scored=scored))
+
+    def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
+        self.record, cfg = record, record.settings
+        if self.tasks:
+            check_scorable(self.tasks, self.tokenizer, cfg)
+        self.train_data = TrainLoader(self.datasets, record, world)
+        sharded = cfg.parallel == "fsdp" and world.size > 1
+        model = construct_model(cfg, meta=sharded, hf_config=record.data.hf_config)
+        if isinstance(model, Transformer):
+            # What is to be sharded may not fit whole, so its first blocks stand in for it.
+            few = min(cfg.n_layers, 2 * len(listed(cfg.mixers)))
+            model.elementwise = refuse_leaks(Transformer(cfg.replace(n_layers=few)) if sharded else model, world)
+        elif model.has_unbalanced_experts:
+            notice("warning: nothing balances this model's experts: it has no balance loss, and no bias is moved")
+        if cfg.began_in_format == 1:  # There, all that has two dimensions is a matrix.
+            model.elementwise = set()
+        model.labelled = LabelledHead() if any(source.is_labelled for source in self.datasets.train) else None
+        engine = TorchEngine(model, cfg, world)
+        if sharded:
+            refuse_wrong_on_shards(model, cfg)
+        if fresh:
+            self.record = dataclasses.replace(record, init_digest=load_initial_weights(engine))
+        return engine
+
+    def describe(self, progress: Progress) -> list[tuple[str, str]]:
+        return self.datasets.describe(self.record, progress)
+
+    def micro_batches(self, rows_seen: int, rows: int | None = None) -> list[Batch]:
+        if rows not in (None, self.train_data.cfg.batch_size):  # The batch is growing.
+            record = dataclasses.replace(self.record, settings=self.record.settings.replace(batch_size=rows))
+            self.train_data = TrainLoader(self.datasets, record, self.train_data.world)
+        return self.train_data.micro_batches(rows_seen)
+
+    def validate(self, engine: TorchEngine, stop: StopFlag | None = None) -> dict[str, float | None]:
+        def watching(items: Iterable[Any]) -> Iterable[Any]:
+            return stop.watching(items, engine.world) if stop else items
+
+        def on_one_set(datasets: Datasets) -> dict[str, float]:
+            data = ValidLoader(datasets, engine.cfg, engine.world)
+            labelled = LabelledHead() if datasets.valid and datasets.valid.is_labelled else None
+            # What is validated on must not change a bit of training, so each has its own head.
+            of_training, engine.model.labelled = engine.model.labelled, labelled
+            try:
+                metrics = datasets.valid_metrics(engine.evaluate(watching(data)), engine.cfg)
+            finally:
+                engine.model.labelled = of_training
+            if labelled:
+                metrics["valid/accuracy"] = labelled.accuracy(engine.world)
+            return metrics | ({"valid/ema_loss": engine.evaluate(watching(data), engine.ema)} if engine.ema else {})
+
+        metrics: dict[str, float | None] = dict(self.datasets.on_each_set(on_one_set))
+        for task in self.tasks:
+            with engine.evaluating():
+                metrics |= task.score(Scorer(engine.model, self.tokenizer, engine.cfg.seq_len, engine.world, watching))
+        return metrics
+
+    def show(self, engine: TorchEngine) -> None:
+        vocabulary, cfg = self.datasets.vocabulary, engine.cfg
+        if not cfg.sample_tokens or not vocabulary or engine.sharded:
+            return
+        try:
+            tokenizer = load_tokenizer(located(vocabulary, *tokenizer_copies(cfg)).name)
+        except UserError as error:
+            notice(f"warning: no sample: {error}")
+            return
+        prompt = self.datasets.train[0].read(0, 1).tolist()
+        how = Sampling(cfg.sample_tokens, vocabulary.size, temperature=0.7, seed=cfg.seed)
+        with engine.evaluating(), torch.compiler.set_stance("force_eager"):  # Each length would be compiled anew.
+            ids = [id for _, id in generate(engine.model, {0: prompt}, how)]
+        say(f"\nA sample from the model:\n\n{tokenizer.to_text(prompt + ids)}\n", sys.stdout)

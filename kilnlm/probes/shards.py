@@ -1,0 +1,64 @@
+"""Whether an optimizer that doesn't say so makes the same steps on FSDP2's shards as on whole tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kilnlm.messages import UserError, first_line
+from kilnlm.optim.optimizers import build_optimizer, parameter_groups
+from kilnlm.optim.state import load_optimizer, optimizer_tensors
+from kilnlm.parallel.sharding import shard_like, whole
+from kilnlm.settings.keys import Settings
+from kilnlm.settings.registry import find
+from torch_utils import seeded
+
+STEPS = 12
+TOLERANCE = 0.02  # of the way that a parameter has moved. Matrix optimizers may round to bfloat16.
+
+
+def refuse_wrong_on_shards(model: nn.Module, cfg: Settings) -> None:
+    """Every rank must call it. Small stand-ins take the parameters' places."""
+    for name, groups in parameter_groups(model, cfg).items():
+        if find("optimizer", name, cfg.plugins).sharded:
+            continue
+        start, expected = _train(name, groups, cfg, sharded=False)
+        try:
+            found = _train(name, groups, cfg, sharded=True)[1]
+        except Exception as error:
+            raise UserError(f"optim={name} fails on FSDP2's shards: use parallel=ddp ({first_line(error)})") from None
+        if any((a - b).norm() > TOLERANCE * (b - c).norm() for a, b, c in zip(found, expected, start, strict=True)):
+            raise UserError(f"optim={name} takes other steps on FSDP2's shards than on whole tensors: use parallel=ddp")
+
+
+def _train(name: str, groups: list[dict[str, Any]], cfg: Settings, sharded: bool) -> tuple[list[Tensor], list[Tensor]]:
+    """The first and the last values. Half way, the state goes through a checkpoint's form."""
+    from torch.distributed.tensor import distribute_tensor
+
+    generator, likes = torch.Generator().manual_seed(0), [group["params"][0] for group in groups]
+    mesh, placements = likes[0].device_mesh, likes[0].placements
+    shapes = [(4 * mesh.size() + 1, *[6] * (like.ndim - 1)) for like in likes]
+
+    def draw(shape: tuple[int, ...]) -> Tensor:
+        """Rows of different sizes, so that a shard's statistics are not the whole tensor's."""
+        sizes = torch.logspace(-2, -1, shape[0]).view(-1, *[1] * (len(shape) - 1))
+        return (torch.randn(shape, generator=generator) * sizes).to(likes[0].device)
+
+    def build() -> torch.optim.Optimizer:
+        return build_optimizer(name, [g | {"params": [p]} for g, p in zip(groups, params.values(), strict=True)], cfg)
+
+    start = [draw(shape) for shape in shapes]
+    placed = [
+        distribute_tensor(t.clone(), mesh, placements, src_data_rank=None) if sharded else t.clone() for t in start
+    ]
+    params = {f"stand_in_{index}": nn.Parameter(tensor) for index, tensor in enumerate(placed)}
+    optimizer = build()
+    for step in range(STEPS):
+        for param, shape in zip(params.values(), shapes, strict=True):
+            param.grad = shard_like(draw(shape), param)
+        with seeded(step):
+            optimizer.step()
+        if step == STEPS // 2:
+            state = optimizer_tensors(optimizer, {param: key for key, param in params.items()})
+            load_optimizer(optimizer, params, {key: whole(tensor.detach()).cpu() for key, tensor in state.items()})
+    return start, [whole(param.detach()) for param in params.values()]

@@ -1,0 +1,88 @@
+"""Rehearsals of training for `kilnlm check`. Each returns what is wrong, or None."""
+
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from data import Batch
+from engine import TorchEngine
+from kilnlm.layers.loss import IGNORE
+from kilnlm.probes.leaks import twin
+from torch_utils import seeded
+
+SPLIT_TOLERANCE = 1e-3  # of the whole gradient's norm
+
+
+class Untestable(Exception):
+    pass
+
+
+def gradients(model: Any, batches: Iterable[Batch], seed: int = 0) -> dict[str, Tensor]:
+    model = twin(model).train()
+    params = {name: param for name, param in model.named_parameters() if param.requires_grad}
+    with seeded(seed):
+        loss = torch.stack([model(*batch.arguments(model.head_weight.device)) for batch in batches]).sum()
+    found = torch.autograd.grad(loss, list(params.values()), allow_unused=True, materialize_grads=True)
+    return dict(zip(params, found, strict=True))
+
+
+def without_gradient(model: Any, batches: list[Batch]) -> str | None:
+    """It goes on while there are batches, since one may leave an expert idle."""
+    idle = [name for name, param in model.named_parameters() if param.requires_grad]
+    for batch in batches:
+        found = gradients(model, [batch])
+        if not (idle := [name for name in idle if not found[name].any()]):
+            return None
+    more = f" and {len(idle) - 3} more" if idle[3:] else ""
+    return f"none reaches {', '.join(idle[:3])}{more}; if that is meant, set requires_grad=False"
+
+
+def depends_on_split(model: Any, batch: Batch) -> str | None:
+    """All rows at once, against all but one and then that one beside filler."""
+
+    def rows(index: slice, filler: int = 0) -> Batch:
+        def cut(tensor: Any, padding: int) -> Any:
+            return torch.cat([tensor[index], torch.full_like(tensor[:filler], padding)])
+
+        positions = None if batch.positions is None else torch.cat([batch.positions[index], batch.positions[:filler]])
+        return Batch(cut(batch.inputs, 0), cut(batch.targets, IGNORE), positions)
+
+    whole = gradients(model, [batch])
+    if _distance(whole, gradients(model, [batch], seed=1))[0] > SPLIT_TOLERANCE:
+        raise Untestable("a layer draws random numbers, and those differ with the split")
+    distance, name = _distance(whole, gradients(model, [rows(slice(-1)), rows(slice(-1, None), filler=1)]))
+    if distance > SPLIT_TOLERANCE:
+        return f"the gradient moves by {distance:.1%}, most of all that of {name}: does a layer mix a batch's rows?"
+    return None
+
+
+def resumes_differently(new_engine: Callable[[], TorchEngine], batches: list[Batch]) -> str | None:
+    def train(steps: range, saved: bytes | None = None) -> dict[str, Tensor]:
+        engine = new_engine()
+        if saved:
+            engine.load_state_dict(safetensors.torch.load(saved))
+        for step in steps:
+            engine.step(dataclasses.replace(batches[step], seed=step))
+            engine.update(step)
+        return engine.state_dict()
+
+    straight, resumed = train(range(4)), train(range(2, 4), safetensors.torch.save(train(range(2))))
+    for key in straight | resumed:
+        if key not in straight or key not in resumed or not _same_bits(straight[key], resumed[key]):
+            return f"{key} ends with other bits: is some state outside state_dict()?"
+    return None
+
+
+def _same_bits(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8))
+
+
+def _distance(a: dict[str, Tensor], b: dict[str, Tensor]) -> tuple[float, str]:
+    """Relative to the first, and where it is largest."""
+    gaps = {name: (a[name] - b[name]).norm().item() for name in a}
+    size = torch.stack([grad.norm() for grad in a.values()]).norm().item()
+    return sum(gap**2 for gap in gaps.values()) ** 0.5 / max(size, 1e-30), max(gaps, key=lambda name: gaps[name])

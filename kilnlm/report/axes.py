@@ -1,0 +1,113 @@
+"""What tells runs apart: their settings, their data, their parents and their first weights."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from kilnlm.experiment.differences import DATA
+from kilnlm.experiment.record import OPEN_KEYS, Record
+from kilnlm.report.checksums import Labels
+from kilnlm.settings.config_file import SEEDS
+from kilnlm.settings.keys import ALTERNATIVES, EXECUTION, Settings
+
+PARENT = "parent's "
+# Each part of a run's identity: its column, and the column that makes it needless if the two agree.
+CONTENTS = {
+    "train": ("data", "trainset_path"),
+    "tokenizer": ("vocabulary", "data"),
+    "init": ("first weights", "init_from"),
+    "code": ("plugin code", "plugins"),
+}
+Values = dict[str, Any]
+
+
+def values_of(summary: dict[str, Any], labels: Labels) -> Values:
+    """All that decided its training, but for its seeds. A key that a run doesn't have is None."""
+    record = Record.from_json(summary)
+    cfg = record.settings
+    values = {name: value for name, value in cfg.to_dict(dotted=True).items() if record.kind_of(name) != EXECUTION}
+    values["dtype"] = summary["hardware"]["dtype"]
+    values |= {column: labels.get(name) for name, (column, _) in CONTENTS.items()}
+    # Earlier releases left it to an installed optimizer whether its weight decay was decoupled.
+    is_installed = "." in cfg.optim or "." in (cfg.rest_optim or "")
+    values["decay as before format 3"] = is_installed and cfg.weight_decay > 0 and cfg.began_in_format < 3
+    for generation, ancestor in enumerate(reversed(record.ancestry or _first_start(summary, record)), 1):
+        theirs = {"data" if name == DATA else name: value for name, value in ancestor.items()}
+        values |= {
+            PARENT * generation + name: value for name, value in theirs.items() if name not in (*SEEDS, "lr_start")
+        }
+    return defaultdict(lambda: None, {name: value for name, value in values.items() if name not in SEEDS})
+
+
+def add_swept(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> None:
+    """Give each run its own value of every swept key, as it was written, whether or not that run's sweep varied it."""
+    same_training = defaultdict(list)
+    for summary, values in runs:
+        same_training[repr(sorted(values.items()))].append((summary, values))
+    for name in (name for name in swept if name not in SEEDS and name != "dtype"):
+        for same in same_training.values():
+            spellings = {repr(_swept(one, name)): _swept(one, name) for one, _ in same if name in one.get("swept", {})}
+            for summary, values in same:
+                values[name] = _swept(summary, name)
+                # 3 warm-up steps of 6 are the setting that a later sweep wrote as 0.5.
+                if name in (*OPEN_KEYS, "grad_accumulation_steps") and len(spellings) == 1:
+                    (values[name],) = spellings.values()
+
+
+def _swept(summary: dict[str, Any], name: str) -> Any:
+    used = Settings.from_dict(summary["settings"]).to_dict(dotted=True).get(name)
+    if name in ("exp_name", "resume_exp_name") and used:
+        return re.sub(r"/job_idx_\d+", "", str(used))
+    if name == "grad_accumulation_steps":
+        return summary["given_accumulation"]
+    if name not in OPEN_KEYS or name == "steps_budget":
+        return used
+    written = summary.get("swept", {}).get(name) if "given" not in summary else None
+    return next((value for value in (written, _as_written(summary, name)) if value is not None), used)
+
+
+def choose_axes(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> list[str]:
+    """Every difference, but for those that the user didn't cause and that follow from the others."""
+    names = list({name: None for _, values in runs for name in values})
+    branches = [values for summary, values in runs if summary["parent"]]
+    for name in sorted((name for name in names if name.startswith(PARENT)), key=len):
+        for values in branches:  # Where a branch changed nothing, its parent had the same.
+            values.setdefault(name, values[name.removeprefix(PARENT)])
+
+    def varies(values: Any) -> bool:
+        return len(set(map(repr, values))) > 1
+
+    def n_groups(axes: list[str]) -> int:
+        return len({repr([values[axis] for axis in axes]) for _, values in runs})
+
+    def is_implied(name: str) -> bool:
+        if name.startswith(PARENT):
+            own = name.removeprefix(PARENT)
+            copied = all(values[name] == values[own] for values in branches)
+            return copied or own in ("step", *OPEN_KEYS) or not varies(values[name] for values in branches)
+        if name in (implied_by := dict(CONTENTS.values())):
+            return implied_by[name] in axes
+        group = next((group for group in ALTERNATIVES if name in group), (name,))
+        written = ([_as_written(summary, key) for key in group if key not in swept] for summary, _ in runs)
+        return name in OPEN_KEYS and name not in swept and not varies(written)
+
+    axes = [name for name in names if varies(values[name] for _, values in runs)]
+    count = n_groups(axes)
+    for name in reversed(axes):
+        if is_implied(name) and n_groups(fewer := [axis for axis in axes if axis != name]) == count:
+            axes = fewer
+    return axes
+
+
+def _as_written(summary: dict[str, Any], key: str) -> Any:
+    if "given" in summary:
+        return summary["given"].get(key)
+    return summary["given_warmup"] if key == "warmup_steps" else summary["settings"].get(key)
+
+
+def _first_start(summary: dict[str, Any], record: Record) -> list[Values]:
+    """All that a branch of format version 1 knows of its parent."""
+    if not record.parent or not summary["starts"]:
+        return []
+    changes = summary["starts"][0]["changes"].items()
+    return [{"step": record.parent.step} | {k: pair[0] for k, pair in changes if record.kind_of(k) != EXECUTION}]

@@ -1,0 +1,182 @@
+"""Settings that contradict each other, and notes on keys without effect. Single values are checked as they are read."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
+from pathlib import PurePath
+
+from kilnlm.messages import UserError, notice
+from kilnlm.settings.effects import HUGGING_FACE, PRETRAINING, Circumstances
+from kilnlm.settings.keys import ALTERNATIVES, EXECUTION, KEYS, TRANSFORMER_KEYS, Settings
+from kilnlm.settings.plugins import check_distinct, installed_class
+from kilnlm.settings.registry import RESERVED, find, layer_names, listed, optimizer_names
+
+PRETRAINING_KEYS = (
+    *(name for name in TRANSFORMER_KEYS if name != "n_kv_heads"),  # A run's config.yaml always has that one set.
+    *("model", "init_from", "dropout", "tokenizer", "token_dtype", "intra_doc_masking", "tokens_budget"),
+    *("valid_tokens", "parallel", "activation_checkpointing", "sample_tokens", "head_lr"),
+    *("batch_size_start", "ema_decay"),
+)
+MEMORY_KEYS = " ".join(name for name, key in KEYS.items() if PRETRAINING in key.idle_if)
+MAX_WIDTH = 1 << 26
+PLAIN_MLPS = ("glu", "mlp", "mlp_relu_sq")
+
+
+def check(cfg: Settings, notes: bool = True) -> None:
+    check_distinct(cfg.plugins)
+    for concern in (_data, _model, _optimizer, _schedule, _folders):
+        for problem in concern(cfg):
+            raise UserError(problem)
+    if notes:
+        note_idle_keys(cfg)
+
+
+def note_idle_keys(cfg: Settings, run: Circumstances | None = None) -> None:
+    """With `run`, those that couldn't be told before."""
+    if run and run.hugging_face:
+        refuse_layers_for_hugging_face(cfg)
+    by_reason = defaultdict(list)
+    for name in _given(cfg, tuple(KEYS)):
+        if not (run and _why_idle(cfg, name)) and (reason := _why_idle(cfg, name, run)):
+            by_reason[reason].append(name)
+    for reason, names in by_reason.items():
+        notice(f"note: {', '.join(names)} {'have' if names[1:] else 'has'} no effect {reason}")
+
+
+def refuse_layers_for_hugging_face(cfg: Settings) -> None:
+    """plainLM's configs name a width and one of its MLPs beside such a model, so those get only a note."""
+    names = _given(cfg, ("mixers", "addons") if cfg.mlp_class in PLAIN_MLPS else ("mixers", "addons", "mlp_class"))
+    if names and cfg.began_in_format >= 3:
+        raise UserError(
+            f"{names[0]}={getattr(cfg, names[0])} would do nothing: a Hugging Face model has the layers of its own "
+            "config. Leave it out, or train kilnlm's own model."
+        )
+
+
+def refuse_idle_axes(axes: Iterable[str], jobs: Sequence[Settings]) -> None:
+    """A swept key that no job applies would give the same run under several names, as if it made no difference."""
+    for name in dict.fromkeys(axis.partition(".")[0] for axis in axes):
+        if name not in KEYS or KEYS[name].kind == EXECUTION:
+            continue
+        reasons = (_why_idle_in_job(cfg, name) for cfg in jobs if getattr(cfg, name) != KEYS[name].default)
+        if (first := next(reasons, None)) and all(reasons):
+            raise UserError(
+                f"{name} is swept, but has no effect {first}, so its jobs would be the same run. "
+                "Give it one value, or set what makes use of it."
+            )
+
+
+def _why_idle_in_job(cfg: Settings, name: str) -> str | None:
+    if cfg.resume:  # A branch's axes also choose its parent.
+        return None
+    if cfg.model != "transformer" and HUGGING_FACE in KEYS[name].idle_if:
+        return f"with model={cfg.model}"
+    if cfg.plugins or not RESERVED.issuperset(layer_names(cfg)):  # A user's code may read any key.
+        return None
+    try:
+        return _why_idle(cfg, name)
+    except UserError:  # Its optimizer's package may be installed only where the job runs.
+        return None
+
+
+def _why_idle(cfg: Settings, name: str, run: Circumstances | None = None) -> str | None:
+    reasons = (idle(cfg, name, run) for idle in KEYS[name].idle_if)
+    return next((str(reason) for reason in reasons if reason), None)
+
+
+def _given(cfg: Settings, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if getattr(cfg, name) not in (None, 0, KEYS[name].default)]
+
+
+def _data(cfg: Settings) -> Iterator[str]:
+    for group in ALTERNATIVES[:3]:
+        if len(given := [name for name in group if getattr(cfg, name) is not None]) > 1:
+            yield f"{' and '.join(given)} say the same thing: keep one"
+    if not cfg.trainset_path:
+        yield "trainset_path is not set: name some text, or a folder that `kilnlm prepare` wrote"
+    if cfg.eval and not cfg.validset_path:
+        yield "eval is on but validset_path is not set: set it, or eval=false"
+    if isinstance(cfg.trainset_path, dict) and len(cfg.trainset_path) > 1 and cfg.epochs is not None:
+        yield "a mixture's sources each have their own epochs: set steps_budget or tokens_budget"
+    if {cfg.steps_budget, cfg.tokens_budget, cfg.epochs} == {None} and cfg.scheduler != "linear_cooldown":
+        yield "the run has no length: set steps_budget, tokens_budget or epochs"
+    if (cfg.batch_size_start is None) != (not cfg.batch_ramp_steps):
+        yield "a batch that grows needs both batch_size_start and batch_ramp_steps"
+
+
+def _model(cfg: Settings) -> Iterator[str]:
+    for kind, name in layer_names(cfg):
+        find(kind, name, cfg.plugins)
+    if len(set(listed(cfg.addons))) < len(listed(cfg.addons)):
+        yield f"addons ({cfg.addons}) has one twice"
+    if cfg.d_model % (2 * cfg.n_heads):
+        yield f"d_model ({cfg.d_model}) must be n_heads ({cfg.n_heads}) times an even head size"
+    if cfg.n_heads % (cfg.n_kv_heads or 1):
+        yield f"n_heads ({cfg.n_heads}) must be a multiple of n_kv_heads ({cfg.n_kv_heads})"
+    for used, n in (("experts_per_token", "n_experts"), ("memories_per_token", "n_memories")):
+        if getattr(cfg, used) > getattr(cfg, n):
+            yield f"{used} ({getattr(cfg, used)}) is above {n} ({getattr(cfg, n)})"
+    if not 1 <= (width := Fraction(cfg.expand) * cfg.d_model) <= MAX_WIDTH:
+        yield f"expand ({cfg.expand}) " + ("leaves the MLP no width" if width < 1 else "is too large")
+    if cfg.reinit and not cfg.init_from:
+        yield "reinit draws weights of init_from again, so it needs init_from"
+    if not cfg.mup_input_mult * cfg.mup_output_mult:
+        yield "mup_input_mult and mup_output_mult must be above 0"
+    if cfg.set_memory_fraction == 0:
+        yield "set_memory_fraction must be above 0"
+    if cfg.mode == "amortize":
+        if not cfg.base:
+            yield "mode=amortize needs base, the model to freeze"
+        unfit = [name for name in PRETRAINING_KEYS if getattr(cfg, name) != KEYS[name].default]
+        unfit += ["eval_tasks"] * bool(cfg.eval_tasks) + ["named validation sets"] * isinstance(cfg.validset_path, dict)
+        if unfit := unfit + ["a mixture"] * isinstance(cfg.trainset_path, dict):
+            yield f"mode=amortize can't take {', '.join(unfit)}: see docs/memory.md"
+
+
+def _optimizer(cfg: Settings) -> Iterator[str]:
+    if cfg.lr == 0 and {cfg.embedding_lr, cfg.head_lr, cfg.vector_lr, cfg.table_lr} != {None}:
+        yield "embedding_lr, head_lr and vector_lr follow the schedule of lr, so lr must be above 0"
+    if ours := sorted({"lr", "weight_decay", "params"} & set(cfg.optim_args or {})):
+        yield f"optim_args can't hold {ours[0]}, which kilnlm gives each group: set lr and weight_decay themselves"
+    for name in dict.fromkeys(optimizer_names(cfg)):
+        optimizer = find("optimizer", name, cfg.plugins)
+        if "." in name:
+            installed_class(name)
+        if optimizer.matrices_only and name == cfg.rest_optim:
+            yield f"rest_optim={name} takes only matrices, and the rest includes vectors: choose another"
+        if cfg.mup_base_width and not optimizer.mup and name == cfg.optim:
+            yield (
+                f"kilnlm has no muP rule for optim={name}: choose another optimizer or mup_base_width=null, "
+                "or register it with kilnlm.optimizer(mup=...)"
+            )
+        if cfg.parallel == "fsdp" and optimizer.sharded is False:
+            yield f"optim={name} needs whole matrices, so it can't be sharded: use parallel=ddp"
+        if problem := optimizer.check and optimizer.check(cfg):
+            yield str(problem)
+
+
+def _schedule(cfg: Settings) -> Iterator[str]:
+    schedule = find("schedule", cfg.scheduler, cfg.plugins)
+    if problem := schedule.check and schedule.check(cfg):
+        yield str(problem)
+    if schedule.may_read("lr_end") and (cfg.lr_end or 0) > cfg.lr:
+        yield f"lr_end ({cfg.lr_end}) is above lr ({cfg.lr}), so the decay would climb: lower it or use lr_end_pct"
+    if cfg.scheduler == "linear_cooldown" and not (cfg.resume and cfg.resume_step):
+        yield "scheduler=linear_cooldown branches from a checkpoint: set resume=true and resume_step"
+
+
+def _folders(cfg: Settings) -> Iterator[str]:
+    if not cfg.resume and (cfg.resume_step or cfg.resume_exp_name):
+        yield "resume_step and resume_exp_name need resume=true; set them to null to start a new run"
+    if not _is_below(cfg.exp_name):
+        yield f"exp_name ({cfg.exp_name}) must name a folder below out_dir"
+    if cfg.resume_exp_name is not None and not _is_below(cfg.resume_exp_name):
+        yield f"resume_exp_name ({cfg.resume_exp_name}) must name a run folder below out_dir"
+    if not cfg.out_dir:
+        yield "out_dir is empty: name a folder, or . for this one"
+
+
+def _is_below(name: str) -> bool:
+    parts = PurePath(name).parts
+    return bool(parts) and not os.path.isabs(name) and ".." not in parts

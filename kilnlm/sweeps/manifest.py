@@ -1,0 +1,80 @@
+"""A sweep's manifest: the settings that each job number stands for. A number is given once, and never taken back."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kilnlm import files
+from kilnlm.locks import Lock
+from kilnlm.messages import UserError
+
+MANIFEST, MANIFEST_VERSION = "sweep.json", 1
+SHAPE = {"axes": list[str], "current": list[int], "shared": dict, "jobs": dict[str, dict]}
+JOB_PREFIX = "job_idx_"
+LOCKS = ".locks"  # The folder's own lock would be that of a single run in the same place.
+Values = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    jobs: dict[int, Values] = field(default_factory=dict)  # every job there has been, with its settings as written
+    current: list[int] = field(default_factory=list)  # the jobs of the sweep as it was last started
+    axes: list[str] = field(default_factory=list)  # every key that has been swept
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """Of the folder that holds the job_idx_N folders. None if it has none, like a sweep of an earlier release."""
+    try:
+        content = files.read_json(folder / MANIFEST, MANIFEST_VERSION, SHAPE)
+        jobs = {int(number): content["shared"] | own for number, own in content["jobs"].items()}
+        if not set(content["current"]) <= set(jobs):
+            raise ValueError("it lists a job that has no settings")
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError as error:
+        raise UserError(
+            f"{folder / MANIFEST} is damaged ({error}). Once none of its jobs is queued, delete it: "
+            "the next start makes it again from the runs."
+        ) from None
+    return Manifest(jobs, content["current"], content["axes"])
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """The caller holds lock_manifest. What all jobs share is stored once, since every job reads this file."""
+    first = next(iter(manifest.jobs.values()))
+    shared = {
+        name: value
+        for name, value in first.items()
+        if all(name in job and repr(job[name]) == repr(value) for job in manifest.jobs.values())
+    }
+    jobs = {
+        str(number): {name: value for name, value in job.items() if name not in shared}
+        for number, job in sorted(manifest.jobs.items())
+    }
+    content = {"axes": manifest.axes, "current": manifest.current, "shared": shared, "jobs": jobs}
+    files.write_json(folder / MANIFEST, {"format_version": MANIFEST_VERSION} | content)
+
+
+def lock_manifest(folder: Path) -> Lock:
+    """Readers need no lock, because the file is replaced whole."""
+    try:
+        (folder / LOCKS).mkdir(parents=True, exist_ok=True)
+        return Lock(folder / LOCKS, wait=True)
+    except OSError as error:
+        raise UserError(f"cannot write to {folder} ({error.strerror}): choose another out_dir or exp_name") from None
+
+
+def job_folder(folder: Path, number: int) -> Path:
+    return folder / f"{JOB_PREFIX}{number}"
+
+
+def job_folders(folder: Path) -> dict[int, Path]:
+    """Those that exist, by number."""
+    numbered = ((job_number(path), path) for path in folder.glob(f"{JOB_PREFIX}*"))
+    return dict(sorted((number, path) for number, path in numbered if number is not None))
+
+
+def job_number(path: Path) -> int | None:
+    """None for a folder that is no job's."""
+    digits = path.name.removeprefix(JOB_PREFIX)
+    return int(digits) if path.name.startswith(JOB_PREFIX) and digits.isdecimal() else None

@@ -1,0 +1,1 @@
+"""Weights in and out: other models to start from, and export."""

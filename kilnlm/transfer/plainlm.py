@@ -1,0 +1,101 @@
+"""plainLM's checkpoints, as ours. They are pickles, so only torch's loader for plain tensors opens them."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kilnlm import files
+from kilnlm.experiment import plainlm_folder
+from kilnlm.experiment.checkpoint_folder import Checkpoint
+from kilnlm.experiment.record import DataFacts, Progress, Record
+from kilnlm.messages import UserError, first_line, notice
+from kilnlm.settings.resolve import resolve
+from kilnlm.shapes import Nullable, check_shape, list_of
+
+RESUMABLE = ("adamw", "nadamw", "sgd")  # torch's own there as here, so their state means the same
+NAMES = {"out_norm": "norm", "w_out": "o_proj", "fc1": "up_proj", "fc2": "down_proj"}
+OPTIMIZER = {"state": dict, "param_groups": list_of({"params": list[int], "lr": float})}
+
+
+def open_checkpoint(path: Path, data: DataFacts | None = None) -> Checkpoint:
+    """With `data`, as the parent of a branch, which is taken to read what the parent read."""
+    given, saved = plainlm_folder.read_settings(path.parent), _load(path)
+    processes = plainlm_folder.count_processes(path.parent, given)
+    if data and len(data.weights) > 1:
+        raise UserError(
+            "a branch of a plainLM run goes on in that run's one data set: name it, and mix in a later branch"
+        )
+    cfg = resolve(given, given.vocab_size or 0, 0, processes or 1)
+    rows = saved["step"] * cfg.batch_size
+    if data:
+        guess = "" if processes else ", if it ran in one process (it has no metrics.json to tell)"
+        notice(f"note: plainLM had read {rows:,} rows{guess}; trainset_path is taken to be the same data")
+    record = Record.new(given, cfg, data or DataFacts({}, 0, cfg.vocab_size, None))
+    if cfg.sampler == "random" and data:
+        if given.sampler == "random" and (processes or 1) == 1 and not given.sampler_seed:
+            raise UserError(
+                f"{path.parent} shuffled without a sampler_seed, so its place in the data is lost: use init_from"
+            )
+        ranks = processes if given.sampler == "stateful_random" and processes else 1
+        record = dataclasses.replace(record, plainlm_shuffle=[given.sampler_seed or 0, ranks, *data.weights])
+    optimizer = saved.get("optimizer") if cfg.optim in RESUMABLE else None
+    if data and not optimizer:
+        reason = "was saved without the optimizer" if cfg.optim in RESUMABLE else f"has plainLM's own {cfg.optim}"
+        raise UserError(f"{path} {reason}, so training can't go on from it: use init_from")
+    rate = optimizer["param_groups"][0]["lr"] if optimizer else 0.0
+    contents = {path.name: {"bytes": path.stat().st_size, "sha256": files.sha256(path)}}
+    progress = Progress(saved["step"], rows, rows * cfg.seq_len)
+    return Checkpoint(path, record, progress, rate, bool(optimizer), contents, reader=read_tensors)
+
+
+def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    cfg, saved = checkpoint.record.settings, _load(checkpoint.path)
+    weights = {re.sub(r"^((module|_orig_mod)\.)+", "", name): tensor for name, tensor in saved["state_dict"].items()}
+    if cfg.tie_embeddings:
+        weights.pop("lm_head.weight", None)
+    try:
+        state = {
+            f"model.{k}": part for name, tensor in weights.items() for k, part in _parts(name, tensor, cfg).items()
+        }
+        # Its optimizer knows parameters by their place: first those that decay, then the norms.
+        order = sorted(weights, key=lambda name: "norm" in name)
+        for index, slots in saved["optimizer"]["state"].items() if checkpoint.has_optimizer else ():
+            for slot, value in ((slot, value) for slot, value in slots.items() if value is not None):
+                parts = _parts(order[index], value if value.ndim else weights[order[index]], cfg)
+                state |= {f"optim.{name}.{slot}": part if value.ndim else value for name, part in parts.items()}
+    except (RuntimeError, ValueError, IndexError, AttributeError) as error:
+        raise UserError(f"{checkpoint.path} doesn't fit the config.yaml beside it ({first_line(error)})") from None
+    scaler = saved.get("scaler") or {}
+    return state | {f"scaler.{key}": torch.tensor(scaler[key]) for key in ("scale", "_growth_tracker") if key in scaler}
+
+
+def _parts(name: str, tensor: Tensor, cfg: Any) -> dict[str, Tensor]:
+    """One of its weights, or a moment of one, under our names."""
+    if ".w_qkv." in name:
+        q, k, v = tensor.chunk(3)
+        # It rotates neighbouring channels together, where we pair the two halves of a head.
+        q, k = (part.unflatten(0, (cfg.n_heads, -1, 2)).transpose(1, 2).flatten(0, 2) for part in (q, k))
+        return {name.replace("w_qkv", ours): part for ours, part in (("q_proj", q), ("k_proj", k), ("v_proj", v))}
+    if ".fc1." in name and cfg.mlp_class == "glu":
+        return dict(
+            zip((name.replace("fc1", "gate_proj"), name.replace("fc1", "up_proj")), tensor.chunk(2), strict=True)
+        )
+    return {".".join(NAMES.get(part, part) for part in name.split(".")): tensor}
+
+
+def _load(path: Path) -> dict[str, Any]:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        check_shape(saved, {"step": int, "optimizer?": Nullable(OPTIMIZER), "scaler?": dict | None}, path.name)
+        if not all(isinstance(tensor, Tensor) for tensor in saved["state_dict"].values()):
+            raise ValueError("its state_dict holds more than tensors")
+    except Exception as error:
+        reason = (
+            "it holds objects, and loading those could run code" if "Weights only" in str(error) else first_line(error)
+        )
+        raise UserError(f"{path} is not a checkpoint of plainLM that loads: {reason}") from None
+    return saved

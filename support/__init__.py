@@ -1,1 +1,0 @@
-"""Messages and files: what everything uses, and knows nothing of training."""

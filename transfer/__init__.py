@@ -1,5 +1,0 @@
-"""Weights in and out: other models to start from, and export."""
-
-from support import moved
-
-moved.install()

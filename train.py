@@ -12,13 +12,13 @@ from kilnlm.experiment.resume import name_branch, plan_start, with_format_of_ear
 from kilnlm.experiment.run_files import STOP, TRACE, run_path
 from kilnlm.experiment.run_folder import RunFolder
 from kilnlm.experiment.run_log import RunLog
+from kilnlm.experiment.status import attempt
 from kilnlm.memory.training import Amortizing
 from kilnlm.messages import notice
 from kilnlm.optim.optimizers import with_tried_optimizers
 from kilnlm.pretraining import Pretraining
 from kilnlm.settings.config_file import checked
 from kilnlm.settings.keys import Settings
-from kilnlm.sweeps.attempts import attempt
 from kilnlm.transfer import plainlm
 from torch_utils import (
     StopFlag,

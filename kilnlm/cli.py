@@ -10,12 +10,12 @@ from pathlib import Path
 
 from absl import flags
 
+from kilnlm.experiment.jobs import choose_job
 from kilnlm.experiment.record import Job
 from kilnlm.messages import RunError, UserError, did_you_mean, is_rank_zero, say
 from kilnlm.settings.config_file import read_overrides, read_sweep
 from kilnlm.settings.keys import Settings, reference
 from kilnlm.settings.plugins import passes_through_a_plugin
-from kilnlm.sweeps.jobs import choose_job
 
 HELP_FLAGS = {"-h", "--help"}
 TRAIN_USAGE = """usage: kilnlm train [--config FILE] [--job_idx K] [--job_cluster ID] [key=value ...]

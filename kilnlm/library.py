@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from kilnlm.corpus import tokenizers
+from kilnlm.experiment.jobs import choose_job
 from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.experiment.runs import Run
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.config_file import sweep_of
 from kilnlm.settings.reading import Entry, python_entries
-from kilnlm.sweeps.jobs import choose_job
 from kilnlm.transfer.source import open_with_entries
 from torch_utils import pytorch_setup, seeded
 from train import train

@@ -23,6 +23,7 @@ from kilnlm.cli import parse_flags, usable_cores
 from kilnlm.corpus.datasets import open_datasets
 from kilnlm.experiment.record import DataFacts
 from kilnlm.experiment.run_files import read_summary, run_path
+from kilnlm.experiment.status import failure_cause, is_running, recorded_cause
 from kilnlm.files import ROOT
 from kilnlm.locks import Lock
 from kilnlm.memory.records import fingerprint, read_documents
@@ -31,8 +32,7 @@ from kilnlm.settings.checks import refuse_idle_axes
 from kilnlm.settings.config_file import FROZEN, Sweep, frozen_folder, ranges, read_sweep
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.reading import MAX_FILE_BYTES
-from kilnlm.sweeps.attempts import is_running, recorded_cause
-from kilnlm.sweeps.jobs import UNFINISHED, describe, failure_cause, job_planner, job_status
+from kilnlm.sweeps.jobs import UNFINISHED, describe, job_planner, job_status
 from kilnlm.sweeps.numbering import number_jobs
 
 # These decide which tokens a job trains on.

@@ -8,8 +8,8 @@ from typing import Any
 
 from kilnlm import files
 from kilnlm.experiment.run_files import is_set_aside, read_metrics, runs_below
+from kilnlm.experiment.status import current_status
 from kilnlm.messages import UserError
-from kilnlm.sweeps.jobs import current_status
 
 
 @dataclass(frozen=True)

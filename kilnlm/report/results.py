@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from kilnlm.experiment.run_files import is_set_aside, read_evals, runs_below
+from kilnlm.experiment.status import current_status, failure_cause
 from kilnlm.messages import UserError
 from kilnlm.report.axes import add_swept, choose_axes, values_of
 from kilnlm.report.checksums import Labels, label_identities, short
 from kilnlm.report.curves import read_curves
 from kilnlm.report.seeds import Needs, Sweeps, are_copies, read_sweeps, seeds_of
-from kilnlm.sweeps.jobs import current_status, describe, failure_cause
+from kilnlm.sweeps.jobs import describe
 
 SCORED_ON = "scored on"  # the axis of what the ranked loss was measured on
 SHAPE = ("d_model", "n_layers", "n_heads", "n_kv_heads")

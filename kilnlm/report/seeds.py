@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kilnlm.experiment.jobs import job_folder, job_number
+from kilnlm.experiment.status import failure_cause, is_running
 from kilnlm.settings.config_file import SEEDS
 from kilnlm.settings.keys import KEYS
-from kilnlm.sweeps.attempts import is_running
-from kilnlm.sweeps.jobs import failure_cause
-from kilnlm.sweeps.manifest import Manifest, job_folder, job_number, read_manifest
+from kilnlm.sweeps.manifest import Manifest, read_manifest
 from kilnlm.sweeps.pairing import JobKey
 
 Summaries = dict[Path, dict[str, Any]]

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from kilnlm.experiment.jobs import job_folders
 from kilnlm.experiment.run_files import read_summary
 from kilnlm.messages import UserError
 from kilnlm.settings.config_file import FROZEN, Sweep, folder_of
 from kilnlm.settings.keys import KEYS, Settings
 from kilnlm.settings.reading import NUMBERS, VARIANTS
-from kilnlm.sweeps.manifest import Manifest, Values, job_folders, read_manifest
+from kilnlm.sweeps.manifest import Manifest, Values, read_manifest
 
 OLD_FROZEN = f"{'?' * 8}/{FROZEN}"  # Since there are manifests, these folders have longer names.
 

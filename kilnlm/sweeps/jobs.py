@@ -11,18 +11,18 @@ from kilnlm.experiment.plainlm_folder import pth_steps
 from kilnlm.experiment.record import DataFacts, Job, Record
 from kilnlm.experiment.resume import compare, name_branch
 from kilnlm.experiment.run_files import read_summary, run_path
+from kilnlm.experiment.status import current_status, is_running
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.config_file import Sweep, folder_of
 from kilnlm.settings.keys import Settings, spell
 from kilnlm.sweeps.adoption import known_jobs
-from kilnlm.sweeps.attempts import KILLED, is_running, recorded_cause
 from kilnlm.sweeps.numbering import check_frozen_job, number_jobs
 from kilnlm.sweeps.parents import Parents
 
 UNFINISHED = ("pending", "stopped", "interrupted", "failed")
 
 
-def choose_job(
+def choose_in_sweep(
     written: Sweep, index: int | None, cluster: str | None = None, record: bool = True
 ) -> tuple[Settings, Job]:
     """One job's checked settings. With `record`, the manifest holds the sweep's numbers before the job starts."""
@@ -110,22 +110,3 @@ def job_status(cfg: Settings, data_weights: Callable[[Settings], dict[str, float
     extended = compare(old, cfg, data, summary["hardware"]["processes"], path)[2] is not None
     status = current_status(path, summary)
     return "stopped" if extended and status == "finished" else status, summary["step"]
-
-
-def current_status(path: Path, summary: dict[str, Any]) -> str:
-    """A run that was killed could not say so."""
-    if is_running(path):
-        return "running"
-    return "interrupted" if summary["status"] == "running" else summary["status"]
-
-
-def failure_cause(path: Path, summary: dict[str, Any] | None) -> str | None:
-    """Why a run's last start died, in one line. None if it didn't, or is still going."""
-    status = summary["status"] if summary else None
-    if status == "finished" or is_running(path):
-        return None
-    recorded = recorded_cause(path)
-    error = str((summary or {}).get("error") or "").strip().partition("\n")[0]
-    if status == "diverged":
-        return error or recorded
-    return recorded or error or (KILLED if status == "running" else None)

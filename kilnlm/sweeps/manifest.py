@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm import files
+from kilnlm.experiment.jobs import LOCKS, MANIFEST
 from kilnlm.locks import Lock
 from kilnlm.messages import UserError
 
-MANIFEST, MANIFEST_VERSION = "sweep.json", 1
+MANIFEST_VERSION = 1
 SHAPE = {"axes": list[str], "current": list[int], "shared": dict, "jobs": dict[str, dict]}
-JOB_PREFIX = "job_idx_"
-LOCKS = ".locks"  # The folder's own lock would be that of a single run in the same place.
 Values = dict[str, Any]
 
 
@@ -64,17 +63,3 @@ def lock_manifest(folder: Path) -> Lock:
         raise UserError(f"cannot write to {folder} ({error.strerror}): choose another out_dir or exp_name") from None
 
 
-def job_folder(folder: Path, number: int) -> Path:
-    return folder / f"{JOB_PREFIX}{number}"
-
-
-def job_folders(folder: Path) -> dict[int, Path]:
-    """Those that exist, by number."""
-    numbered = ((job_number(path), path) for path in folder.glob(f"{JOB_PREFIX}*"))
-    return dict(sorted((number, path) for number, path in numbered if number is not None))
-
-
-def job_number(path: Path) -> int | None:
-    """None for a folder that is no job's."""
-    digits = path.name.removeprefix(JOB_PREFIX)
-    return int(digits) if path.name.startswith(JOB_PREFIX) and digits.isdecimal() else None

@@ -7,12 +7,13 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from kilnlm.experiment.jobs import job_folders
 from kilnlm.experiment.run_files import read_summary
 from kilnlm.messages import UserError
 from kilnlm.settings.config_file import Sweep, folder_of, frozen_folder
 from kilnlm.settings.reading import MAX_JOBS
 from kilnlm.sweeps.adoption import as_written, known_jobs
-from kilnlm.sweeps.manifest import Manifest, Values, job_folders, lock_manifest, read_manifest, write_manifest
+from kilnlm.sweeps.manifest import Manifest, Values, lock_manifest, read_manifest, write_manifest
 from kilnlm.sweeps.pairing import BUDGETS, CHANGEABLE, JobKey, pair_jobs
 
 

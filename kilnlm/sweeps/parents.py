@@ -7,10 +7,11 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from kilnlm.experiment import plainlm_folder
+from kilnlm.experiment.jobs import job_folders
 from kilnlm.experiment.run_files import read_summary
 from kilnlm.settings.keys import MODEL, Settings, all_keys
 from kilnlm.sweeps.adoption import known_jobs
-from kilnlm.sweeps.manifest import Values, job_folders
+from kilnlm.sweeps.manifest import Values
 from kilnlm.sweeps.pairing import BUDGETS, CHANGEABLE, hashable
 
 # A branch has its own values of these, whatever its parent had.

@@ -10,10 +10,9 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 import train
 from kilnlm.cli import parse_train_command, run_command
 from kilnlm.commands import sweep as command
+from kilnlm.experiment.status import attempt, failure_cause
 from kilnlm.messages import RunError, UserError
 from kilnlm.settings.config_file import Sweep, read_sweep
-from kilnlm.sweeps.attempts import attempt
-from kilnlm.sweeps.jobs import failure_cause
 from kilnlm.sweeps.numbering import number_jobs
 from kilnlm.sweeps.parents import Parents
 

@@ -32,10 +32,9 @@ from kilnlm.experiment.run_folder import RunFolder
 from kilnlm.messages import Diverged, Interrupted, RunError, UserError, first_line, notice
 from kilnlm.optim.schedules import learning_rate
 from kilnlm.optim.state import Unsavable, own_tensors, under
-from kilnlm.parallel.sharding import local
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.registry import known
-from torch_utils import all_sum
+from torch_utils import all_sum, local
 
 TENSORS = "state.safetensors"
 

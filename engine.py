@@ -23,12 +23,12 @@ from kilnlm.optim.norms import Norms
 from kilnlm.optim.optimizers import all_evaluation_weights, construct_optimizers, wrap_optimizer_errors
 from kilnlm.optim.schedules import learning_rate
 from kilnlm.optim.state import read_state, under, write_state
-from kilnlm.parallel.sharding import local, reshard, shard
+from kilnlm.parallel.sharding import reshard, shard
 from kilnlm.parallel.unused import UnusedParameters
-from kilnlm.probes.unsaved_state import UnsavedStateCheck, load_watched
+from kilnlm.probes.unsaved_state import UnsavedStateCheck, load_unsaved_state
 from kilnlm.settings.resolve import Resolved
 from models import LanguageModel, Transformer
-from torch_utils import World, all_sum, can_compile, derive_seed, reseed
+from torch_utils import World, all_sum, can_compile, derive_seed, local, reseed
 
 RANKS_COMPARED_EVERY = 100  # updates
 
@@ -180,7 +180,7 @@ class TorchEngine:
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
         write_state(self.model, self.optimizers, state)
-        load_watched(self.model, state, self.optimizers)
+        load_unsaved_state(self.model, state, self.optimizers)
         if self.ema:
             self.ema.load(state)
         scaler = {slot: value.item() for slot, value in under(state, "scaler.").items()}

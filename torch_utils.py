@@ -343,3 +343,25 @@ class StopFlag:
                 raise shared(Interrupted(self.reason() or "asked by another rank"))
             if item is not None:
                 yield item
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # Importing DTensor would slow every start.
+
+
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def full_tensor(tensor: Any) -> Tensor:
+    """Every rank must call this, in the same order."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def shard_like(tensor: Tensor, param: Any) -> Tensor:
+    """This rank's part of a tensor that every rank has whole."""
+    if not is_sharded(param) or tensor.shape != param.shape:
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, param.device_mesh, param.placements, src_data_rank=None)

@@ -78,6 +78,7 @@ class UpdateStats:
     numbers: dict[str, float | None] = dataclasses.field(default_factory=dict)  # the layers' own
     seconds: float = 0.0  # on this rank, without compiling
     compile_seconds: float = 0.0
+    save: bool = False  # whether save_every_minutes have passed on any rank
 
 
 @dataclass(frozen=True)

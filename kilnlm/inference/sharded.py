@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from kilnlm.parallel.sharding import reshard, whole
+from kilnlm.parallel.sharding import reshard
+from torch_utils import full_tensor
 
 
 @contextlib.contextmanager
@@ -30,7 +31,7 @@ def _add_hooks(block: nn.Module, hooks: contextlib.ExitStack) -> None:
         for (owner, name), shard in shards.items():
             if getattr(owner, name).dtype != shard.dtype:
                 rounded[owner, name] = getattr(owner, name)
-                setattr(owner, name, nn.Parameter(whole(shard), requires_grad=False))
+                setattr(owner, name, nn.Parameter(full_tensor(shard), requires_grad=False))
 
     def put_back(*_: Any) -> None:
         while rounded:

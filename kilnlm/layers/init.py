@@ -10,10 +10,9 @@ from torch import Tensor, nn
 
 from kilnlm.layers.roles import Linear, ResidualOutput, Role, parameter_roles
 from kilnlm.messages import UserError
-from kilnlm.parallel.sharding import is_sharded, shard_like
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.registry import find
-from torch_utils import derive_seed, seeded
+from torch_utils import derive_seed, is_sharded, seeded, shard_like
 
 INIT_STD = 0.02
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kilnlm.parallel.sharding import local, shard_like, whole
+from torch_utils import full_tensor, local, shard_like
 
 TOTAL_WEIGHT = "ema_total_weight"
 
@@ -39,7 +39,7 @@ class EMA:
             self._swap()
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        yield from ((f"ema.{name}", whole(value)) for name, value in self.values.items())
+        yield from ((f"ema.{name}", full_tensor(value)) for name, value in self.values.items())
         yield TOTAL_WEIGHT, torch.tensor(self.total_weight, dtype=torch.float64)
 
     def load(self, state: dict[str, Tensor]) -> None:

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from kilnlm.parallel.owners import on_owners, owners_of
-from kilnlm.parallel.sharding import local, shard_like, whole
-from torch_utils import best_dtype
+from torch_utils import best_dtype, full_tensor, local, shard_like
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)  # Keller Jordan's, for five iterations
 BATCH_ELEMENTS = 1 << 24
@@ -59,7 +58,7 @@ class Muon(torch.optim.Optimizer):
         if self.together:
             updates = on_owners(orthogonalize, directions, best_dtype(params[0].device))
         else:
-            wholes = zip(orthogonalize(torch.stack([*map(whole, directions)])), params, strict=True)
+            wholes = zip(orthogonalize(torch.stack([*map(full_tensor, directions)])), params, strict=True)
             updates = [local(shard_like(update, param)) for update, param in wholes]
         for param, update in zip(map(local, params), updates, strict=True):
             param.mul_(1 - group["lr"] * group["weight_decay"])

@@ -7,8 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from kilnlm.parallel.sharding import local
-from torch_utils import World, all_sum
+from torch_utils import World, all_sum, local
 
 
 class Norms:

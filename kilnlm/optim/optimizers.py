@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from kilnlm.layers.roles import Role, parameter_roles
 from kilnlm.messages import UserError, first_line, import_extra
 from kilnlm.optim.muon import Muon
-from kilnlm.optim.packing import imprint
+from kilnlm.optim.packing import fingerprint
 from kilnlm.settings.decay import optimizers_to_try
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import passes_through_a_plugin, their_traceback
@@ -146,7 +146,7 @@ def build_optimizer(name: str, groups: Groups, cfg: Settings) -> Optimizer:
         if rate != getattr(optimizer, "defaults", {}).get("lr") or _follows_lr(name, groups, cfg, index, rate):
             group["lr_scale"] = float(rate) / cfg.lr
     optimizer.kilnlm_name = name
-    optimizer.kilnlm_configured = [{key: imprint(value) for key, value in group.items()} for group in held]
+    optimizer.kilnlm_configured = [{key: fingerprint(value) for key, value in group.items()} for group in held]
     return optimizer
 
 
@@ -172,7 +172,7 @@ def trained_group_keys(optimizer: Any) -> list[list[str]]:
         [
             key
             for key, value in group.items()
-            if key not in ("params", "lr") and (isinstance(value, torch.Tensor) or imprint(value) != first.get(key))
+            if key not in ("params", "lr") and (isinstance(value, torch.Tensor) or fingerprint(value) != first.get(key))
         ]
         for group, first in zip(optimizer.param_groups, configured, strict=True)
     ]

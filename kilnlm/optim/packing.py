@@ -53,7 +53,7 @@ def unpack(packed: Any, fetch: Callable[[Any], Tensor]) -> Any:
     return deque(items, packed["maxlen"]) if kind == "deque" else SEQUENCES[kind](items)
 
 
-def imprint(value: Any, depth: int = 4) -> Any:
+def fingerprint(value: Any, depth: int = 4) -> Any:
     """Something that compares unequal once `value` has been changed or replaced."""
     if isinstance(value, torch.nn.Parameter) or depth < 0:
         return id(value)
@@ -70,9 +70,9 @@ def imprint(value: Any, depth: int = 4) -> Any:
     if hasattr(value, "getstate"):  # random.Random
         return value.getstate()
     if isinstance(value, dict):
-        return [(imprint(key, 0), imprint(item, depth - 1)) for key, item in value.items()]
+        return [(fingerprint(key, 0), fingerprint(item, depth - 1)) for key, item in value.items()]
     if isinstance(value, list | tuple | set | deque):
-        return [imprint(item, depth - 1) for item in value]
+        return [fingerprint(item, depth - 1) for item in value]
     if value is None or isinstance(value, int | float | str | np.generic):
         return repr(value)
-    return imprint(vars(value), depth - 1) if hasattr(value, "__dict__") and not callable(value) else id(value)
+    return fingerprint(vars(value), depth - 1) if hasattr(value, "__dict__") and not callable(value) else id(value)

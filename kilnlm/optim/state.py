@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from kilnlm.messages import UserError
 from kilnlm.optim.optimizers import all_evaluation_weights, trained_group_keys
 from kilnlm.optim.packing import Unpackable, pack, unpack
-from kilnlm.parallel.sharding import shard_like, whole
+from torch_utils import full_tensor, shard_like
 
 TRAIN_WEIGHT = "train_weight"  # `model.` holds the weights to evaluate; this slot, where they differ, those in training
 
@@ -41,12 +41,14 @@ def read_state(model: nn.Module, optimizers: list[Optimizer], with_optimizer: bo
     """One at a time, so that a sharded model is never whole on a device. Copy each before taking the next."""
     names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
     with all_evaluation_weights(optimizers) as train_weights:
-        yield from ((f"model.{name}", whole(tensor)) for name, tensor in own_tensors(model).items())
+        yield from ((f"model.{name}", full_tensor(tensor)) for name, tensor in own_tensors(model).items())
     if not with_optimizer:
         return
-    yield from ((f"optim.{names[param]}.{TRAIN_WEIGHT}", whole(weight)) for param, weight in train_weights.items())
+    yield from (
+        (f"optim.{names[param]}.{TRAIN_WEIGHT}", full_tensor(weight)) for param, weight in train_weights.items()
+    )
     for optimizer in optimizers:
-        yield from ((key, whole(tensor.detach())) for key, tensor in optimizer_tensors(optimizer, names).items())
+        yield from ((key, full_tensor(tensor.detach())) for key, tensor in optimizer_tensors(optimizer, names).items())
 
 
 def optimizer_tensors(optimizer: Optimizer, names: dict[Tensor, str]) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from typing import Any
 from kilnlm.experiment.overview import RunFacts
 from kilnlm.layers.roles import Role, idle_params, parameter_roles
 from kilnlm.messages import table
-from kilnlm.parallel.sharding import whole
+from torch_utils import full_tensor
 
 
 def run_facts(engine: Any) -> RunFacts:
@@ -34,7 +34,7 @@ def parameter_table(engine: Any) -> str:
     scales = {p: group["lr_scale"] for o in engine.optimizers for group in o.param_groups for p in group["params"]}
     rows = [["parameter", "shape", "role", "mean", "std", "peak rate"]]
     for name, role in parameter_roles(engine.model).items():
-        weight = whole(engine.params[name].detach()).float()
+        weight = full_tensor(engine.params[name].detach()).float()
         std = weight.std() if weight.numel() > 1 else 0
         figures = (weight.mean(), std, engine.cfg.lr * scales.get(engine.params[name], 0))
         rows.append([name, " x ".join(map(str, weight.shape)), role.value, *(f"{x:.3g}" for x in figures)])

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from kilnlm.parallel.sharding import is_sharded, local
+from torch_utils import is_sharded, local
 
 
 def owners_of(param: Any) -> Any:

@@ -8,10 +8,9 @@ from torch import Tensor, nn
 from kilnlm.messages import UserError, first_line
 from kilnlm.optim.optimizers import build_optimizer, parameter_groups
 from kilnlm.optim.state import load_optimizer, optimizer_tensors
-from kilnlm.parallel.sharding import shard_like, whole
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.registry import find
-from torch_utils import seeded
+from torch_utils import full_tensor, seeded, shard_like
 
 STEPS = 12
 TOLERANCE = 0.02  # of the way that a parameter has moved. Matrix optimizers may round to bfloat16.
@@ -60,5 +59,7 @@ def _train(name: str, groups: list[dict[str, Any]], cfg: Settings, sharded: bool
             optimizer.step()
         if step == STEPS // 2:
             state = optimizer_tensors(optimizer, {param: key for key, param in params.items()})
-            load_optimizer(optimizer, params, {key: whole(tensor.detach()).cpu() for key, tensor in state.items()})
-    return start, [whole(param.detach()) for param in params.values()]
+            load_optimizer(
+                optimizer, params, {key: full_tensor(tensor.detach()).cpu() for key, tensor in state.items()}
+            )
+    return start, [full_tensor(param.detach()) for param in params.values()]

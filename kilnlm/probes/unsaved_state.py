@@ -15,10 +15,9 @@ from torch.optim import Optimizer
 
 from kilnlm.layers.snapshot import own_attributes
 from kilnlm.messages import UserError
-from kilnlm.optim.packing import Unpackable, imprint, pack, unpack
+from kilnlm.optim.packing import Unpackable, fingerprint, pack, unpack
 from kilnlm.optim.state import Unsavable, optimizer_tensors, own_tensors, under
-from kilnlm.parallel.sharding import is_sharded
-from torch_utils import World, all_gather, shared
+from torch_utils import World, all_gather, is_sharded, shared
 
 OPTIMIZERS_OWN = {"state", "param_groups", "defaults"} | {
     "_warned_capturable_if_run_uncaptured",
@@ -34,7 +33,7 @@ class UnsavedStateCheck:
         self.model, self.optimizers, self.strict = model, optimizers, strict
         self._layers = _layers_of(model)
         self._owners = self._layers | _numbered(optimizers)
-        self._first = {name: _imprints(owner) for name, owner in self._owners.items()}
+        self._first = {name: _fingerprints(owner) for name, owner in self._owners.items()}
         self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
 
     def check(self) -> None:
@@ -106,7 +105,7 @@ class UnsavedStateCheck:
 
     def _changed_attributes(self, owners: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
         for name, owner in owners.items():
-            for key, now in _imprints(owner).items():
+            for key, now in _fingerprints(owner).items():
                 if now != self._first[name].get(key) and not _is_in_state_dict(owner, key):
                     yield name, key, vars(owner)[key]
 
@@ -116,7 +115,7 @@ class UnsavedStateCheck:
                 yield name
 
 
-def load_watched(model: nn.Module, state: dict[str, Tensor], optimizers: Sequence[Optimizer] = ()) -> None:
+def load_unsaved_state(model: nn.Module, state: dict[str, Tensor], optimizers: Sequence[Optimizer] = ()) -> None:
     """Put back what UnsavedStateCheck.tensors gave."""
     params, device = dict(model.named_parameters()), next(model.parameters()).device
     for name, value in under(state, "buffer.").items():
@@ -149,10 +148,10 @@ def _numbered(optimizers: Sequence[Optimizer]) -> dict[str, Any]:
     return {f"optimizer.{index}": optimizer for index, optimizer in enumerate(optimizers)}
 
 
-def _imprints(owner: Any) -> dict[str, Any]:
+def _fingerprints(owner: Any) -> dict[str, Any]:
     if isinstance(owner, nn.Module):
-        return {key: imprint(value) for key, value in own_attributes(owner).items()}
-    return {key: imprint(value) for key, value in vars(owner).items() if key not in OPTIMIZERS_OWN}
+        return {key: fingerprint(value) for key, value in own_attributes(owner).items()}
+    return {key: fingerprint(value) for key, value in vars(owner).items() if key not in OPTIMIZERS_OWN}
 
 
 def _checksum(tensor: Tensor) -> str:
@@ -166,7 +165,7 @@ def _is_in_state_dict(owner: Any, key: str) -> bool:
     kept = owner.state_dict()  # It keeps its tensors alive, so that their ids stay theirs.
     value, vars(owner)[key] = vars(owner)[key], None
     try:
-        return imprint(owner.state_dict(), 8) != imprint(kept, 8)
+        return fingerprint(owner.state_dict(), 8) != fingerprint(kept, 8)
     except Exception:
         return True
     finally:

@@ -17,11 +17,10 @@ from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, read_config
 from kilnlm.messages import UserError, did_you_mean, notice
 from kilnlm.optim.state import write_state
-from kilnlm.parallel.sharding import whole
 from kilnlm.settings.keys import MODEL, TRANSFORMER_KEYS, Settings, all_keys, spell
 from kilnlm.settings.resolve import resolve
 from kilnlm.transfer.source import open_source
-from torch_utils import all_gather, derive_seed
+from torch_utils import all_gather, derive_seed, full_tensor
 
 
 def with_architecture(given: Settings, datasets: Datasets) -> DataFacts:
@@ -103,7 +102,7 @@ def load_initial_weights(engine: TorchEngine) -> str | None:
             raise UserError(f"reinit: {pattern} matches no parameter's whole name (* is a wildcard); {hint}")
         notice(f"reinit {pattern}: {', '.join(matched)}")
         for name in (names[short] for short in matched):
-            fresh = whole(engine.params[name].detach())  # A vector has no fans, so it starts as in a new model.
+            fresh = full_tensor(engine.params[name].detach())  # A vector has no fans, so it starts as in a new model.
             if fresh.ndim > 1:
                 generator = torch.Generator().manual_seed(derive_seed(cfg.seed, "reinit", name))
                 fresh = torch.nn.init.xavier_normal_(torch.empty(fresh.shape), generator=generator)

@@ -27,7 +27,7 @@ from kilnlm.experiment.run_files import SUPERSEDED, TOKENIZER, read_summary
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, build_config, load_transformers, read_config, read_generation
 from kilnlm.messages import UserError, first_line, notice
 from kilnlm.optim.state import own_tensors, under, write_state
-from kilnlm.probes.unsaved_state import load_watched
+from kilnlm.probes.unsaved_state import load_unsaved_state
 from kilnlm.settings.config_file import single_values
 from kilnlm.settings.keys import MODEL, Settings, keys_of_kind
 from kilnlm.settings.plugins import refuse_others_patches
@@ -115,7 +115,7 @@ class Source:
         check_shapes(weights, model, self.name)
         write_state(model, [], weights)
         if self.checkpoint and not self.checkpoint.reader:
-            load_watched(model, read_tensors(self.checkpoint))  # what training changed in the layers' attributes
+            load_unsaved_state(model, read_tensors(self.checkpoint))  # what training changed in the layers' attributes
         return model.eval()
 
     def check_fits(self, data: Vocabulary | None, what: str) -> None:

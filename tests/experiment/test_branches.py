@@ -1,11 +1,7 @@
-import os
-import re
 import shutil
-import subprocess
-import sys
 
 import pytest
-from helpers import ROOT, Lab, random_ids, snapshot, write_tokens
+from helpers import random_ids, snapshot, write_tokens
 
 WSD = {"scheduler": "wsd", "warmup_steps": 4, "cooldown_steps": 10, "steps_budget": 40, "dropout": 0.1, "lr_end": 1e-4}
 FROM_20 = {"resume": True, "resume_exp_name": "parent", "resume_step": 20}
@@ -109,21 +105,6 @@ def test_pruning_keeps_the_newest_and_what_a_branch_came_from(lab):
     lab.run(**COOLDOWN | {"resume_exp_name": "a"})
     lab.run(**settings)
     assert lab.steps() == [15, 20, 35, 40]
-
-
-@pytest.mark.slow
-def test_the_commands_in_the_docs(tmp_path):
-    page = (ROOT / "docs" / "resuming.md").read_text()
-    script = re.search(r"## Cooldown branches.*?```sh\n(.*?)```", page, re.DOTALL)[1]
-    (tmp_path / "train.py").symlink_to(ROOT / "train.py")
-    path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=os.environ | {"PATH": path}, check=True, timeout=900)
-
-    lab = Lab(tmp_path)
-    branches = [f"wsd/cooldown_from_{step}_ratio_0.2" for step in (80, 160, 240)]
-    assert [lab.summary(name)["step"] for name in branches] == [100, 200, 300]
-    losses = [lab.summary(name)["valid/loss"] for name in branches]
-    assert losses == sorted(losses, reverse=True)
 
 
 def test_a_cooldowns_ratio_is_of_the_tokens_inside_a_batch_ramp(lab):

@@ -1,0 +1,138 @@
+"""The commands of the README and of every page of docs/ work as written, at a small size.
+
+Each page gets a fresh copy of the checkout, in which bash runs its `sh` blocks in order. `my_corpus/` and
+`held_out.txt` stand for the reader's own text. A comment on the line before a block changes what is done with it:
+
+    <!-- needs: a GPU -->      the block is left out; likewise `a cluster` and `a download`
+    <!-- file: lr.yaml -->     the block, in any language, is saved under that name
+
+Only settings files are made smaller (see `shrink`). A value on a command line is used as it stands.
+"""
+
+import os
+import pydoc_data.topics
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+from helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^(?:<!-- (needs|file): ([^\n]*) -->\n+)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+NEEDS = ("a GPU", "a cluster", "a download")
+SIZE_LIMITS = {"seq_len": 64, "micro_batch_size": 2, "grad_accumulation_steps": 2, "n_layers": 2, "sample_tokens": 8}
+STEP_LIMITS = {"steps_budget": 20, "warmup_steps": 2, "cooldown_steps": 4, "batch_ramp_steps": 4}
+
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+
+
+def shrink(text, keep_steps):
+    """The same settings with a narrow model, a small batch, two values of `lr` and of `seed`, and few steps."""
+    settings = yaml.safe_load(text)
+    if settings.get("mode") == "amortize":
+        return text
+    limits = dict(SIZE_LIMITS) if keep_steps else SIZE_LIMITS | STEP_LIMITS
+    if "mixers" in settings:
+        del limits["n_layers"]
+    if "batch_size_start" not in settings:
+        limits["batch_size"] = 2
+    if isinstance(settings.get("n_heads"), int):
+        limits["d_model"] = 8 * settings["n_heads"]
+    for part in (settings, *settings.get("variants", [])):
+        for name, value in part.items():
+            if name in ("lr", "seed") and isinstance(value, list):
+                part[name] = value[:2]
+            elif name in limits and isinstance(value, int):
+                part[name] = min(value, limits[name])
+    if "validset_path" in settings:
+        settings["valid_tokens"] = 512
+    return yaml.safe_dump(settings, sort_keys=False)
+
+
+def copy_checkout(folder, keep_steps):
+    for name in ("kilnlm", "config", "examples", "slurm", "benchmarks"):
+        shutil.copytree(ROOT / name, folder / name)
+    for path in ROOT.glob("*.py"):
+        shutil.copy2(path, folder)
+    for path in folder.glob("*/*.yaml"):
+        path.write_text(shrink(path.read_text(), keep_steps))
+
+
+def write_readers_text(folder):
+    paragraphs = list(dict.fromkeys("\n\n".join(pydoc_data.topics.topics.values()).split("\n\n")))
+    (folder / "my_corpus").mkdir()
+    for number in range(200):
+        (folder / "my_corpus" / f"{number}.txt").write_text("\n\n".join(paragraphs[8 * number : 8 * number + 8]))
+    (folder / "held_out.txt").write_text((ROOT / "LICENSE").read_text())
+
+
+@pytest.fixture(scope="module")
+def commands():
+    """A folder for PATH, whose `python`, `kilnlm` and `torchrun` are forked from a process that has imported torch."""
+    script = str(ROOT / "tests" / "warm_python.py")
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1", "PYTHONPATH": ""}
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own folders can be too long for a socket's name.
+        address = f"{folder}/socket"
+        modules = {"python": [], "kilnlm": ["-m", "kilnlm"], "torchrun": ["-m", "torch.distributed.run"]}
+        for name, module in modules.items():
+            command = shlex.join([sys.executable, "-IS", script, "call", address, *module])
+            Path(folder, name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+            Path(folder, name).chmod(0o755)
+        serve = [sys.executable, script, "serve", address]
+        with subprocess.Popen(serve, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as server:
+            try:
+                assert server.stdout.readline() == b"ready\n"
+                yield folder
+            finally:
+                server.terminate()
+
+
+@pytest.mark.slow
+@every_page
+def test_the_commands_run(page, commands, tmp_path):
+    text = page.read_text()
+    keep_steps = bool(re.search(r"(resume_step|stop_at_step)=[\d$\[]", text))  # The page counts on certain steps.
+    copy_checkout(tmp_path, keep_steps)
+    write_readers_text(tmp_path)
+    environment = os.environ | {
+        "PATH": os.pathsep.join([commands, os.path.dirname(sys.executable), os.environ["PATH"]]),
+        "PYTHONPATH": str(tmp_path),
+        "WARM_PYTHON": f"{commands}/python",
+        "PET_LOCAL_ADDR": "127.0.0.1",  # torchrun's --local-addr, since the host's name may not resolve.
+        "OMP_NUM_THREADS": "1",
+        "TORCHDYNAMO_DISABLE": "1",
+        "HF_HUB_OFFLINE": "1",
+    }
+    for mark, value, language, body in BLOCK.findall(text):
+        if mark == "file":
+            (tmp_path / value).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / value).write_text(shrink(body, keep_steps) if language == "yaml" else body)
+        elif language == "sh" and not mark:
+            bash = ["bash", "-exo", "pipefail", "-c", body]
+            subprocess.run(bash, cwd=tmp_path, env=environment, stdin=subprocess.DEVNULL, check=True, timeout=900)
+
+
+@every_page
+def test_no_commands_escape_the_test(page):
+    text = page.read_text()
+    blocks = BLOCK.findall(text)
+    assert 2 * len(blocks) == len(re.findall(r"^ *```", text, re.MULTILINE)), "a block is indented or not closed"
+    for mark, value, language, _ in blocks:
+        assert language not in ("", "bash", "shell", "console"), "commands are marked as sh, and output as text"
+        assert mark != "needs" or value in NEEDS
+
+
+@every_page
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], target

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm.messages import UserError, notice
+from kilnlm.schemas import check_schema
 from kilnlm.shapes import check_shape
 
 # ROOT holds train.py, config/ and slurm/. They lie beside the package in a checkout, and inside it once installed.
@@ -74,7 +75,7 @@ def read_json(path: Path, format_version: int, shape: Any = dict) -> dict[str, A
             f"{path} has format version {content['format_version']}, and this kilnlm reads up to "
             f"{format_version}. Upgrade kilnlm."
         )
-    check_shape(content, shape, path.name)
+    (check_shape if isinstance(shape, dict) else check_schema)(content, shape, path.name)
     return content
 
 

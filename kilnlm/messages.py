@@ -1,10 +1,12 @@
-"""What the user is told when something is wrong or worth knowing."""
+"""kilnlm's exceptions, and the notes and warnings that it prints."""
 
+import contextlib
 import difflib
 import importlib
+import logging
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import TextIO
 
@@ -20,7 +22,7 @@ class RunError(Exception):
 
 
 class Interrupted(Exception):
-    """A long validation gave way to a request to stop. Its text is the request's reason."""
+    """A long validation was cut short by a request to stop. The message is the reason for that request."""
 
 
 class Diverged(RunError):
@@ -31,14 +33,41 @@ def is_rank_zero() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage(), sys.stderr)
+
+
+LOGGER = logging.getLogger("kilnlm")
+LOGGER.addHandler(_StderrHandler())
+LOGGER.setLevel(logging.INFO)
+LOGGER.propagate = False  # Otherwise a library that configures the root logger would print each line again.
+
+
 def notice(text: str) -> None:
-    """Print one line on stderr, once for all ranks and above any progress bar."""
+    """Log a note or a warning on rank 0. It appears as one line on stderr."""
     if is_rank_zero():
-        say(text, sys.stderr)
+        LOGGER.warning(text)
+
+
+@contextlib.contextmanager
+def collect_notices() -> Iterator[list[str]]:
+    """Put the notices of this block into a list instead of printing them."""
+    lines: list[str] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        lines.append(record.getMessage())
+        return False
+
+    LOGGER.addFilter(collect)
+    try:
+        yield lines
+    finally:
+        LOGGER.removeFilter(collect)
 
 
 def say(text: str, file: TextIO) -> None:
-    """A closed pipe or terminal must not end a run."""
+    """Print a line above any progress bar. A closed pipe or terminal is ignored, so that it can't end a run."""
     try:
         tqdm.write(text, file=file)
         file.flush()
@@ -47,6 +76,7 @@ def say(text: str, file: TextIO) -> None:
 
 
 def table(rows: list[list[str]]) -> str:
+    """Align the cells in columns. Control characters are dropped, so that a name can't steer the terminal."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in rows)
     return "\n".join("".join(filter(str.isprintable, line)).rstrip() for line in lines)
@@ -62,6 +92,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 
 def import_extra(module: str, purpose: str, extra: str = "hf") -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

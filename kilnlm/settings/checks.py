@@ -99,7 +99,7 @@ def _data(cfg: Settings) -> Iterator[str]:
         yield "eval is on but validset_path is not set: set it, or eval=false"
     if isinstance(cfg.trainset_path, dict) and len(cfg.trainset_path) > 1 and cfg.epochs is not None:
         yield "a mixture's sources each have their own epochs: set steps_budget or tokens_budget"
-    if {cfg.steps_budget, cfg.tokens_budget, cfg.epochs} == {None} and cfg.scheduler != "linear_cooldown":
+    if {cfg.steps_budget, cfg.tokens_budget, cfg.epochs} == {None} and not cfg.is_cooldown:
         yield "the run has no length: set steps_budget, tokens_budget or epochs"
     if (cfg.batch_size_start is None) != (not cfg.batch_ramp_steps):
         yield "a batch that grows needs both batch_size_start and batch_ramp_steps"
@@ -162,7 +162,7 @@ def _schedule(cfg: Settings) -> Iterator[str]:
         yield str(problem)
     if schedule.may_read("lr_end") and (cfg.lr_end or 0) > cfg.lr:
         yield f"lr_end ({cfg.lr_end}) is above lr ({cfg.lr}), so the decay would climb: lower it or use lr_end_pct"
-    if cfg.scheduler == "linear_cooldown" and not (cfg.resume and cfg.resume_step):
+    if cfg.is_cooldown and not (cfg.resume and cfg.resume_step):
         yield "scheduler=linear_cooldown branches from a checkpoint: set resume=true and resume_step"
 
 

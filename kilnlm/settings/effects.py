@@ -59,7 +59,7 @@ WARM_UP_IS_OVER = at_start(
     lambda run, key: key in run.changed and run.cfg.warmup_steps <= run.branch_step)
 COOLDOWN_SETS_LENGTH = when(
     "on a cooldown, which ends after cooldown_steps",
-    lambda cfg: cfg.scheduler == "linear_cooldown" and not 0 < (cfg.cooldown_steps or 0) < 1)
+    lambda cfg: cfg.is_cooldown and not 0 < (cfg.cooldown_steps or 0) < 1)
 BESIDE_LR_END = when("beside lr_end", lambda cfg: cfg.lr_end is not None)
 NO_ADDONS = when("without addons", lambda cfg: not cfg.addons)
 NO_BIGRAMS = when("without addons=bigrams", lambda cfg: "bigrams" not in listed(cfg.addons))

@@ -9,7 +9,7 @@ from typing import Any, Literal, NewType, Self, TypeVar
 from kilnlm.messages import UserError
 from kilnlm.settings import effects as idle
 from kilnlm.settings.decay import Default
-from kilnlm.settings.registry import known, register
+from kilnlm.settings.registry import COOLDOWN, known, register
 
 T = TypeVar("T")
 
@@ -269,6 +269,11 @@ class Settings:
         if name in (declared := known("setting", self.plugins)):
             return declared[name].default
         raise AttributeError(f"there is no setting {name}: kilnlm.setting declares one")
+
+    @property
+    def is_cooldown(self) -> bool:
+        """Whether this run is a cooldown: a branch that decays its parent's learning rate and then ends."""
+        return self.scheduler == COOLDOWN
 
     @property
     def width_ratio(self) -> float:

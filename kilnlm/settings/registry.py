@@ -18,6 +18,7 @@ Tables = dict[str, dict[Any, Any]]  # by kind, then by name
 # The embedding's output, each block's input, the normed inputs of its mixer and MLP, attention's keys and values,
 # and the head's normed input.
 PLACES = ("embedding", "block", "mixer", "mlp", "keys", "values", "head")
+COOLDOWN = "linear_cooldown"  # The schedule of a cooldown branch. See Settings.is_cooldown.
 TABLES_NAME = "__kilnlm_tables__"  # among the globals of a plugin, and of the user's modules that it imports
 
 SHARED: Tables = defaultdict(dict)  # ours, and what was registered in a script, a notebook or an installed package
@@ -234,7 +235,7 @@ def _register_ours() -> None:
     our_schedule("warmup_constant", "constant", "", extends=True)
     our_schedule("warmup_linear", "linear", end)
     our_schedule("inverse_sqrt", "inverse_sqrt", end, extends=True, check=needs_warm_up)
-    our_schedule("linear_cooldown", "branch_cooldown", cooldown, warm_up=False, check=needs_cooldown)
+    our_schedule(COOLDOWN, "branch_cooldown", cooldown, warm_up=False, check=needs_cooldown)
     SHARED["schedule"][None] = SchedulePart(
         _later("kilnlm.optim.schedules", "constant"), "", warm_up=False, extends=True
     )

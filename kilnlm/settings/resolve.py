@@ -59,7 +59,7 @@ def resolve(
     batch_size = cfg.batch_size or cfg.micro_batch_size * (cfg.grad_accumulation_steps or 1) * world_size
     budget = _budget(cfg, batch_size, train_rows, *inherited or (0, 0, 0))
     schedule, cooldown = find("schedule", cfg.scheduler, cfg.plugins), 0
-    if cfg.scheduler == "linear_cooldown":
+    if cfg.is_cooldown:
         cooldown = _branch_cooldown(cfg, budget, batch_size, inherited[1] if inherited else None)
         budget = (cfg.resume_step or 0) + cooldown
     elif schedule.may_read("cooldown_steps"):

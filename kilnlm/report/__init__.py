@@ -1,1 +1,1 @@
-"""Many runs side by side: tables, laws and pictures."""
+"""Many runs side by side: tables, comparisons, scaling laws and figures."""

@@ -1,4 +1,7 @@
-"""What tells runs apart: their settings, their data, their parents and their first weights."""
+"""What tells runs apart: their settings, their data, their parents and their initial weights.
+
+An axis is one such difference. It becomes a column of the report's table.
+"""
 
 import re
 from collections import defaultdict
@@ -11,7 +14,7 @@ from kilnlm.settings.config_file import SEEDS
 from kilnlm.settings.keys import ALTERNATIVES, EXECUTION, Settings
 
 PARENT = "parent's "
-# Each part of a run's identity: its column, and the column that makes it needless if the two agree.
+# For each part of a run's identity: its column, and another column that replaces it if both divide the runs alike.
 CONTENTS = {
     "train": ("data", "trainset_path"),
     "tokenizer": ("vocabulary", "data"),
@@ -22,7 +25,7 @@ Values = dict[str, Any]
 
 
 def values_of(summary: dict[str, Any], labels: Labels) -> Values:
-    """All that decided its training, but for its seeds. A key that a run doesn't have is None."""
+    """Everything that decided a run's training, except its seeds. A key that the run doesn't have gives None."""
     record = Record.from_json(summary)
     cfg = record.settings
     values = {name: value for name, value in cfg.to_dict(dotted=True).items() if record.kind_of(name) != EXECUTION}
@@ -33,9 +36,8 @@ def values_of(summary: dict[str, Any], labels: Labels) -> Values:
     values["decay as before format 3"] = is_installed and cfg.weight_decay > 0 and cfg.began_in_format < 3
     for generation, ancestor in enumerate(reversed(record.ancestry or _first_start(summary, record)), 1):
         theirs = {"data" if name == DATA else name: value for name, value in ancestor.items()}
-        values |= {
-            PARENT * generation + name: value for name, value in theirs.items() if name not in (*SEEDS, "lr_start")
-        }
+        prefix = PARENT * generation  # A grandparent's is "parent's parent's ".
+        values |= {prefix + name: value for name, value in theirs.items() if name not in (*SEEDS, "lr_start")}
     return defaultdict(lambda: None, {name: value for name, value in values.items() if name not in SEEDS})
 
 
@@ -49,12 +51,13 @@ def add_swept(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> No
             spellings = {repr(_swept(one, name)): _swept(one, name) for one, _ in same if name in one.get("swept", {})}
             for summary, values in same:
                 values[name] = _swept(summary, name)
-                # 3 warm-up steps of 6 are the setting that a later sweep wrote as 0.5.
+                # One sweep may have written 3 warm-up steps of 6, and a later one 0.5. They are one setting.
                 if name in (*OPEN_KEYS, "grad_accumulation_steps") and len(spellings) == 1:
                     (values[name],) = spellings.values()
 
 
 def _swept(summary: dict[str, Any], name: str) -> Any:
+    """A run's value of a swept key: as the user wrote it if that is known, and otherwise as it was resolved."""
     used = Settings.from_dict(summary["settings"]).to_dict(dotted=True).get(name)
     if name in ("exp_name", "resume_exp_name") and used:
         return re.sub(r"/job_idx_\d+", "", str(used))
@@ -67,7 +70,7 @@ def _swept(summary: dict[str, Any], name: str) -> Any:
 
 
 def choose_axes(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> list[str]:
-    """Every difference, but for those that the user didn't cause and that follow from the others."""
+    """Every difference between the runs, except those that the user didn't write and that follow from the others."""
     names = list({name: None for _, values in runs for name in values})
     branches = [values for summary, values in runs if summary["parent"]]
     for name in sorted((name for name in names if name.startswith(PARENT)), key=len):
@@ -85,7 +88,8 @@ def choose_axes(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> 
             own = name.removeprefix(PARENT)
             copied = all(values[name] == values[own] for values in branches)
             return copied or own in ("step", *OPEN_KEYS) or not varies(values[name] for values in branches)
-        if name in (implied_by := dict(CONTENTS.values())):
+        implied_by = dict(CONTENTS.values())
+        if name in implied_by:
             return implied_by[name] in axes
         group = next((group for group in ALTERNATIVES if name in group), (name,))
         written = ([_as_written(summary, key) for key in group if key not in swept] for summary, _ in runs)
@@ -94,7 +98,8 @@ def choose_axes(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> 
     axes = [name for name in names if varies(values[name] for _, values in runs)]
     count = n_groups(axes)
     for name in reversed(axes):
-        if is_implied(name) and n_groups(fewer := [axis for axis in axes if axis != name]) == count:
+        fewer = [axis for axis in axes if axis != name]
+        if is_implied(name) and n_groups(fewer) == count:
             axes = fewer
     return axes
 

@@ -1,6 +1,7 @@
 """Each run's identity as short labels, which are equal where the runs used the same thing.
 
-A run of an earlier release recorded less. So each thing has a list of facts, the most exact first.
+Runs of earlier releases recorded fewer checksums. So each part of the identity, such as the training data, is described
+by a list of facts with the most exact first, and two runs are matched on the most exact fact that both have.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ Labels = dict[str, str]
 
 
 def label_identities(summaries: list[dict[str, Any]]) -> list[Labels]:
-    """For each run, by the keys of Record.identity. What a run didn't use has no key."""
+    """For each run, a label for each part of its identity. A part that the run didn't use is left out."""
     facts = [_facts(summary) for summary in summaries]
     labels: list[Labels] = [{} for _ in summaries]
     for name in dict.fromkeys(name for own in facts for name in own):
@@ -25,7 +26,7 @@ def label_identities(summaries: list[dict[str, Any]]) -> list[Labels]:
 
 
 def short(fact: Any) -> str:
-    """A checksum's first digits, and a checksum of anything else."""
+    """Eight digits: the start of a checksum, or of the checksum of any other value."""
     is_checksum = isinstance(fact, str) and fact.isalnum()
     return (fact if is_checksum else hashlib.sha256(repr(fact).encode()).hexdigest())[:8]
 
@@ -38,7 +39,7 @@ def is_validated(summary: dict[str, Any]) -> bool:
 
 
 def _labels(runs: dict[int, Facts]) -> dict[int, str]:
-    """A run that lacks a fact takes the label of the runs that agree with all that it has, if they have just one."""
+    """A run that lacks an exact fact borrows the label of the runs that share its best fact, if those agree."""
     labels: dict[int, str] = {}
     for level in range(len(next(iter(runs.values())))):
         more_exact = defaultdict(set)
@@ -55,9 +56,9 @@ def _facts(summary: dict[str, Any]) -> dict[str, Facts]:
     record = Record.from_json(summary)
     cfg, data, identity = record.settings, record.data, record.identity
     facts: dict[str, Facts] = {"train": [identity.get("train"), data.fingerprint], "init": [identity.get("init")]}
-    pieces = data.tokenizer and (data.tokenizer["digest"] or data.tokenizer["name"])
+    vocabulary = data.tokenizer and (data.tokenizer["digest"] or data.tokenizer["name"])
     if data.tokenizer:
-        facts["tokenizer"] = [data.tokenizer.get("contents"), pieces]
+        facts["tokenizer"] = [data.tokenizer.get("contents"), vocabulary]
     if record.plugins or "code" in identity:
         code = identity.get("code")
         edits = [start["changes"][EDITED_PLUGINS] for start in summary["starts"] if EDITED_PLUGINS in start["changes"]]
@@ -67,8 +68,8 @@ def _facts(summary: dict[str, Any]) -> dict[str, Facts]:
     scoring = (cfg.mode, cfg.seq_len, cfg.valid_tokens, cfg.intra_doc_masking, cfg.separator_id)
     if is_validated(summary):
         facts["valid"] = [identity.get("valid"), (cfg.validset_path, cfg.tokenizer, scoring)]
-    for name, digest in data.scored.items():
-        # A task's checksum includes the tokenizer's, of which an earlier release recorded only the pieces.
+    for name, checksum in data.scored.items():
+        # A task's checksum includes the tokenizer's, of which an earlier release recorded only the vocabulary.
         is_exact = name.startswith("valid/") or record.code is not None
-        facts[name] = [identity.get(name) if is_exact else None, (digest, cfg.seq_len, pieces)]
+        facts[name] = [identity.get(name) if is_exact else None, (checksum, cfg.seq_len, vocabulary)]
     return facts

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from kilnlm.experiment.run_files import METRICS, metrics_row, with_seconds
 
-MAX_POINTS, LINES_A_POINT = 300, 8
-COLUMNS, COSTS = ("step", "tokens", "loss", "flops", "seconds"), ("tokens", "flops", "seconds")
+MAX_POINTS = 300
+LINES_PER_POINT = 8  # Each point of a long run's training loss is the mean of this many logged steps.
+COLUMNS = ("step", "tokens", "loss", "flops", "seconds")
+COSTS = ("tokens", "flops", "seconds")
 
 
 def read_curves(
@@ -25,7 +27,7 @@ def read_curves(
     with contextlib.suppress(OSError):
         lines = (run / METRICS).read_bytes().splitlines()
     scored = [index for index, line in enumerate(lines) if b'"valid/' in line or b'"task/' in line]
-    chosen = {*_spread(list(range(len(lines))), MAX_POINTS * LINES_A_POINT), *_spread(scored, MAX_POINTS)}
+    chosen = {*_evenly_spaced(range(len(lines)), MAX_POINTS * LINES_PER_POINT), *_evenly_spaced(scored, MAX_POINTS)}
     rows = with_seconds(filter(None, (metrics_row(lines[index]) for index in sorted(chosen))))
     by_step = {}
     for row in rows:
@@ -48,8 +50,9 @@ def is_drawn(key: str) -> bool:
 
 
 def mean_curve(curves: list[np.ndarray]) -> np.ndarray:
-    """Over seeds, at the first one's steps that all have reached. Two more columns hold the lowest and highest loss."""
-    if not (curves := [curve for curve in curves if len(curve)]):
+    """The mean over seeds, at the steps that all have reached. Two more columns hold the lowest and highest loss."""
+    curves = [curve for curve in curves if len(curve)]
+    if not curves:
         return np.empty((0, len(COLUMNS) + 2))
     steps = curves[0][:, 0]
     steps = steps[(steps >= max(c[0, 0] for c in curves)) & (steps <= min(c[-1, 0] for c in curves))]
@@ -58,11 +61,12 @@ def mean_curve(curves: list[np.ndarray]) -> np.ndarray:
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:
+    """At most MAX_POINTS rows, each the mean of some neighboring ones."""
     if len(points) <= MAX_POINTS:
         return points
     starts = np.linspace(0, len(points), MAX_POINTS + 1).astype(int)
     return np.add.reduceat(points, starts[:-1]) / np.diff(starts)[:, None]
 
 
-def _spread(items: list[int], count: int) -> list[int]:
+def _evenly_spaced(items: Sequence[int], count: int) -> Sequence[int]:
     return items if len(items) <= count else [items[i] for i in np.linspace(0, len(items) - 1, count).astype(int)]

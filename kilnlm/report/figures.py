@@ -13,9 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter
 
 from kilnlm.report.curves import COLUMNS, COSTS, mean_curve
-from kilnlm.report.laws import Laws, predicted_loss
+from kilnlm.report.laws import Laws, PowerLaw, predicted_loss
 from kilnlm.report.results import Group, Results
-from kilnlm.report.scaling import Fit
 from kilnlm.settings.keys import spell
 from kilnlm.sweeps.jobs import describe
 
@@ -30,7 +29,7 @@ Named = tuple[str, Figure]
 
 def figures(
     results: Results | None,
-    fits: list[tuple[Fit, list[float]]],
+    fits: list[tuple[PowerLaw, list[float]]],
     shown: list[tuple[str, Group]] | None = None,
     laws: list[Laws] | None = None,
 ) -> Iterator[Named]:
@@ -180,7 +179,7 @@ def _natural(text: str) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)
 
 
-def _fit_figure(fit: Fit, wanted: list[float]) -> Figure:
+def _fit_figure(fit: PowerLaw, wanted: list[float]) -> Figure:
     figure, axes = _figure("Scaling law", fit.points.unit, "loss")
     ticks = [*fit.points.sizes, *wanted]
     sizes = np.geomspace(min(ticks), max(ticks), 100)

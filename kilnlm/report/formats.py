@@ -11,8 +11,7 @@ LATEX |= {"<": "\\textless{}", ">": "\\textgreater{}"}
 
 def as_csv(rows: list[list[str]]) -> str:
     text = io.StringIO()
-    # A spreadsheet would take a cell that starts with one of these for a formula.
-    csv.writer(text).writerows([["'" * c.lstrip().startswith(tuple("=+-@")) + c for c in row] for row in rows])
+    csv.writer(text).writerows([[_not_a_formula(cell) for cell in row] for row in rows])
     return text.getvalue()
 
 
@@ -29,6 +28,13 @@ def as_latex(rows: list[list[str]]) -> str:
     )
     lines = [f"\\begin{{tabular}}{{{'l' * len(rows[0])}}}", "\\hline", head, "\\hline", *body, "\\hline"]
     return "\n".join([*lines, "\\end{tabular}\n"])
+
+
+def _not_a_formula(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula. A negative number is safe, and stays a number."""
+    if cell.lstrip().startswith(tuple("=+-@")) and not re.fullmatch(r"-\d+(\.\d+)?(e[+-]\d+)?", cell):
+        return f"'{cell}"
+    return cell
 
 
 def _one_line(cell: str) -> str:

@@ -1,4 +1,4 @@
-"""report.html: one file with no scripts, whose pictures are images, so that no run's name can become markup."""
+"""Writes a report's files. report.html has no scripts and embeds its figures as images, so no name becomes markup."""
 
 import base64
 import html
@@ -10,8 +10,11 @@ from matplotlib import rc_context
 
 from kilnlm import files
 from kilnlm.messages import notice
-from kilnlm.report.figures import RC, Named
+from kilnlm.report import formats
+from kilnlm.report.figures import RC, Named, figures
+from kilnlm.report.findings import Findings
 
+CSV, PAGE, MARKDOWN, LATEX, FIGURES = "report.csv", "report.html", "report.md", "report.tex", "report_figures"
 LONG_TABLE = 25  # rows, above which the figures come first
 STYLE = """body { font: 15px/1.5 system-ui, sans-serif; margin: 2em }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -20,7 +23,19 @@ th, td { white-space: nowrap;
   padding: .15em .8em; text-align: left; border-bottom: 1px solid #ddd } div { overflow-x: auto }"""
 
 
-def page(title: str, rows: list[list[str]], notes: list[str], pictures: Iterable[Named], pdf_folder: Path) -> str:
+def write_report(found: Findings, folder: Path) -> None:
+    rounded = found.cells(rounded=True)
+    for_paper = [row[:-1] for row in rounded]  # without the runs' names
+    files.write_text(folder / CSV, formats.as_csv(found.cells(rounded=False)))
+    files.write_text(folder / MARKDOWN, formats.as_markdown(for_paper))
+    files.write_text(folder / LATEX, formats.as_latex(for_paper))
+    notes = found.notes + [f"warning: {warning}" for warning in found.warnings]
+    pictures = figures(found.results, found.power_laws, found.shown, found.laws)
+    files.write_text(folder / PAGE, _page(folder.resolve().name, rounded, notes, pictures, folder / FIGURES))
+    notice(f"wrote {folder / PAGE}, {CSV}, {MARKDOWN}, {LATEX} and {FIGURES}/")
+
+
+def _page(title: str, rows: list[list[str]], notes: list[str], pictures: Iterable[Named], pdf_folder: Path) -> str:
     def cells(tag: str, texts: list[str]) -> str:
         return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
 

@@ -30,7 +30,9 @@ SCORES = re.compile(r"task/.*|(valid|eval)/(.*loss|accuracy)")  # those that get
 
 
 @dataclass(frozen=True)
-class Run:
+class ReportedRun:
+    """One run's folder, as the report reads it."""
+
     name: str
     path: Path
     status: str
@@ -42,7 +44,7 @@ class Run:
 
     @functools.cached_property
     def scores(self) -> dict[str, float | None]:
-        """Of its last step: from training, or from `kilnlm eval --all`."""
+        """The scores of its last step, from training, or from `kilnlm eval --all`."""
         scores = {self._column(key, self.labels): value for key, value in self.summary.get("scores", {}).items()}
         for row in self._later():
             if row["step"] == self.summary["step"]:
@@ -50,7 +52,7 @@ class Run:
         return scores
 
     def curves(self) -> dict[str, np.ndarray]:
-        """Without the points that were scored on other tokens, before a later start changed those."""
+        """Its curves, without the points that were scored on other tokens, before a later start changed those."""
         changed_at: dict[str, int] = {}
         for start in self.summary["starts"]:
             changed_at |= dict.fromkeys(start["changes"], start["step"])
@@ -74,15 +76,17 @@ class Run:
 
 @dataclass(frozen=True)
 class Group:
+    """One setting: the runs that differ only in their seeds."""
+
     values: dict[str, Any]  # of the axes
-    runs: list[Run]
-    counted: list[Run]  # the finished ones with a loss, and of those that came out the same just the first
-    losses: list[float]  # theirs
+    runs: list[ReportedRun]
+    counted: list[ReportedRun]  # the finished runs with a loss; runs that came out the same count once
+    losses: list[float]  # of the counted runs
     missing: Counter[str] = field(default_factory=Counter)  # the statuses of the seeds that it lacks
 
     @property
     def complete(self) -> bool:
-        """Only these are ranked: a mean over the seeds that didn't diverge would flatter."""
+        """Whether it can be ranked. A mean over just the seeds that didn't diverge would be too good."""
         return bool(self.losses) and not self.missing and all(run.status == "finished" for run in self.runs)
 
     @property
@@ -94,7 +98,7 @@ class Group:
         return statistics.stdev(self.losses) if len(self.losses) > 1 else None
 
     def score(self, key: str) -> float | None:
-        """Where its seeds were scored on different items, the mean of those that `key` stands for."""
+        """A score's mean over the seeds. If they were scored on different items, only those of `key` count."""
         values = [run.scores[key] for run in self.counted if key in run.scores]
         everywhere = all(_plain(key) in map(_plain, run.scores) for run in self.counted)
         if not self.complete or not everywhere or not values or None in values:
@@ -109,6 +113,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Results:
+    """All settings below a folder. `metric` is the loss that ranks them, and `axes` are what they differ in."""
+
     metric: str
     axes: list[str]
     groups: list[Group]  # by what they were scored on, and there the best first and incomplete ones last
@@ -118,7 +124,7 @@ class Results:
 
     @functools.cached_property
     def parts(self) -> list["Results"]:
-        """Losses compare only within one of these, so each is ranked, fitted and drawn apart."""
+        """The results, divided by what they were scored on. Each part is ranked, fitted and drawn separately."""
         if SCORED_ON not in self.axes:
             return [self]
         alike = defaultdict(list)
@@ -154,9 +160,6 @@ class Results:
     def free_values(self, group: Group) -> dict[str, Any]:
         return {axis: group.values[axis] for axis in self.free_axes}
 
-    def best_by_size(self) -> dict[tuple[int, int], Group]:
-        return dict(sorted({group.size: group for group in reversed(self.ranked)}.items()))
-
     def warnings(self, by: Sequence[str] = ()) -> list[str]:
         lines = list(self.notes)
         if len(self.parts) > 1:
@@ -190,6 +193,7 @@ class Results:
         return f"  {self.label}: as {run.name}, with {describe(settings)}"
 
     def _edges(self, by: Sequence[str]) -> list[str]:
+        """A warning for each best setting that lies at the edge of its grid."""
         lines: list[str] = []
         # The worst first, so that the best stays.
         bests = {repr((self.variant(group, by), self.sizes(group))): group for group in reversed(self.ranked)}
@@ -200,12 +204,13 @@ class Results:
     def _edge(self, best: Group, axis: str) -> str | None:
         others = [name for name in self.free_axes if name != axis]
         line = [g.values[axis] for g in self.groups if all(g.values[name] == best.values[name] for name in others)]
-        if not all(type(value) in (int, float) for value in line) or len(line := sorted(set(line))) < 2:
+        if not all(type(value) in (int, float) for value in line) or len(set(line)) < 2:
             return None
+        line = sorted(set(line))
         side = {line[0]: "lowest", line[-1]: "highest"}.get(best.values[axis])
         if not side or not best.values[axis]:  # There is nothing below 0 to try.
             return None
-        edge, inner = line[:2] if side == "lowest" else line[:-3:-1]
+        edge, inner = (line[0], line[1]) if side == "lowest" else (line[-1], line[-2])
         advice = ""
         if axis.endswith("lr") and inner:
             advice = ": add " + " and ".join(f"{edge * (edge / inner) ** power:.3g}" for power in (1, 2))
@@ -213,12 +218,8 @@ class Results:
 
 
 def decayed(groups: list[Group]) -> list[Group]:
-    """A run that never cooled down is not on the curve of those that did."""
+    """The groups whose learning rate decayed, if there are any. The others are not on the same scaling curve."""
     return [g for g in groups if g.runs[0].summary["settings"]["scheduler"] not in (None, "warmup_constant")] or groups
-
-
-def without_worst(results: Results, count: int) -> Results:
-    return replace(results, groups=results.ranked[: max(len(results.ranked) - count, 0)])
 
 
 def source_of(key: str) -> str:
@@ -227,6 +228,7 @@ def source_of(key: str) -> str:
 
 
 def collect(root: Path) -> Results:
+    """Read every run below `root`, and group the runs by their settings."""
     notes: list[str] = []
     found = dict(runs_below(root, lambda path, reason: notes.append(f"left out {path}: {reason}")))
     if aside := [path for path in found if is_set_aside(path.relative_to(root))]:
@@ -257,10 +259,10 @@ def collect(root: Path) -> Results:
     if by_name := sum(map(_is_known_by_name, runs)):
         notes.append(f"{by_name} run(s) of an earlier release know their validation data or lm-eval tasks only by name")
 
-    members: dict[tuple[str, int], list[Run]] = defaultdict(list)
+    members: dict[tuple[str, int], list[ReportedRun]] = defaultdict(list)
     copies: Counter[str] = Counter()
     for run in runs:
-        # A second run of the same seed is no new seed: it differs in something unseen.
+        # A second run of the same seed must differ in something unrecorded, so it gets a row of its own.
         twin = _key(run, axes) + repr(seeds_of(run.summary["settings"]))
         copies[twin] += 1
         members[_key(run, axes), copies[twin]].append(run)
@@ -270,19 +272,21 @@ def collect(root: Path) -> Results:
     return Results(metric, axes, groups, free_axes, notes)
 
 
-def _read_runs(root: Path, found: dict[Path, dict[str, Any]]) -> list[Run]:
+def _read_runs(root: Path, found: dict[Path, dict[str, Any]]) -> list[ReportedRun]:
     labels, evals = label_identities(list(found.values())), [read_evals(path) for path in found]
     versions = {pair for own in (*labels, *(_labels_of(row) for rows in evals for row in rows)) for pair in own.items()}
     counts = Counter(name for name, _ in versions if name.startswith(("task/", "valid/", "eval")))
     mixed = frozenset(name for name, count in counts.items() if count > 1)
     return [
-        Run(_name(path, root), path, current_status(path, summary), summary, values_of(summary, own), own, rows, mixed)
+        ReportedRun(
+            _name(path, root), path, current_status(path, summary), summary, values_of(summary, own), own, rows, mixed
+        )
         for (path, summary), own, rows in zip(found.items(), labels, evals, strict=True)
     ]
 
 
-def _group(runs: list[Run], axes: list[str], metric: str, sweeps: Sweeps) -> Group:
-    counted: list[Run] = []
+def _group(runs: list[ReportedRun], axes: list[str], metric: str, sweeps: Sweeps) -> Group:
+    counted: list[ReportedRun] = []
     for run in runs:
         has_loss = run.status == "finished" and run.values[SCORED_ON] is not None
         if has_loss and not any(are_copies(run.summary, other.summary) for other in counted):
@@ -305,7 +309,7 @@ def _failures(root: Path, found: dict[Path, dict[str, Any]], sweeps: Sweeps) -> 
     return [f"{', '.join(same)} failed: {cause}" for cause, same in names.items()]
 
 
-def _is_known_by_name(run: Run) -> bool:
+def _is_known_by_name(run: ReportedRun) -> bool:
     data = run.summary["data"]
     return ("valid" in run.labels and not data.get("valid_digest")) or "lm-eval" in data.get("scored", {}).values()
 
@@ -322,11 +326,12 @@ def _name(path: Path, root: Path) -> str:
     return "/".join(path.relative_to(root).parts) or root.resolve().name
 
 
-def _key(run: Run, axes: list[str]) -> str:
+def _key(run: ReportedRun, axes: list[str]) -> str:
     return repr([run.values[axis] for axis in axes])
 
 
-def _free(runs: list[Run], axes: list[str], swept: list[str]) -> list[str]:
+def _free(runs: list[ReportedRun], axes: list[str], swept: list[str]) -> list[str]:
+    """The axes without those that only follow the others, as a warm-up follows the number of steps."""
     n_groups = len({_key(run, axes) for run in runs})
     for name in (name for name in (*DERIVED, "steps_budget") if name not in swept or name in COMPANIONS):
         fewer = [axis for axis in axes if axis != name]

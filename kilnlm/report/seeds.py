@@ -1,4 +1,4 @@
-"""Which runs a setting needs before it is ranked, and which of its runs are seeds of their own."""
+"""Which runs a setting needs before it is ranked, and which of its runs count as independent seeds."""
 
 import math
 from collections import defaultdict
@@ -18,9 +18,9 @@ Summaries = dict[Path, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Needs:
-    """The seeds of one setting of one sweep."""
+    """The seeds that a sweep wants for one of its settings."""
 
-    runs: frozenset[Path] = frozenset()  # those that have a run
+    runs: frozenset[Path] = frozenset()  # the folders of the seeds that have started
     absent: tuple[str, ...] = ()  # the status of each of the others
     at_least: int = 1  # Without a manifest, only their number is known.
 
@@ -38,7 +38,7 @@ class Sweeps:
 
 def read_sweeps(root: Path, runs: Summaries) -> Sweeps:
     sweeps = Sweeps(axes=[key for summary in runs.values() for key in summary.get("swept", {})])
-    # A sweep's cooldowns lie inside its jobs' folders, and are a family by their own name there.
+    # A family is a sweep's jobs, or the cooldowns that have the same name inside its jobs' folders.
     families: dict[tuple[Path, Path], Summaries] = defaultdict(dict)
     for path, summary in runs.items():
         below_root = (folder for folder in (path, *path.parents) if root in folder.parents)
@@ -57,6 +57,7 @@ def read_sweeps(root: Path, runs: Summaries) -> Sweeps:
 
 
 def seeds_of(settings: dict[str, Any]) -> tuple[Any, Any]:
+    """The seed of the initial weights, and that of the data order."""
     seed, sampler_seed = (settings.get(name, KEYS[name].default) for name in SEEDS)
     return seed, seed if sampler_seed is None else sampler_seed
 
@@ -68,6 +69,7 @@ def are_copies(one: dict[str, Any], other: dict[str, Any]) -> bool:
 
 
 def _add_manifest(sweeps: Sweeps, folder: Path, manifest: Manifest, runs: Summaries) -> None:
+    """Work out from a sweep's manifest which seeds each of its settings needs."""
     sweeps.axes += manifest.axes
     absent = {}
     for path in (job_folder(folder, number) for number in manifest.current):
@@ -110,7 +112,7 @@ def _add_manifest(sweeps: Sweeps, folder: Path, manifest: Manifest, runs: Summar
 
 
 def _add_recorded_sizes(sweeps: Sweeps, folder: Path, runs: Summaries, are_jobs: bool) -> None:
-    """For cooldowns, and sweeps of earlier releases. The run that started last knew the sweep as it last stood."""
+    """Cooldowns and sweeps of earlier releases have no manifest, so the newest run says how many seeds there are."""
     seen = {repr([summary.get("swept", {}).get(name) for name in SEEDS]) for summary in runs.values()}
     sizes = {path: summary.get("sweep_size") or [0, len(seen)] for path, summary in runs.items()}
     newest = max(reversed(runs), key=lambda path: [str(start.get("time")) for start in runs[path]["starts"][-1:]])

@@ -165,7 +165,7 @@ def _columns(header: list[str], named: dict[str, str], path: Path) -> dict[str, 
 def _lines_of_runs(
     lines: dict[int, list[str]], header: list[str], loss: Column, path: Path
 ) -> tuple[dict[int, list[str]], list[str]]:
-    """Those that are runs with a loss, and notes on the others."""
+    """The lines that are runs with a loss, and notes on the lines that were left out."""
     labels = {line: next(filter(None, cells)) for line, cells in lines.items()}
     uses = Counter(labels.values())
     runs, no_loss, notes = {}, [], []
@@ -189,7 +189,7 @@ def _lines_of_runs(
 
 
 def _value(cell: str, role: str, unit: float, decimal_comma: bool) -> float:
-    """NaN for what is no number. The losses tell the decimal mark, and the other mark may only group digits."""
+    """A cell's number, or NaN. Of the point and the comma, one is the decimal mark and the other may group digits."""
     if role not in FRACTIONAL:
         if unit == 1 and (suffixed := re.fullmatch(rf"(.*\d)\s?({'|'.join(UNITS)})", cell.lower())):
             cell, unit = suffixed[1], UNITS[suffixed[2]]

@@ -100,7 +100,7 @@ def test_what_the_runs_cannot_determine_is_refused(choose, message):
     assert "loss" not in laws.found and message in laws.refusals[0]
 
 
-def test_a_best_rate_at_the_grids_edge_is_no_evidence():
+def test_a_best_learning_rate_at_the_grids_edge_is_no_evidence():
     rows = [
         row | {"lr": lr, "loss": 3 - lr} for row in made_runs(np.random.default_rng(0))[:10] for lr in (0.1, 0.2, 0.4)
     ]

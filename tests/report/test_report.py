@@ -11,8 +11,9 @@ from helpers import ROOT, call, random_ids, shared_file, wait_for, write_tokens
 
 from kilnlm.cli import run_command
 from kilnlm.commands import report
-from kilnlm.report.results import collect
-from kilnlm.report.scaling import Points, fit, series
+from kilnlm.report.findings import power_law_points
+from kilnlm.report.laws import Points, fit_power_law
+from kilnlm.report.results import collect, decayed
 
 
 @pytest.fixture
@@ -71,7 +72,7 @@ def test_cooldowns_give_a_law_over_tokens(lab, show):
     lab.run(save_every_steps=16, **shared)
     for step in (16, 32, 64):
         lab.run(**shared | {"scheduler": "linear_cooldown"}, resume=True, resume_step=step, cooldown_ratio=0.2)
-    (points,) = series(collect(lab.out))
+    (points,) = power_law_points(decayed(collect(lab.out).ranked))
     assert points.sizes == [64 * 20, 64 * 40, 64 * 80]
     assert points.losses[0] == lab.summary("a/cooldown_from_16_ratio_0.2")["valid/loss"]
     assert "tokens, at 15,408 parameters" in show(lab.out)
@@ -90,7 +91,7 @@ def test_the_interval_covers_new_runs_about_as_often_as_it_says():
     rng, sizes, hits = np.random.default_rng(0), 1e7 * 2.0 ** np.arange(9), 0
     for _ in range(300):
         losses = 400 * sizes**-0.34 + 1.7 + rng.normal(0, 0.01, 9)
-        predicted, half = fit(Points("n", list(sizes[:7]), list(losses[:7]))).predict(sizes[8:])
+        predicted, half = fit_power_law(Points("n", list(sizes[:7]), list(losses[:7]))).predict(sizes[8:])
         hits += abs(predicted[0] - losses[8]) < half[0]
     assert 0.9 < hits / 300 < 0.99
 

@@ -1,4 +1,8 @@
-"""A wheel holds the six main files inside kilnlm/, so that site-packages gains no `data`, `models` or `train`."""
+"""The build hook that chooses a wheel's files.
+
+In a checkout the six main files are top-level modules. A wheel holds them inside kilnlm/, with the imports of them
+rewritten, so that site-packages gains no `data`, `models` or `train`. The presets and SLURM scripts go there too.
+"""
 
 import re
 import tempfile

@@ -1,4 +1,4 @@
-"""This checkout beside another, in turns: tokens a second at shape S, and the start of the 160M preset.
+"""This checkout against another, taking turns: tokens per second at shape S, and the start of the 160M preset.
 
     python benchmarks/against_release.py OTHER_CHECKOUT [--rounds 3]
 
@@ -48,6 +48,6 @@ if __name__ == "__main__":
     for _ in range(args.rounds):
         rounds.append((*measure(ROOT), *measure(args.other.resolve())))
         print(rounds[-1], file=sys.stderr)
-    rate, start, other_rate, other_start = map(statistics.median, zip(*rounds, strict=True))
-    print(f"tokens/s: {rate:,.0f} against {other_rate:,.0f} ({rate / other_rate:.3f}x)")
+    speed, start, other_speed, other_start = map(statistics.median, zip(*rounds, strict=True))
+    print(f"tokens/s: {speed:,.0f} against {other_speed:,.0f} ({speed / other_speed:.3f}x)")
     print(f"start: {start:.2f} s against {other_start:.2f} s ({start - other_start:+.2f} s)")

@@ -1,4 +1,4 @@
-"""Tokens a second of kilnlm's architectures, at width 256 and 4 layers.
+"""Tokens per second of kilnlm's architectures, at width 256 and 4 layers.
 
     python benchmarks/architectures.py [peers] [lengths] [profile] [--rounds 7]
 
@@ -50,7 +50,12 @@ def random_rows(cfg: Resolved) -> torch.Tensor:
 
 def ours(cfg: Resolved) -> Callable[[], object]:
     engine = TorchEngine(Transformer(cfg), cfg, pytorch_setup(cfg))
-    return lambda: (engine.step(Batch(random_rows(cfg), random_rows(cfg))), engine.update(0))
+
+    def step() -> object:
+        engine.step(Batch(random_rows(cfg), random_rows(cfg)))
+        return engine.update(0)
+
+    return step
 
 
 def theirs(cfg: Resolved, experts: str | None, compiled: bool) -> Callable[[], object]:
@@ -75,11 +80,12 @@ def theirs(cfg: Resolved, experts: str | None, compiled: bool) -> Callable[[], o
     return step
 
 
-def rates(sides: dict[str, Callable[[], Callable[[], object]]], tokens: int, rounds: int) -> dict[str, float]:
+def speeds(sides: dict[str, Callable[[], Callable[[], object]]], tokens: int, rounds: int) -> dict[str, float]:
     steps, seconds = {}, {}
     for name, build in sides.items():
         try:
-            (step := build())()
+            step = build()
+            step()
         except Exception as error:
             print(f"  {name:<36}fails: {str(error).strip().splitlines()[0][:100]}", flush=True)
         else:
@@ -89,7 +95,7 @@ def rates(sides: dict[str, Callable[[], Callable[[], object]]], tokens: int, rou
         step()
         seconds[name].append(time.perf_counter() - began)
     found = {name: tokens / statistics.median(times[1:]) for name, times in seconds.items()}
-    print("\n".join(f"  {name:<36}{rate:>8,.0f} tokens/s" for name, rate in found.items()), flush=True)
+    print("\n".join(f"  {name:<36}{speed:>8,.0f} tokens/s" for name, speed in found.items()), flush=True)
     return found
 
 
@@ -98,22 +104,23 @@ def peers(rounds: int) -> None:
         cfg = settings(4, 512, **changes)
         sides = {"kilnlm": functools.partial(ours, cfg)}
         for way, compiled in itertools.product(ways, (False, True)):
-            label = ", ".join(filter(None, ["transformers", way, "compiled" * compiled]))
+            label = ", ".join(filter(None, ["transformers", way, "compiled" if compiled else None]))
             sides[label] = functools.partial(theirs, cfg, way, compiled)
-        found = rates(sides, 4 * 512, rounds)
+        found = speeds(sides, 4 * 512, rounds)
         print(f"{name}: {found.pop('kilnlm') / max(found.values()):.2f}x the fastest peer", flush=True)
 
 
 def lengths(rounds: int) -> None:
     for mixer in ("deltanet", "window"):
         sides = {f"rows of {n}": functools.partial(ours, settings(8192 // n, n, mixers=mixer)) for n in (512, 8192)}
-        short, long = rates(sides, 8192, rounds).values()
-        print(f"{mixer}: {long / short:.2f} of its tokens a second is left at 8,192", flush=True)
+        short, long = speeds(sides, 8192, rounds).values()
+        print(f"{mixer}: {long / short:.2f} of its tokens per second is left at 8,192", flush=True)
 
 
 def profile(rounds: int) -> None:
     for name, (changes, _) in PEERS.items():
-        (step := ours(settings(4, 512, **changes)))()
+        step = ours(settings(4, 512, **changes))
+        step()
         with torch.profiler.profile() as found:
             for _ in range(rounds):
                 step()

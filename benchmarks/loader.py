@@ -1,8 +1,8 @@
-"""The loader alone: its start on a trillion tokens, and its rate beside bare reads of the same rows.
+"""The loader alone: its start on a trillion tokens, and its speed beside bare reads of the same rows.
 
     python benchmarks/loader.py
 
-The 10,000 large shards are sparse files. The rate is of 1 GB read from 64 warm shards, at seq_len 2,048.
+The 10,000 large shards are sparse files. The speed is of 1 GB read from 64 warm shards, at seq_len 2,048.
 """
 
 import argparse

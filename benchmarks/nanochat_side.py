@@ -2,8 +2,9 @@
 
     python benchmarks/nanochat_side.py CHECKOUT TRAIN VALID WIDTH LAYERS STEPS SEED
 
-It has nanochat's rates and schedules (at 92d63d4), with a warm-up of 10 steps and no weight decay, which suit runs this
-short. It is compiled, and has kilnlm's dtype and allocator setting. The last line is JSON.
+It has nanochat's learning rates and schedules (at 92d63d4), with a warm-up of 10 steps and no weight decay, which suit
+runs this short. It is compiled, and has kilnlm's dtype and allocator setting. The time by which the first step exceeds
+the second counts as compiling. The last line of the output is JSON.
 """
 
 import json
@@ -51,7 +52,8 @@ def main(checkout: str, train: str, valid: str, width: int, layers: int, steps: 
     with torch.no_grad():
         parts = rows_of(valid).split(ROWS)
         total = sum(len(part) * model(part[:, :-1].contiguous(), part[:, 1:].contiguous()).item() for part in parts)
-    print(json.dumps({"loss": total / sum(map(len, parts)), "steps": seconds}))
+    loss, compiling = total / sum(map(len, parts)), seconds[0] - seconds[1]
+    print(json.dumps({"loss": loss, "seconds": sum(seconds) - compiling, "compile_seconds": compiling}))
 
 
 if __name__ == "__main__":

@@ -95,10 +95,10 @@ def main() -> None:
         sides = ["kilnlm", *PEERS]
         rounds = [[measure(side, once) for side in sides] for _ in range(args.rounds)]
         medians = [[statistics.median(run[i][k] for run in rounds) for k in (0, 1)] for i in range(len(sides))]
-        for side, (rate, peak) in zip(sides, medians, strict=True):
-            print(f"{side:<16}{rate:>6.1f} MB/s{peak:>7.0f} MB   kilnlm's rate: {medians[0][0] / rate:.2f}x")
-        rate, peak = measure("kilnlm", tenfold)
-        print(f"{'kilnlm, 10x':<16}{rate:>6.1f} MB/s{peak:>7.0f} MB   memory: {peak / medians[0][1]:.2f}x")
+        for side, (speed, peak) in zip(sides, medians, strict=True):
+            print(f"{side:<16}{speed:>6.1f} MB/s{peak:>7.0f} MB   kilnlm's speed: {medians[0][0] / speed:.2f}x")
+        speed, peak = measure("kilnlm", tenfold)
+        print(f"{'kilnlm, 10x':<16}{speed:>6.1f} MB/s{peak:>7.0f} MB   memory: {peak / medians[0][1]:.2f}x")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""Seconds to a loss: the race presets beside the plain transformer's best recipe, in turns.
+"""Time to a loss: the race presets against the best recipe for a plain transformer, taking turns.
 
     python benchmarks/race.py TRAIN VALID [--finish short long] [--seeds 3] [--nanochat CHECKOUT] [key=value ...]
 
 TRAIN and VALID are token files with a vocabulary of 4,096; for nanochat they must be .npy. Each run is a process of its
-own with 2 threads. Seconds are the sum of its steps, with the first counted as long as the second; that one compiles,
-and is shown apart. The first seed starts with an empty compile cache. Overrides go to the presets alone.
+own with 2 threads. Seconds are those of training, and compiling is shown apart. The first seed starts with an empty
+compile cache. Overrides go to the presets alone.
 """
 
 import argparse
@@ -29,22 +29,16 @@ def call(*arguments: object) -> str:
     return sys.exit(done.stderr) if done.returncode else done.stdout
 
 
-def figures(loss: float, steps: list[float]) -> dict[str, float]:
-    return {"loss": loss, "seconds": steps[1] + sum(steps[1:]), "first step": steps[0]}
-
-
 def kilnlm(config: object, settings: list[str], seed: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as out:
-        fixed = ["vocab_size=4096", "save_last_checkpoint=false", "log_every_steps=1", f"out_dir={out}", "exp_name=run"]
+        fixed = ["vocab_size=4096", "save_last_checkpoint=false", f"out_dir={out}", "exp_name=run"]
         call(ROOT, "train", f"--config={config}", *fixed, *settings, f"seed={seed}")
-        rows = [json.loads(line) for line in Path(out, "run", "metrics.jsonl").read_text().splitlines()]
-    before = [0, *(row["tokens"] for row in rows)]
-    steps = [(row["tokens"] - tokens) / row["tokens_per_s"] for row, tokens in zip(rows, before, strict=False)]
-    return figures(rows[-1]["valid/loss"], steps)
+        last = json.loads(Path(out, "run", "metrics.jsonl").read_text().splitlines()[-1])
+    return {"loss": last["valid/loss"], "seconds": last["seconds"], "compile_seconds": last["compile_seconds"]}
 
 
 def nanochat(arguments: list[object], seed: int) -> dict[str, float]:
-    return figures(**json.loads(call(ROOT / "benchmarks/nanochat_side.py", *arguments, seed).splitlines()[-1]))
+    return json.loads(call(ROOT / "benchmarks/nanochat_side.py", *arguments, seed).splitlines()[-1])
 
 
 def spread(runs: list[dict[str, float]], key: str, form: str) -> str:
@@ -78,10 +72,11 @@ def main() -> None:
                 print(side, runs[side][-1], file=sys.stderr)
         ours = statistics.median(run["seconds"] for run in runs[preset])
         for side, found in runs.items():
+            compiling = ", ".join(f"{run['compile_seconds']:.1f}" for run in found)
+            ratio = statistics.median(run["seconds"] for run in found) / ours
             print(
-                f"{side:<10} loss {spread(found, 'loss', '.3f')}, {spread(found, 'seconds', '.1f')} s, "
-                f"first step {found[0]['first step']:.1f} s cold and {found[-1]['first step']:.1f} s last; "
-                f"{preset} takes {ours / statistics.median(run['seconds'] for run in found):.2f} of its seconds"
+                f"{side:<10} loss {spread(found, 'loss', '.3f')} in {spread(found, 'seconds', '.1f')} s, "
+                f"{ratio:.1f}x as long as {preset}; compiling took {compiling} s"
             )
 
 

@@ -2,13 +2,14 @@
 
     python benchmarks/throughput.py [--shape S] [--rounds 3] [--steps 8]
 
-Each side runs in a process of its own, in turns, with the machine's matrix-product rate measured
+Each side runs in a process of its own, in turns, with the machine's speed at matrix products measured
 between them. Both use the dtype that `dtype: auto` picks, since a CPU without native bfloat16 is
 many times slower in it. The peer is compiled, with SDPA, fused AdamW and clipping, and runs twice:
 as it comes, and with the allocator setting that kilnlm makes for itself.
 """
 
 import argparse
+import dataclasses
 import itertools
 import json
 import resource
@@ -24,11 +25,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import numpy as np
 import torch
 
+from engine import TorchEngine
 from kilnlm.layers.mlp import mlp_width
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.resolve import resolve
 from models import Transformer
 from torch_utils import best_dtype, keep_freed_memory
+from train import train
 
 SHAPES = {
     "S": {"d_model": 256, "n_layers": 4, "n_heads": 4, "vocab_size": 50304, "seq_len": 256, "micro_batch_size": 8},
@@ -58,26 +61,18 @@ def random_tokens(cfg: Settings) -> np.ndarray:
 
 
 def kilnlm(cfg: Settings) -> list[float]:
-    """train.train itself, from shards on disk to metrics.jsonl. The only addition is a clock at each step."""
-    import dataclasses
+    """A whole run, from tokens on disk to metrics.jsonl. The only addition is a clock that is read once a step."""
+    ticks, update = [], TorchEngine.update
 
-    import train
-    from kilnlm.corpus.shards import Counts, ShardWriter
-    from kilnlm.corpus.tokenizers import Vocabulary
+    def timed_update(*arguments, **options):
+        stats = update(*arguments, **options)
+        ticks.append(now())
+        return stats
 
-    ticks = []
-
-    class TimedLog(train.RunLog):
-        def after_update(self, *args):
-            super().after_update(*args)
-            ticks.append(now())
-
-    train.RunLog = TimedLog
+    TorchEngine.update = timed_update
     with tempfile.TemporaryDirectory() as folder:
-        writer = ShardWriter(Path(folder, "tokens"), Vocabulary("random", cfg.vocab_size, 0), Counts())
-        writer.append(random_tokens(cfg), 0)
-        writer.finish({})
-        train.train(dataclasses.replace(cfg, trainset_path=str(writer.folder), out_dir=folder))
+        np.save(f"{folder}/tokens.npy", random_tokens(cfg).astype(np.uint16))
+        train(dataclasses.replace(cfg, trainset_path=f"{folder}/tokens.npy", out_dir=folder))
         if not json.loads(Path(folder, "run", "summary.json").read_text())["hardware"]["compiled"]:
             sys.exit("kilnlm could not compile")
     return ticks
@@ -162,10 +157,10 @@ def main() -> None:
     print(f"shape {args.shape} on {DEVICE}, {best_dtype(DEVICE)}; matrix products reach {top / 1e9:,.0f} GFLOP/s")
     print(f"{'':<14}{'tokens/s':>10}{'of ceiling':>12}{'peak MB':>10}{'kilnlm: speed':>16}{'memory':>8}")
     medians = {side: [statistics.median(run[key] for run in runs) for key in runs[0]] for side, runs in results.items()}
-    our_rate, our_peak = medians["kilnlm"]
-    for side, (rate, peak) in medians.items():
-        ratios = f"{our_rate / rate:>15.2f}x{our_peak / peak:>7.2f}x" if side != "kilnlm" else ""
-        print(f"{side:<14}{rate:>10,.0f}{rate * flops / top:>12.0%}{peak:>10,.0f}{ratios}")
+    our_speed, our_peak = medians["kilnlm"]
+    for side, (speed, peak) in medians.items():
+        ratios = f"{our_speed / speed:>15.2f}x{our_peak / peak:>7.2f}x" if side != "kilnlm" else ""
+        print(f"{side:<14}{speed:>10,.0f}{speed * flops / top:>12.0%}{peak:>10,.0f}{ratios}")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,19 @@
 """The layout of the source, and the installed package."""
 
 import ast
+import importlib.metadata
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
+import venv
 from pathlib import Path
 
 import pytest
 from helpers import ROOT, call
+from packaging.requirements import Requirement
 
 from kilnlm.files import MAIN_MODULES
 from kilnlm.settings.keys import reference
@@ -59,37 +63,73 @@ def test_light_commands_do_not_import_torch(tmp_path, arguments):
     assert result.returncode == 0 and "yaml" in imported and not imported & {"torch", "wandb"}
 
 
+def test_the_top_level_holds_the_six_files_and_one_package():
+    tracked = subprocess.run(["git", "ls-files"], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    paths = [Path(line) for line in tracked.splitlines()]
+    modules = {path.stem for path in paths if len(path.parts) == 1 and path.suffix == ".py"}
+    six = {"train", "engine", "models", "data", "checkpoint_utils", "torch_utils"}
+    assert set(MAIN_MODULES) == six and modules == six | {"__main__", "hatch_build"}
+    folders = {path.parts[0] for path in paths if len(path.parts) > 1}
+    assert folders == {"config", "slurm", "tests", "docs", "examples", "benchmarks", "kilnlm", ".ci"}
+
+
+def test_each_folder_of_tests_is_named_after_one_of_the_package():
+    folders = {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
+    assert folders <= {path.parent.name for path in ROOT.glob("kilnlm/*/__init__.py")}
+
+
+def link_requirements(requirements, site_packages, extras=("",)):
+    """Make these packages, and those that they require, appear installed. Installing torch again takes minutes."""
+    for requirement in map(Requirement, requirements):
+        if requirement.marker and not any(requirement.marker.evaluate({"extra": extra}) for extra in extras):
+            continue
+        package = importlib.metadata.distribution(requirement.name)
+        names = {file.parts[0] for file in package.files} - {"..", "__pycache__"}
+        missing = [name for name in names if not (site_packages / name).is_symlink()]
+        for name in missing:
+            (site_packages / name).symlink_to(package.locate_file(name))
+        if missing or requirement.extras:
+            link_requirements(package.requires or [], site_packages, ("", *requirement.extras))
+
+
 @pytest.mark.slow
-def test_installs_from_a_wheel_and_a_git_url_beside_the_users_own_modules(tmp_path):
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_trains_with_a_plugin_beside_the_users_own_modules(tmp_path, source):
     def run(*command):
         env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         subprocess.run(command, cwd=tmp_path, env=env, check=True, timeout=900)
 
-    run("git", "clone", "--quiet", ROOT, "source")
-    run(sys.executable, "-m", "venv", "venv")
-    pip = ["venv/bin/python", "-m", "pip", "--quiet"]
-    run(*pip, "wheel", "--no-deps", "./source")
+    venv.create(tmp_path / "venv", symlinks=True)
+    site_packages = next(tmp_path.glob("venv/lib/*/site-packages"))
+    link_requirements(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"], site_packages)
+    dependencies = set(site_packages.iterdir())
+
+    pip = [sys.executable, "-m", "pip", "--quiet", "--python=venv/bin/python"]
+    if source == "wheel":
+        run(*pip, "wheel", "--no-deps", ROOT)
+        target, command = next(tmp_path.glob("*.whl")), ["venv/bin/kilnlm"]
+    else:
+        target, command = f"git+{ROOT.as_uri()}", ["venv/bin/python", "-m", "kilnlm"]
+    run(*pip, "install", "--no-deps", target)  # pip must not replace a linked package.
+    assert {path.name.split("-")[0] for path in set(site_packages.iterdir()) - dependencies} == {"kilnlm"}
+
     for name in ("data", "models", "report", "settings"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module was imported')")
-    pool = Path(os.environ.get("KILNLM_TEST_DATA", "nowhere"), "..", "plugins", "pool.py")
-    own = {"plugins": str(pool), "mixers": "pool,attention", "optim": "noisy_sign", "lr": 1e-3}
-    own = own if pool.exists() else {"plugins": "source/examples/gated_conv.py", "mixers": "gated_conv,attention"}
+    shutil.copy(ROOT / "examples" / "gated_conv.py", tmp_path / "idea.py")
+    settings = {"plugins": "idea.py", "mixers": "gated_conv,attention", "steps_budget": 30, "d_model": 32}
+    settings |= {"micro_batch_size": 4, "valid_tokens": 1024, "sample_tokens": 0}
+    arguments = [f"{name}={value}" for name, value in settings.items()]
+    if source == "wheel":
+        run(*command, "sweep", "--config=demo", "--local", *arguments, "exp_name=command")
+    else:
+        run(*command, "train", *arguments, "exp_name=command")
     (tmp_path / "mine.py").write_text(
-        "import kilnlm\n"
-        f"run = kilnlm.run(**{own}, steps_budget=30, over_write=True, exp_name='mine')\n"
-        "assert run.summary['valid/loss'] < 3.5 and 'site-packages' in kilnlm.__file__"
+        f"import kilnlm\nassert 'site-packages' in kilnlm.__file__\nkilnlm.run(**{settings}, exp_name='library')"
     )
-    for target, command in (
-        (next(tmp_path.glob("*.whl")), ["venv/bin/kilnlm"]),
-        (f"git+file://{tmp_path}/source", ["venv/bin/python", "-m", "kilnlm"]),
-    ):
-        run(*pip, "install", "--constraint=source/requirements.txt", target)
-        assert not [path for name in DEPTH for path in tmp_path.glob(f"venv/lib/*/site-packages/{name}.py")]
-        run("venv/bin/python", "mine.py")
-        run(*command, "sweep", "--config=demo", "--local", "steps_budget=2", "exp_name=s", f"out_dir={len(command)}")
-        run(*command, "train", "over_write=true")
-        assert json.loads((tmp_path / "runs" / "demo" / "summary.json").read_text())["valid/loss"] < 2
-        run(*pip, "uninstall", "--yes", "kilnlm")
+    run("venv/bin/python", "mine.py")
+    run(*command, "report", "runs/command")
+    losses = [json.loads(path.read_text())["valid/loss"] for path in (tmp_path / "runs").rglob("summary.json")]
+    assert len(losses) == 2 and losses[0] == losses[1] < 4.5  # An untrained model's loss is 5.5.
 
 
 def test_the_settings_page_is_current():

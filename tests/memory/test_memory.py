@@ -19,7 +19,7 @@ from kilnlm.messages import UserError
 from kilnlm.settings.config_file import read_sweep
 
 pytest.importorskip("transformers")
-from benchmarks.memory_facts import write_parts
+from memory_facts import write_parts
 
 SHORT = {"steps_budget": 6, "warmup_steps": 0, "memory_slots": 3, "backprop_dropout": 0.5, "batch_size": 3}
 SHORT |= {"sampler": "random"}

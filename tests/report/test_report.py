@@ -189,5 +189,5 @@ def test_other_first_weights_under_one_name_are_told_apart(lab, show):
 
 @pytest.mark.slow
 def test_memory_stays_flat_as_runs_are_added():
-    few, many = (json.loads(call(ROOT / "benchmarks" / "report_memory.py", f"--runs={n}").stdout) for n in (8, 64))
+    few, many = (json.loads(call(ROOT / "tests/report/report_memory.py", f"--runs={n}").stdout) for n in (8, 64))
     assert many["peak_mb"] < few["peak_mb"] + 30

@@ -1,6 +1,4 @@
-"""Can a small memory, trained from scratch on a CPU, answer from documents that it has never seen?
-
-    python benchmarks/memory_facts.py FOLDER [key=value ...]
+"""A task that a small memory learns from scratch in about a minute, with its base model and encoder.
 
 A document is "Ada likes red on Monday", with its value drawn afresh for each episode. A fifth of all possible
 documents are kept out of training, and validation uses only those. The base is a small byte-level kilnlm model that
@@ -9,10 +7,7 @@ can repeat a word from its context, and knows none of the facts. The encoder is 
 
 import json
 import random
-import sys
 from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import tokenizers
 import torch
@@ -74,11 +69,3 @@ def write_parts(folder: Path) -> dict[str, object]:
     settings |= {"optim": "muon", "lr": 5e-3, "vector_lr": 2e-3, "embedding_lr": 0.01, "muon_momentum": 0.9}
     settings["sampler"] = "sequential"  # A bank drawn from all documents would give one name several values.
     return settings | {"steps_budget": 700, "weight_decay": 0, "warmup_steps": 20, "exp_name": "memory"}
-
-
-if __name__ == "__main__":
-    root = Path(sys.argv[1]).resolve()
-    chosen = write_parts(root)
-    (root / "memory.yaml").write_text(json.dumps(chosen))
-    train.main([f"--config={root / 'memory.yaml'}", *sys.argv[2:]])
-    print((root / "memory" / "metrics.jsonl").read_text().splitlines()[-1])

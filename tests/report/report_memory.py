@@ -1,8 +1,8 @@
 """Peak memory and time of `kilnlm report` on many long runs.
 
-    python benchmarks/report_memory.py [--runs 1000] [--lines 50000]
+    python tests/report/report_memory.py [--runs 1000] [--lines 50000]
 
-The runs are copies of one with other seeds and rates, and share one file of metrics through hard links.
+The runs are copies of one with other seeds and learning rates, and share one file of metrics through hard links.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

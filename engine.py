@@ -68,14 +68,14 @@ class TorchEngine:
     def step(self, batch: Batch, last: bool = True) -> None:
         """Add one micro-batch's gradients. They cross between copies of the model only with the update's last."""
         self.replica.train()
-        self._tally.targets_per_row = batch.targets_per_row
+        self._metrics.targets_per_row = batch.targets_per_row
         if not self._settled:
             self._settle_buckets(batch)
         if self.sharded:  # Within a copy they are scattered each time, or every rank would hold them whole.
             self.replica.set_requires_all_reduce(last)
             self.replica.set_reshard_after_backward(last or not self.cfg.fsdp_keep_gathered)
         with contextlib.nullcontext() if last or self.replica is self.model else self.replica.no_sync():
-            loss = self._forward(self.replica, batch, self._tally)
+            loss = self._forward(self.replica, batch, self._metrics)
             # Gradients are averaged over ranks. update() corrects for tokens that turn out not to be scored.
             self.scaler.scale(loss * (self.world.size / self._full_update)).backward()
         self._losses.append(loss.detach())
@@ -90,9 +90,17 @@ class TorchEngine:
         # All ranks take the first copy's norm, so they clip alike. A NaN elsewhere survives being multiplied by 0.
         own = total_norm(grads).square() * (self.world.rank < self._shard_group_size)
         idle: float = self._unused.count() if self._unused else 0
-        parts: Any = [torch.stack(self._losses).sum(), own, self._tokens, self._rows, stop, len(self._tally.sums), idle]
+        parts: Any = [
+            torch.stack(self._losses).sum(),
+            own,
+            self._tokens,
+            self._rows,
+            stop,
+            len(self._metrics.sums),
+            idle,
+        ]
         loss, squares, tokens, rows, stops, notes, idle = all_sum(parts, self.world)
-        numbers = self._tally.means(max(rows, 1), self.world) if notes else {}
+        numbers = self._metrics.means(max(rows, 1), self.world) if notes else {}
         if self._unused:
             self._unused.forget(idle > 0, self.world.device)
         self._clear()
@@ -192,13 +200,12 @@ class TorchEngine:
 
     def _clear(self) -> None:
         self._losses: list[Tensor] = []
-        self._tokens, self._rows, self._tally = 0, 0, LayerMetrics()
+        self._tokens, self._rows, self._metrics = 0, 0, LayerMetrics()
 
-    def _forward(self, model: nn.Module, batch: Batch, tally: LayerMetrics | None = None) -> Tensor:
+    def _forward(self, model: nn.Module, batch: Batch, metrics: LayerMetrics | None = None) -> Tensor:
         reseed(batch.seed)  # Whatever a layer draws depends on the batch's place in the run alone.
-        options = {"tally": tally} if isinstance(self.model, Transformer) else {}
         with self.autocast():
-            loss = model(*batch.arguments(self.world.device), **options)
+            loss = model(*batch.arguments(self.world.device), metrics=metrics)
         return self._unused.tie(loss) if self._unused and model.training else loss
 
     def _apply(self, step: int, lr: float) -> None:

@@ -1,6 +1,9 @@
-"""The language model: a pre-norm transformer with rotary positions.
+"""The language model: a pre-norm transformer with rotary positions and a SwiGLU MLP, as in Llama.
 
 Shapes: B rows, T tokens in a row, D d_model, H heads, K head size, V vocabulary.
+
+Every layer is called as `layer(x, context)`. The context holds what all layers share in one forward pass, such as the
+positions and the attention mask. The modules named `at_*` are the places for addons, and by default they do nothing.
 """
 
 import contextlib
@@ -12,142 +15,211 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from kilnlm.layers.addons import Addons
-from kilnlm.layers.attention import NORM_EPS, Mask, document_mask, rotation
-from kilnlm.layers.context import Context, KVCache, LayerMetric, or_rope_and_mask
-from kilnlm.layers.hf_config import read_config
-from kilnlm.layers.huggingface import CausalLM
-from kilnlm.layers.init import INIT_STD as INIT_STD, build_layer, init_weights
-from kilnlm.layers.loss import head_loss
-from kilnlm.layers.metrics import LayerMetrics, with_notes
-from kilnlm.layers.roles import RMSNorm, idle_params
+from kilnlm.layers.attention_kernels import MAX_BANDED_LENGTH, banded_attention, document_mask, has_grouped_kernel
+from kilnlm.layers.context import Context, KVCache, Mask, Rotation
+from kilnlm.layers.init import build_layer, init_weights
+from kilnlm.layers.language_model import LanguageModel
+from kilnlm.layers.metrics import LayerMetrics, add_auxiliary_losses
+from kilnlm.layers.roles import Linear, ResidualOutput, RMSNorm, idle_params
 from kilnlm.layers.snapshot import checkpointed
 from kilnlm.settings.keys import Settings
-from kilnlm.settings.registry import listed
+from kilnlm.settings.registry import find, listed
 from kilnlm.settings.resolve import Resolved
 
-
-def norm(cfg: Settings) -> nn.Module:
-    return RMSNorm(cfg.d_model, NORM_EPS) if cfg.rms_norm else nn.LayerNorm(cfg.d_model, NORM_EPS, bias=False)
+NORM_EPS = 1e-6
 
 
-def scaled(x: Tensor, factor: float) -> Tensor:
-    return x if factor == 1 else x * factor
+def rotation(positions: Tensor, head_dim: int, theta: float) -> Rotation:
+    """The cosines and sines of rotary position embeddings (RoPE)."""
+    frequencies = 1 / theta ** (torch.arange(0, head_dim, 2, device=positions.device) / head_dim)
+    angles = positions[:, :, None, None] * frequencies
+    return angles.cos(), angles.sin()
+
+
+def rotate(x: Tensor, rope: Rotation) -> Tensor:
+    """Apply RoPE to [B, T, H, K]. Channel i pairs with channel i + K / 2, as in Hugging Face's Llama."""
+    cos, sin = rope
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
+
+
+class Attention(nn.Module):
+    """Causal self-attention, the default mixer. Several query heads may share one head of keys and values."""
+
+    def __init__(self, cfg: Settings, layer_index: int = 0) -> None:
+        super().__init__()
+        self.head_dim = cfg.d_model // cfg.n_heads
+        kv_width = (cfg.n_kv_heads or cfg.n_heads) * self.head_dim
+        self.grouped = kv_width != cfg.d_model
+        self.q_proj = Linear(cfg.d_model, cfg.d_model)
+        self.k_proj = Linear(cfg.d_model, kv_width)
+        self.v_proj = Linear(cfg.d_model, kv_width)
+        self.o_proj = ResidualOutput(cfg.d_model, cfg.d_model)
+        self.at_keys = Addons("keys", cfg, layer_index)
+        self.at_values = Addons("values", cfg, layer_index)
+        self.q_norm = RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
+        self.k_norm = RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
+        self.extra_flops = 12 * cfg.d_model * cfg.seq_len  # for the scores and their product with the values
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        q = self.q_proj(x)
+        k = self.at_keys(self.k_proj(x), context)
+        v = self.at_values(self.v_proj(x), context)
+        q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in (q, k, v))  # [B, T, H, K]
+
+        q = rotate(self.q_norm(q.float()), context.rope).type_as(v)
+        k = rotate(self.k_norm(k.float()), context.rope).type_as(v)
+
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))  # [B, H, T, K]
+        y = self.attend(q, k, v, context)
+        return self.o_proj(y.transpose(1, 2).flatten(2))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
+        """softmax(q k^T / sqrt(K)) v. Every branch computes this, with the fastest kernel for its case."""
+        mask = context.mask
+        if context.cache is not None:  # While decoding, q is either a whole prompt or the one latest token.
+            k, v = context.cache.extend(k, v)
+            return F.scaled_dot_product_attention(q, k, v, is_causal=q.size(2) > 1, enable_gqa=self.grouped)
+        if isinstance(mask, BlockMask):
+            return flex_attention(q, k, v, block_mask=mask, enable_gqa=self.grouped)
+        if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) <= MAX_BANDED_LENGTH:
+            return banded_attention(q, k, v, mask)
+        if self.grouped and not has_grouped_kernel(q, mask):
+            k, v = (part.repeat_interleave(q.size(1) // part.size(1), dim=1) for part in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=k.size(1) != q.size(1))
+
+
+class GLU(nn.Module):
+    """SwiGLU, the default MLP."""
+
+    def __init__(self, d_model: int, width: int) -> None:
+        super().__init__()
+        self.gate_proj = Linear(d_model, width)
+        self.up_proj = Linear(d_model, width)
+        self.down_proj = ResidualOutput(width, d_model)
+
+    def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
+        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Block(nn.Module):
-    def __init__(self, cfg: Settings, layer_index: int = 0) -> None:
-        super().__init__()
-        pattern = listed(cfg.mixers)
-        self.names = {"attn": pattern[layer_index % len(pattern)], "mlp": cfg.mlp_class}
-        self.attn_norm = norm(cfg)
-        self.attn = build_layer("mixer", self.names["attn"], cfg, layer_index)
-        self.mlp_norm = norm(cfg)
-        self.mlp = build_layer("mlp", self.names["mlp"], cfg, layer_index)
-        self.dropout = nn.Dropout(cfg.dropout)
-        self.at_block, self.at_mixer, self.at_mlp = (Addons(at, cfg, layer_index) for at in ("block", "mixer", "mlp"))
+    """A mixer and an MLP. They are `Attention` and `GLU` unless the settings `mixers` and `mlp_class` name others."""
 
-    @or_rope_and_mask
+    def __init__(self, cfg: Settings, layer_index: int) -> None:
+        super().__init__()
+        mixer = find("mixer", mixer_name(cfg, layer_index), cfg.plugins)
+        mlp = find("mlp", cfg.mlp_class, cfg.plugins)
+        self.attn_norm = build_norm(cfg)
+        self.attn = build_layer(mixer, "attn", cfg, layer_index)
+        self.mlp_norm = build_norm(cfg)
+        self.mlp = build_layer(mlp, "mlp", cfg, layer_index)
+        self.dropout = nn.Dropout(cfg.dropout)
+        self.at_block = Addons("block", cfg, layer_index)
+        self.at_mixer = Addons("mixer", cfg, layer_index)
+        self.at_mlp = Addons("mlp", cfg, layer_index)
+
     def forward(self, x: Tensor, context: Context) -> Tensor:
         x = self.at_block(x, context)
-        x = x + self.dropout(self.attn(self.at_mixer(self.attn_norm(x), context), context))
-        return x + self.dropout(self.mlp(self.at_mlp(self.mlp_norm(x), context), context.for_part("mlp")))
+        h = self.at_mixer(self.attn_norm(x), context)
+        x = x + self.dropout(self.attn(h, context))
+        h = self.at_mlp(self.mlp_norm(x), context)
+        return x + self.dropout(self.mlp(h, context.for_part("mlp")))
 
 
-class Transformer(nn.Module):
+class Transformer(LanguageModel):
     def __init__(self, cfg: Resolved) -> None:
-        super().__init__()
-        self.cfg, self.head_dim = cfg, cfg.d_model // cfg.n_heads
-        self.compiled = False
-        self.labelled: Callable[..., Tensor] | None = None  # in place of head_loss: kilnlm/layers/labelled.py
-        self.elementwise: set[tuple[str, str]] = (
-            set()
-        )  # what has two dimensions and is no matrix: kilnlm/layers/uses.py
+        super().__init__(cfg)
+        self.head_dim = cfg.d_model // cfg.n_heads
+        self.output_mult = cfg.mup_output_mult / cfg.width_ratio
         self.document_mask: Callable[[Tensor], Mask] = functools.partial(document_mask, block_sparse=False)
         list(self.build())
 
     def build(self) -> Iterator[Block]:
-        """Make every weight anew. Each block is handed out before the next is made, so that it can be sharded."""
-        cfg, shape = self.cfg, (self.cfg.vocab_size, self.cfg.d_model)
+        """Create the weights. Each block is yielded before the next is made, so that FSDP2 can shard it at once."""
+        cfg = self.cfg
+        shape = (cfg.vocab_size, cfg.d_model)
         self.embed_tokens = nn.Embedding.from_pretrained(torch.empty(shape), freeze=False)
         self.dropout = nn.Dropout(cfg.dropout)
         self.at_embedding = Addons("embedding", cfg)
         self.layers = nn.ModuleList()
         for index in range(cfg.n_layers):
-            self.layers.append(block := Block(cfg, index))
+            block = Block(cfg, index)
+            self.layers.append(block)
             yield block
-        self.norm = norm(cfg)
+        self.norm = build_norm(cfg)
         self.at_head = Addons("head", cfg)
-        # A tied model has no second parameter, so nothing that moves or loads it can untie it.
-        self.lm_head = None if cfg.tie_embeddings else nn.Linear(*shape[::-1], bias=False, device="meta")
-        if self.lm_head:
-            self.lm_head.weight = nn.Parameter(torch.empty(shape))
-        init_weights(self, cfg, only={self.embed_tokens.weight, self.head_weight})
-
-    def forward(
-        self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, tally: LayerMetrics | None = None
-    ) -> Tensor:
-        """The loss, summed over the scored targets. Where `positions` returns to 0, a new document starts."""
-        notes: list[LayerMetric] = []
-        hidden = self.hidden_states(inputs, positions, notes=notes)
-        loss = (self.labelled or head_loss)(hidden, self.head_weight, targets, self.compiled)
-        return with_notes(loss, notes, targets, tally) if notes and self.training else loss
-
-    def logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
-        return F.linear(self.hidden_states(inputs, positions), self.head_weight)
-
-    def next_logits(self, ids: Tensor, cache: list[KVCache] | None = None) -> tuple[Tensor, list[KVCache]]:
-        """With a cache, of all ids but the last, only that one is run."""
-        start = ids.size(1) - 1 if cache else 0
-        cache = cache or [KVCache(self.cfg.seq_len) for _ in self.layers]
-        return F.linear(self.hidden_states(ids[:, start:], None, cache, start)[:, -1], self.head_weight), cache
-
-    def hidden_states(
-        self,
-        inputs: Tensor,
-        positions: Tensor | None = None,
-        cache: list[KVCache] | None = None,
-        start: int = 0,
-        notes: list[LayerMetric] | None = None,
-    ) -> Tensor:
-        masking = any(getattr(block.attn, "reads_mask", True) for block in self.layers)
-        mask = self.document_mask(positions) if masking and positions is not None else None
-        if positions is None:
-            start = start or (cache[0].length if cache else 0)
-            positions = torch.arange(start, start + inputs.size(1), device=inputs.device)[None]
-        rope, positions = rotation(positions, self.head_dim, self.cfg.rope_theta), positions.expand_as(inputs)
-        first = Context(inputs, positions.contiguous(), rope, mask, cache[0] if cache else None)
-        x = self.dropout(self.at_embedding(scaled(self.embed_tokens(inputs), self.cfg.mup_input_mult), first))
-        recompute = self.cfg.activation_checkpointing and self.training
-        for block, past in zip_longest(self.layers, cache or ()):
-            context = first.for_block(past)
-            x = checkpointed(block, x, context) if recompute else block(x, context)
-            first.notes += context.notes
-            context.notes.clear()
-        first.head = self.head_weight
-        x = self.at_head(self.norm(x), first)
-        if notes is not None:
-            notes += first.notes
-        return scaled(x, self.cfg.mup_output_mult / self.cfg.width_ratio)
+        # A tied model has no second parameter, so moving or loading it can't untie it.
+        self.lm_head: nn.Linear | None = None
+        if not cfg.tie_embeddings:
+            self.lm_head = nn.Linear(cfg.d_model, cfg.vocab_size, bias=False, device="meta")
+            self.lm_head.weight = nn.Parameter(torch.empty(shape))  # This skips torch's own slow initialisation.
+        init_weights(self, cfg, {self.embed_tokens.weight, self.head_weight})
 
     @property
     def head_weight(self) -> Tensor:
         return (self.lm_head or self.embed_tokens).weight
 
+    def hidden_states(self, context: Context, caches: list[KVCache] | None = None) -> Tensor:
+        """From `context.tokens`, [B, T], to the input of the head, [B, T, D]."""
+        cfg = self.cfg
+        x = scaled(self.embed_tokens(context.tokens), cfg.mup_input_mult)
+        x = self.dropout(self.at_embedding(x, context))
+        for block, cache in zip_longest(self.layers, caches or ()):
+            block_context = context.for_block(cache)
+            if cfg.activation_checkpointing and self.training:
+                x = checkpointed(block, x, block_context)
+            else:
+                x = block(x, block_context)
+            context.take_metrics(block_context)
+        context.head = self.head_weight
+        x = self.at_head(self.norm(x), context)
+        return scaled(x, self.output_mult)
+
+    def forward(
+        self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, metrics: LayerMetrics | None = None
+    ) -> Tensor:
+        """The cross-entropy, summed over the scored targets. `loss_fn` applies the head too, a chunk at a time."""
+        context = self.new_context(inputs, positions)
+        loss = self.loss_fn(self.hidden_states(context), self.head_weight, targets, self.compiled)
+        if context.metrics and self.training:
+            loss = add_auxiliary_losses(loss, context.metrics, targets, metrics)
+        return loss
+
+    def logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
+        return F.linear(self.hidden_states(self.new_context(inputs, positions)), self.head_weight)
+
+    def next_logits(self, ids: Tensor, cache: list[KVCache] | None = None) -> tuple[Tensor, list[KVCache]]:
+        start = ids.size(1) - 1 if cache else 0
+        caches = cache or [KVCache(self.cfg.seq_len) for _ in self.layers]
+        context = self.new_context(ids[:, start:], start=start)
+        context.cache = caches[0]  # The addons outside the blocks keep their state with the first block's.
+        return F.linear(self.hidden_states(context, caches)[:, -1], self.head_weight), caches
+
+    def new_context(self, tokens: Tensor, positions: Tensor | None = None, start: int = 0) -> Context:
+        """A document starts wherever `positions` returns to 0. Without them, each row counts up from `start`."""
+        mask = None
+        if positions is None:
+            positions = torch.arange(start, start + tokens.size(1), device=tokens.device)[None]
+        elif any(getattr(block.attn, "reads_mask", True) for block in self.layers):
+            mask = self.document_mask(positions)
+        rope = rotation(positions, self.head_dim, self.cfg.rope_theta)
+        return Context(tokens, positions.expand_as(tokens).contiguous(), rope, mask)
+
     def compile_parts(self, device: torch.device | None = None) -> None:
-        """Blocks of one kind share a compiled graph, so compiling takes no longer for a deep model."""
-        limit = 8 * (2 + len(set(listed(self.cfg.mixers))))  # Past it, torch would go on eagerly.
+        """Blocks of one kind share a compiled graph, so a deep model compiles as fast as a shallow one."""
+        limit = 8 * (2 + len(set(listed(self.cfg.mixers))))  # Past its limit, torch would fall back to eager mode.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, limit)
         for part in (*self.layers, self.norm):
             part.forward = torch.compile(part.forward, dynamic=False)  # FSDP2's hooks stay outside the graph.
         self.compiled = True
-        # flex_attention skips the masked blocks, but only when compiled, and has no backward on a CPU.
+        # flex_attention skips masked blocks, but only when compiled, and it has no backward pass on a CPU.
         if (device or self.head_weight.device).type == "cuda" and self.head_dim >= 16:
             self.document_mask = torch.compile(functools.partial(document_mask, block_sparse=True), dynamic=False)
 
     def flops_per_token(self) -> int:
-        """Forward and backward, as PaLM counts them: 6 for each matrix weight in use, plus what layers say they add."""
+        """As in the PaLM paper: 6 for each matrix weight that a token uses, plus the layers' `extra_flops`."""
         body = nn.ModuleList([self.at_embedding, self.layers, self.at_head])
         tables = {module.weight for module in body.modules() if isinstance(module, nn.Embedding)}
         matrices = sum(param.numel() for param in body.parameters() if param.ndim > 1 and param not in tables)
@@ -155,12 +227,43 @@ class Transformer(nn.Module):
         return 6 * (matrices - (idle_params(body) or 0) + self.head_weight.numel()) + extra
 
 
-LanguageModel = Transformer | CausalLM
+class Addons(nn.ModuleDict):
+    """The layers of the setting `addons` that act at one place, in order. With none, it returns its input."""
+
+    def __init__(self, place: str, cfg: Settings, layer_index: int = 0) -> None:
+        super().__init__()
+        self.place = place
+        for name in listed(cfg.addons):
+            places = find("addon", name, cfg.plugins).places
+            if place in places:
+                self[name] = build_layer(places[place], f"{place}.{name}", cfg, layer_index)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        for name, addon in self.items():
+            x = addon(x, context.for_part(f"{self.place}.{name}"))
+        return x
+
+
+def build_norm(cfg: Settings) -> nn.Module:
+    return RMSNorm(cfg.d_model, NORM_EPS) if cfg.rms_norm else nn.LayerNorm(cfg.d_model, NORM_EPS, bias=False)
+
+
+def mixer_name(cfg: Settings, layer_index: int) -> str:
+    """The list in `mixers` repeats over the layers."""
+    pattern = listed(cfg.mixers)
+    return pattern[layer_index % len(pattern)]
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    """Apply one of muP's multipliers. They are 1 by default, and then cost nothing."""
+    return x if factor == 1 else x * factor
 
 
 def construct_model(cfg: Resolved, meta: bool = False, hf_config: dict[str, Any] | None = None) -> LanguageModel:
-    """With `meta`, kilnlm's own model has no memory yet, so that the engine can shard it first."""
+    """Build the model that `cfg.model` names. With `meta`, the transformer takes no memory until `build()`."""
     if hf_config or cfg.model != "transformer":
-        return CausalLM(hf_config or read_config(cfg.model, cfg) | {"vocab_size": cfg.vocab_size}, cfg)
+        from kilnlm.layers.huggingface import CausalLM
+
+        return CausalLM(cfg, hf_config)
     with torch.device("meta") if meta else contextlib.nullcontext():
         return Transformer(cfg)

@@ -18,9 +18,11 @@ from kilnlm.inference.decoding import Sampling, generate
 from kilnlm.inference.likelihood import Scorer
 from kilnlm.inference.tasks import check_scorable, open_tasks
 from kilnlm.layers.labelled import LabelledHead
+from kilnlm.layers.loss import head_loss
 from kilnlm.messages import UserError, notice, say
 from kilnlm.probes.leaks import refuse_leaks
 from kilnlm.probes.shards import refuse_wrong_on_shards
+from kilnlm.probes.uses import find_elementwise
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import refuse_others_patches
 from kilnlm.settings.registry import listed
@@ -57,12 +59,15 @@ class Pretraining:
         if isinstance(model, Transformer):
             # What is to be sharded may not fit whole, so its first blocks stand in for it.
             few = min(cfg.n_layers, 2 * len(listed(cfg.mixers)))
-            model.elementwise = refuse_leaks(Transformer(cfg.replace(n_layers=few)) if sharded else model, world)
-        elif model.has_unbalanced_experts:
+            probed = Transformer(cfg.replace(n_layers=few)) if sharded else model
+            refuse_leaks(probed, world)
+            model.elementwise = find_elementwise(probed, world)
+        elif getattr(model, "has_unbalanced_experts", False):
             notice("warning: nothing balances this model's experts: it has no balance loss, and no bias is moved")
         if cfg.began_in_format == 1:  # There, all that has two dimensions is a matrix.
             model.elementwise = set()
-        model.labelled = LabelledHead() if any(source.is_labelled for source in self.datasets.train) else None
+        if any(source.is_labelled for source in self.datasets.train):
+            model.loss_fn = LabelledHead()
         engine = TorchEngine(model, cfg, world)
         if sharded:
             refuse_wrong_on_shards(model, cfg)
@@ -87,11 +92,11 @@ class Pretraining:
             data = ValidLoader(datasets, engine.cfg, engine.world)
             labelled = LabelledHead() if datasets.valid and datasets.valid.is_labelled else None
             # What is validated on must not change a bit of training, so each has its own head.
-            of_training, engine.model.labelled = engine.model.labelled, labelled
+            of_training, engine.model.loss_fn = engine.model.loss_fn, labelled or head_loss
             try:
                 metrics = datasets.valid_metrics(engine.evaluate(watching(data)), engine.cfg)
             finally:
-                engine.model.labelled = of_training
+                engine.model.loss_fn = of_training
             if labelled:
                 metrics["valid/accuracy"] = labelled.accuracy(engine.world)
             return metrics | ({"valid/ema_loss": engine.evaluate(watching(data), engine.ema)} if engine.ema else {})

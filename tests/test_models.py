@@ -3,7 +3,7 @@ import torch
 from helpers import random_ids, tiny
 from rounding import assert_close, in_float64, tolerance
 
-from kilnlm.layers.attention import banded_attention, document_mask
+from kilnlm.layers.attention_kernels import banded_attention, document_mask
 from kilnlm.layers.mlp import mlp_width
 from kilnlm.layers.roles import Role, parameter_roles
 from models import construct_model
@@ -58,7 +58,8 @@ def test_logits_and_loss_match_transformers(family, ours, theirs):
 
 
 def test_layer_norm_takes_out_the_mean_and_rms_norm_does_not():
-    means = [construct_model(tiny(rms_norm=rms)).hidden_states(IDS).mean(-1).abs().max() for rms in (False, True)]
+    models = [construct_model(tiny(rms_norm=rms)) for rms in (False, True)]
+    means = [model.hidden_states(model.new_context(IDS)).mean(-1).abs().max() for model in models]
     assert means[0] < tolerance() < 0.1 < means[1]
 
 

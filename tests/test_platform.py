@@ -11,9 +11,9 @@ import torch
 from helpers import ROOT, tiny
 from rounding import assert_apart, assert_close, in_float64
 
+import models
 import torch_utils
 from kilnlm.commands import sweep
-from kilnlm.layers import attention
 from kilnlm.messages import UserError
 from models import construct_model
 
@@ -79,7 +79,7 @@ def test_a_job_with_fewer_gpus_than_were_asked_for_is_refused(variable, asked, n
 
 def test_the_document_mask_compiles_as_one_graph():
     positions = torch.arange(200)[None] % 70
-    compiled = torch.compile(attention.document_mask, backend="eager", fullgraph=True)(positions, True)
+    compiled = torch.compile(models.document_mask, backend="eager", fullgraph=True)(positions, True)
     assert compiled.mask_mod(torch.tensor(0), None, torch.tensor(71), torch.arange(69, 73)).tolist() == [0, 1, 1, 0]
 
 
@@ -87,13 +87,13 @@ def test_the_document_mask_compiles_as_one_graph():
 def test_grouped_heads_are_repeated_where_cuda_has_no_kernel_for_them(monkeypatch):
     def kernel(capability, dtype, mask):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-        return attention.has_grouped_kernel(types.SimpleNamespace(is_cuda=True, dtype=dtype), mask)
+        return models.has_grouped_kernel(types.SimpleNamespace(is_cuda=True, dtype=dtype), mask)
 
     cases = [((8, 0), torch.bfloat16, None), ((7, 5), torch.float16, None), ((9, 0), torch.float32, None)]
     assert [kernel(*case) for case in (*cases, ((9, 0), torch.bfloat16, torch.ones(1)))] == [True, False, False, False]
     model, ids = construct_model(tiny(n_heads=4, n_kv_heads=2)), torch.arange(16)[None]
     expected = model.logits(ids)
-    monkeypatch.setattr(attention, "has_grouped_kernel", lambda *_: False)
+    monkeypatch.setattr(models, "has_grouped_kernel", lambda *_: False)
     assert_close(model.logits(ids), expected)
 
 

@@ -19,7 +19,8 @@ def main(argv: list[str]) -> None:
     from kilnlm.layers.roles import idle_params
     from kilnlm.optim.optimizers import with_tried_optimizers
     from kilnlm.pretraining import Pretraining
-    from kilnlm.probes.verdicts import BATCHES, ROWS, run_probes
+    from kilnlm.probes.runner import run_probe
+    from kilnlm.probes.suite import BATCHES, ROWS, all_probes
     from models import construct_model
     from torch_utils import World, explain_failures, pytorch_setup
 
@@ -43,10 +44,10 @@ def main(argv: list[str]) -> None:
 
         loader, failed = TrainLoader(mode.datasets, small, world), []
         batches = [loader.micro_batches(index * ROWS)[0] for index in range(BATCHES)]
-        for verdict in run_probes(lambda cfg: construct_model(cfg, hf_config=facts.hf_config), cfg, world, batches):
-            text = f"{verdict.outcome}: {verdict.detail}" if verdict.detail else verdict.outcome
-            print(f"{verdict.probe:<17}{text}", flush=True)
+        for probe in all_probes(lambda cfg: construct_model(cfg, hf_config=facts.hf_config), cfg, world, batches):
+            verdict = run_probe(probe)
+            print(f"{probe.name:<17}{verdict}", flush=True)
             if verdict.outcome == "FAILED":
-                failed.append(verdict.probe)
+                failed.append(probe.name)
     if failed:
         raise UserError(f"this config's results would be wrong: see {', '.join(failed)}")

@@ -104,13 +104,13 @@ class Scorer:
         for row, one in enumerate(batch):
             span = slice(len(one.ids) - one.scored, len(one.ids))
             targets[row, span] = ids[row, span]
-        of_training, self.model.labelled = self.model.labelled, (head := RecordingHead())
+        of_training, self.model.loss_fn = self.model.loss_fn, (head := RecordingHead())
         reseed(0)
         try:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # Each length would be compiled anew.
                 self.model(ids[:, :-1].contiguous().to(device), targets[:, 1:].contiguous().to(device))
         finally:
-            self.model.labelled = of_training
+            self.model.loss_fn = of_training
         parts = torch.cat(head.results).cpu().double().split([one.scored for one in batch])
         return [(one.request, *part.sum(0).tolist()) for one, part in zip(batch, parts, strict=True)]
 

@@ -1,66 +1,82 @@
-"""What a layer is told beside its input, and how it hands back losses and numbers. Shape letters are in models.py."""
+"""The second argument of every layer: what it may read, and where it reports losses and numbers to log.
+
+The shape letters are explained in models.py.
+"""
 
 import copy
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
 from kilnlm.messages import UserError
 
-TAKEN = ("loss", "ppl")  # train/loss and train/ppl
+Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, [B or 1, T, 1, K / 2]
+Mask = Tensor | BlockMask | None  # None means plain causal attention
+RESERVED_NAMES = ("loss", "ppl")  # kilnlm itself logs train/loss and train/ppl
 
 
 class LayerMetric(NamedTuple):
+    """What a layer passed to `context.add_loss` or `context.log`."""
+
     name: str
     values: Tensor  # [B]
-    weight: float | Tensor | None  # None is only logged
+    weight: float | Tensor | None  # None if it is only logged
 
 
 class KVCache(dict[str, Any]):
-    """A block's state while decoding: its mixer's dict, its other layers', and room for attention's keys and values."""
+    """One block's state while decoding. A mixer uses it as a dict, and attention appends its keys and values."""
 
     def __init__(self, capacity: int) -> None:
-        self.capacity, self.length = capacity, 0
-        self.of_parts: dict[str, dict[str, Any]] = {}
+        self.capacity = capacity
+        self.length = 0
+        self.of_parts: dict[str, dict[str, Any]] = {}  # a dict each for the MLP and the addons
 
     def extend(self, k: Tensor, v: Tensor) -> Tensor:
+        """Append keys and values, and return all so far as [2, B, H, T, K]."""
         if not self.length:
-            self.store = k.new_empty(2, *k.shape[:2], self.capacity, k.size(3))  # [2, B, H, T, K]
+            self.store = k.new_empty(2, *k.shape[:2], self.capacity, k.size(3))
         self.store[..., self.length : self.length + k.size(2), :] = torch.stack((k, v))
         self.length += k.size(2)
         return self.store[..., : self.length, :]
 
 
 class Context:
-    """One block's, for one forward pass."""
+    """It lasts for one forward pass. docs/hacking.md describes it for the authors of layers."""
 
-    def __init__(self, tokens: Any, positions: Any, rope: tuple[Tensor, Tensor], mask: Any, cache: Any = None) -> None:
-        self.tokens: Tensor = tokens  # [B, T]
-        self.positions: Tensor = positions  # [B, T]; where it returns to 0, a document starts
-        self.rope, self.mask = rope, mask  # as attention needs them
-        self.cache = cache  # this layer's own dict while decoding, else None
-        self.notes: list[LayerMetric] = []
-        self.shared: dict[str, Tensor] = {}  # what the addons at the embedding have left for later layers
-        self.head: Any = None  # [V, D], for the addons at the head
+    def __init__(self, tokens: Tensor, positions: Tensor, rope: Rotation, mask: Mask) -> None:
+        self.tokens = tokens  # [B, T]
+        self.positions = positions  # [B, T]; a document starts wherever they return to 0
+        self.rope = rope
+        self.mask = mask
+        self.cache: Any = None  # while decoding, this layer's own dict
+        self.shared: dict[str, Tensor] = {}  # tensors that layers leave for later layers
+        self.head: Any = None  # the head's matrix, [V, D], for the addons at the head
+        self.metrics: list[LayerMetric] = []
 
     def add_loss(self, name: str, values: Tensor, weight: float | Tensor) -> None:
-        """Train on one value for each row. Summed over layers, their mean is logged as train/<name>."""
-        self.notes.append(LayerMetric(name, self._checked(name, values), weight))
+        """Train on one value for each row. Their mean, summed over the layers, is logged as train/<name>."""
+        self.metrics.append(LayerMetric(name, self._checked(name, values), weight))
 
     def log(self, name: str, values: Tensor) -> None:
-        """Log one value for each row. Averaged over layers, their mean is train/<name>."""
-        self.notes.append(LayerMetric(name, self._checked(name, values).detach(), None))
+        """Log one value for each row. Their mean over the rows and the layers is logged as train/<name>."""
+        self.metrics.append(LayerMetric(name, self._checked(name, values).detach(), None))
 
     def for_block(self, cache: KVCache | None) -> "Context":
-        """Each block has its own notes, so that one compiled graph serves them all."""
+        """A copy for one block. Its metrics start empty, so that one compiled graph serves every block."""
         other = copy.copy(self)
-        other.cache, other.notes = cache, []
+        other.cache = cache
+        other.metrics = []
         return other
 
+    def take_metrics(self, block_context: "Context") -> None:
+        """Move a block's metrics into this context."""
+        self.metrics += block_context.metrics
+        block_context.metrics.clear()
+
     def for_part(self, name: str) -> "Context":
-        """The same, with the cache of another of the block's layers."""
+        """The context for a block's MLP or an addon. It differs only while decoding, in having a cache of its own."""
         if self.cache is None:
             return self
         other = copy.copy(self)
@@ -68,22 +84,16 @@ class Context:
         return other
 
     def _checked(self, name: str, values: Tensor) -> Tensor:
-        if name in TAKEN:
-            raise UserError(f"train/{name} is kilnlm's own: give the layer's number another name")
+        if name in RESERVED_NAMES:
+            raise UserError(f"kilnlm itself logs train/{name}: give the layer's metric another name")
         if not isinstance(values, Tensor) or values.shape != self.tokens.shape[:1]:
-            found = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
             raise UserError(
-                f"{name} needs one value for each row, [B], so that any split of a batch agrees; not {found}"
+                f"{name} needs one value for each row, [B], so that the micro-batch size can't change it; "
+                f"it got {describe_value(values)}"
             )
         return values.float()
 
 
-def or_rope_and_mask(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Lets `forward(x, context)` also be called as `forward(x, rope, mask, cache)`, without a model around it."""
-
-    def either(self: Any, x: Tensor, rope: Any = None, mask: Any = None, cache: Any = None, context: Any = None) -> Any:
-        if context is None:
-            context = rope if isinstance(rope, Context) else Context(None, None, rope, mask, cache)
-        return forward(self, x, context)
-
-    return either
+def describe_value(value: Any) -> str:
+    """Say what a layer handed over in place of the tensor that was expected."""
+    return f"the shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

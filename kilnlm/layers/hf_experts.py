@@ -1,4 +1,4 @@
-"""A Hugging Face model's experts. Its config counts them, under a name that each family chooses."""
+"""Counts a Hugging Face model's experts. Each family has its own names for them in its config, hence the patterns."""
 
 import re
 from typing import Any
@@ -14,7 +14,10 @@ def has_experts(lm: Any) -> bool:
 
 
 def idle_expert_params(lm: Any) -> int | None:
-    """The weights of the experts that a token doesn't choose. None where they aren't stacks or lists of equals."""
+    """The number of weights in the experts that a token doesn't choose.
+
+    It is None unless every layer has the same number of experts, in a list of modules or in stacked tensors.
+    """
     if not has_experts(lm):
         return 0
     config = lm.config.get_text_config().to_dict()
@@ -40,6 +43,7 @@ def idle_expert_params(lm: Any) -> int | None:
 
 
 def _counts(config: dict[Any, Any], pattern: re.Pattern[str]) -> set[int]:
+    """The integers, at any depth of a config, whose keys match the pattern."""
     found = set()
     for key, value in config.items():
         if isinstance(value, dict):

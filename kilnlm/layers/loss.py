@@ -1,7 +1,7 @@
 """The head and the cross-entropy as one operation that never holds all the logits.
 
-Tokens go through in chunks. While a chunk's logits are at hand they are turned, in place, into
-their own gradient and multiplied out, so backward has nothing to store or to compute again.
+Tokens go through in chunks. Each chunk's logits are turned, in place, into their own gradient, which at once gives
+the gradients of the hidden states and of the head. The backward pass therefore only has to scale those.
 N is the number of tokens and C that of one chunk; the other shape letters are in models.py.
 """
 
@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 IGNORE = -100  # a target that is not scored
 
-# Logits in one chunk. Each chunk reads the whole head three times, so small ones are slow.
+# The number of logits in one chunk. Each chunk reads the whole head three times, so small chunks are slow.
 CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 25}
-# Tensor cores slow down severalfold on a vocabulary such as 50,257. The padding gets no probability.
+# Tensor cores are several times slower on a vocabulary such as 50,257, so it is padded with ids of no probability.
 VOCABULARY_MULTIPLE = {"cuda": 64}
 
 
@@ -28,9 +28,9 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool = 
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     most = max(CHUNK_LOGITS.get(device, CHUNK_LOGITS["cpu"]) // len(weight), 1)
-    chunk = 1 << (most.bit_length() - 1)  # a power of two mostly divides N, which leaves one shape to compile
+    chunk = 1 << (most.bit_length() - 1)  # A power of two usually divides N, so only one shape is compiled.
     if dtype == torch.float16:
-        # float16 gradients underflow without the scaler's factor, which only backward knows.
+        # float16 gradients underflow without the loss scale, which is only known in the backward pass.
         parts = zip(hidden.split(chunk), targets.split(chunk), strict=True)
         return torch.stack([checkpoint(_plain_loss, h, weight, t, use_reentrant=False) for h, t in parts]).sum()
     with torch.autocast(device, enabled=False):
@@ -49,7 +49,8 @@ class _ChunkedLoss(torch.autograd.Function):
         exponentiate_, row_sums, add_ = (_kernel(f, compiled) for f in (_exponentiate_, _row_sums, _add_))
         hidden, head = hidden.detach(), weight.detach().to(hidden.dtype)
         n_ids = len(head)
-        if padding := -n_ids % VOCABULARY_MULTIPLE.get(head.device.type, 1):
+        padding = -n_ids % VOCABULARY_MULTIPLE.get(head.device.type, 1)
+        if padding:
             head = F.pad(head, (0, 0, 0, padding))
         scored, targets = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
         buffer = hidden.new_empty(min(chunk, len(hidden)), len(head))
@@ -61,7 +62,7 @@ class _ChunkedLoss(torch.autograd.Function):
         for start in range(0, len(hidden), chunk):
             rows = slice(start, start + chunk)
             h = hidden[rows]
-            # Indexing, because scatter_ on a CPU goes through a float32 copy of the whole chunk.
+            # These are indices for index_put_, because scatter_ on a CPU makes a float32 copy of the whole chunk.
             target = torch.arange(len(h), device=h.device)[:, None], targets[rows]
             logits = torch.mm(h, head.T, out=buffer[: len(h)])
             logits[:, n_ids:] = -torch.inf
@@ -90,6 +91,7 @@ class _ChunkedLoss(torch.autograd.Function):
         return grad_hidden * grad_loss, grad_weight.mul_(grad_loss), None, None, None, None
 
 
+# These three are functions of their own so that each can be compiled into one kernel.
 def _exponentiate_(logits: Tensor) -> Tensor:
     """Replace logits by exp(logit - the row's largest), and return the largest."""
     values = logits.float()

@@ -1,4 +1,4 @@
-"""The feed-forward blocks that `mlp_class` chooses from."""
+"""The dense MLPs that `mlp_class` chooses from, and their width. The default one, `GLU`, is in models.py."""
 
 import math
 from collections.abc import Callable
@@ -10,17 +10,9 @@ from torch import Tensor, nn
 from kilnlm.layers.context import Context
 from kilnlm.layers.roles import Linear, ResidualOutput
 from kilnlm.settings.keys import Settings
+from models import GLU
 
-
-class GLU(nn.Module):
-    def __init__(self, d_model: int, width: int) -> None:
-        super().__init__()
-        self.gate_proj = Linear(d_model, width)
-        self.up_proj = Linear(d_model, width)
-        self.down_proj = ResidualOutput(width, d_model)
-
-    def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+WIDTH_MULTIPLE = 256
 
 
 class MLP(nn.Module):
@@ -50,5 +42,6 @@ def feed_forward(name: str, cfg: Settings, layer_index: int) -> nn.Module:
 
 
 def mlp_width(cfg: Settings) -> int:
-    # Whole units first, so that 2.6667 gives what 8/3 gives.
-    return 256 * math.ceil(int(Fraction(cfg.expand) * cfg.d_model) / 256)
+    """`expand` times `d_model`, rounded up to a multiple of 256."""
+    width = int(Fraction(cfg.expand) * cfg.d_model)  # Rounding down first makes 2.6667 give the same width as 8/3.
+    return WIDTH_MULTIPLE * math.ceil(width / WIDTH_MULTIPLE)

@@ -1,10 +1,15 @@
-"""What each parameter is for, read from the module that owns it. Init, rates and weight decay go by this."""
+"""The role of each parameter, which decides its initial values, its learning rate and its weight decay.
+
+A role is read from the module that owns the parameter, so the modules that mark one are here too.
+"""
 
 from enum import Enum
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+Slot = tuple[str, str]  # a module's class and a parameter's name, which identify that parameter in every layer
 
 
 class Role(Enum):
@@ -23,6 +28,7 @@ class Linear(nn.Linear):
 
     @property
     def untouched(self) -> bool:
+        """Whether the weight is still the one that torch drew."""
         return self._sum() == self._first_sum
 
     def _sum(self) -> float:
@@ -30,28 +36,27 @@ class Linear(nn.Linear):
 
 
 class ResidualOutput(Linear):
-    """A hidden matrix that writes into the residual stream, and so starts smaller."""
+    """A hidden matrix that writes into the residual stream, and therefore starts with smaller values."""
 
 
 class RMSNorm(nn.RMSNorm):
-    """FSDP2 may gather its weight in bfloat16, and torch's fused kernel wants that in the input's dtype."""
+    """Casts its weight to the input's dtype, as torch's fused kernel requires. FSDP2 may gather it in bfloat16."""
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
 def idle_params(model: nn.Module) -> int | None:
-    """The matrix weights that a token doesn't use, such as those of the experts that it didn't choose.
+    """The number of matrix weights that a token doesn't use, such as those of the experts that it didn't choose.
 
-    None if the model has experts that can't be counted.
+    It is None if the model has experts that can't be counted.
     """
     counts: list[Any] = [getattr(module, "idle_params", 0) for module in model.modules()]
     return None if None in counts else sum(counts)
 
 
-def slot_of(owner: nn.Module, leaf: str) -> tuple[str, str]:
-    """What the same parameter of every layer has in common."""
-    return type(owner).__name__.removeprefix("FSDP"), leaf
+def slot_of(owner: nn.Module, name: str) -> Slot:
+    return type(owner).__name__.removeprefix("FSDP"), name  # FSDP2 renames the class of a module that it shards.
 
 
 def parameter_roles(model: nn.Module) -> dict[str, Role]:
@@ -63,6 +68,8 @@ def parameter_roles(model: nn.Module) -> dict[str, Role]:
             roles[name] = Role.VECTOR
         elif isinstance(owner, nn.Embedding):
             roles[name] = Role.EMBEDDING
+        elif param is getattr(model, "head_weight", None):
+            roles[name] = Role.HEAD
         else:
-            roles[name] = Role.HEAD if param is getattr(model, "head_weight", None) else Role.HIDDEN
+            roles[name] = Role.HIDDEN
     return roles

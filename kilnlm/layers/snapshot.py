@@ -1,4 +1,7 @@
-"""Undoing what a forward pass changes, so that running it again, or validating, leaves no trace in training."""
+"""Saves and restores the state that a forward pass may change, such as a layer's counters and running means.
+
+Validation uses this to leave no trace in training, and activation checkpointing to run a block twice alike.
+"""
 
 import copy
 from collections import deque
@@ -12,15 +15,15 @@ from torch.utils.checkpoint import checkpoint
 from kilnlm.layers.context import Context
 from kilnlm.messages import UserError
 
-MODULES_OWN = frozenset(vars(nn.Module()))
+TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
-    """Without what torch keeps there: parameters, hooks, a compiled forward and FSDP2's bookkeeping."""
+    """A module's attributes, except torch's: parameters, hooks, a compiled forward and FSDP2's bookkeeping."""
     return {
         key: value
         for key, value in vars(module).items()
-        if key not in MODULES_OWN and key != "forward" and not key.startswith("__composable_api")
+        if key not in TORCH_ATTRIBUTES and key != "forward" and not key.startswith("__composable_api")
     }
 
 
@@ -28,18 +31,18 @@ class Snapshot:
     """The attributes and buffers of some modules as they are now, and the contents of a block's context."""
 
     def __init__(self, modules: Iterable[nn.Module], context: Context | None = None) -> None:
-        self._containers: dict[int, tuple[Any, Any]] = {}  # each with a shallow copy
-        self._tensors: list[tuple[Tensor, Tensor]] = []
-        self._versions: list[tuple[Tensor, int]] = []
+        self._containers: dict[int, tuple[Any, Any]] = {}  # by id: a list, dict or set, and a shallow copy
+        self._tensors: list[tuple[Tensor, Tensor]] = []  # a tensor and a copy
+        self._versions: list[tuple[Tensor, int]] = []  # a tensor and its count of changes in place
         for module in modules:
             self._containers[id(module)] = vars(module), dict(vars(module))
             for value in (*own_attributes(module).values(), module._buffers):
                 self._keep(value, clone=True)
-        if context:  # Its tensors are as large as activations, and copies would undo what checkpointing saves.
+        if context:  # Its tensors are as large as activations, so copying them would defeat checkpointing.
             self._keep(vars(context), clone=False)
 
     def restore(self) -> None:
-        """In place, since others may hold the same lists and tensors."""
+        """Put the old contents back in place, since other objects may refer to the same lists and tensors."""
         if any(tensor._version != version for tensor, version in self._versions):
             raise UserError(
                 "a layer changes a tensor of context.shared in place, so activation_checkpointing can't run its "
@@ -56,6 +59,7 @@ class Snapshot:
                 tensor.data.copy_(values)
 
     def _keep(self, value: Any, clone: bool) -> None:
+        """Remember a value and all that it contains. Without `clone`, a tensor is only watched for changes."""
         if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
             if clone:
                 self._tensors.append((value, value.detach().clone()))
@@ -70,8 +74,12 @@ class Snapshot:
 
 
 def checkpointed(block: nn.Module, x: Tensor, context: Context) -> Tensor:
-    """Backward runs the block again, and it must then find context.shared and its own state as they first were."""
-    before, has_run = Snapshot(block.modules(), context), False
+    """Run a block with activation checkpointing.
+
+    The backward pass runs it again, and it must then find context.shared and its own state as they were the first time.
+    """
+    before = Snapshot(block.modules(), context)
+    has_run = False
 
     def run(x: Tensor) -> Tensor:
         nonlocal has_run

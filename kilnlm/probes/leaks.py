@@ -1,81 +1,75 @@
-"""Whether a layer sees what it must not: later tokens, or the document before. And whether it runs at all."""
+"""The probes that run before step 1: does every layer run, and does any see later tokens or the previous document?
 
-import copy
+They change some tokens of a row and watch each layer's output at the other positions.
+"""
+
 import functools
 import math
-from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, cast
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kilnlm.layers.addons import Addons
-from kilnlm.layers.roles import Linear
-from kilnlm.layers.uses import elementwise_slots
+from kilnlm.layers.context import describe_value
 from kilnlm.messages import UserError
+from kilnlm.probes.runner import (
+    Probe,
+    ProbeSize,
+    affordable_length,
+    require,
+    scratch_copy,
+    supported_size,
+    without_zeros,
+)
 from kilnlm.settings.registry import find, listed
-from models import Block, Transformer
+from models import Addons, Transformer, mixer_name
 from torch_utils import World, seeded
 
-M = TypeVar("M", bound=nn.Module)
-T = TypeVar("T")
-# Of a layer's largest output. Rounding moves a right layer by about 1e-6 in float32, if its shapes depend on the data.
+# As a fraction of a layer's largest output. In float32, rounding moves the outputs of a correct layer by about 1e-6
+# if its shapes depend on the data.
 TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 5e-2, torch.float16: 1e-2}
-SHORTEST, LONGEST, CPU_FLOPS = 16, 2048, 3e9
-OWN_LAYERS = ("at_embedding", "layers", "at_head")
-KINDS = {"attn": "mixer", "mlp": "MLP"}
+CPU_FLOPS = 3e9  # for each forward pass before step 1
 
 
-def refuse_leaks(model: Transformer, world: World) -> set[tuple[str, str]]:
-    """Returns what the same look found of the parameters' uses."""
-    model, length = without_zeros(model.to(world.device)), affordable_length(model, world, CPU_FLOPS)
-    if problem := retry_at_full_size(functools.partial(looks_ahead, model), length, model.cfg.seq_len, world):
-        raise UserError(f"{problem}, so its loss would mean nothing")
-    if problem := retry_at_full_size(functools.partial(unused_layers, model), SHORTEST, model.cfg.seq_len, world):
-        raise UserError(problem)
-    if model.cfg.intra_doc_masking and (
-        problem := retry_at_full_size(functools.partial(crosses_documents, model), length, model.cfg.seq_len, world)
-    ):
-        raise UserError(f"{problem}: make it obey context.positions, or set intra_doc_masking=false")
-
-    def uses(length: int, dtype: torch.dtype) -> set[tuple[str, str]]:
-        ids = torch.arange(length, device=world.device)[None] % model.cfg.vocab_size
-        with torch.autocast(world.device.type, dtype, enabled=dtype != torch.float32):
-            return elementwise_slots(model, lambda: twin(model).train().hidden_states(ids))
-
-    return retry_at_full_size(uses, min(length, SHORTEST), model.cfg.seq_len, world)
+def refuse_leaks(model: Transformer, world: World) -> None:
+    """Raise a UserError if the model's loss would be meaningless, or if one of its layers would never run."""
+    model = without_zeros(model.to(world.device))
+    require(leak_probes(model, layer_probe_size(model, affordable_length(model, world, CPU_FLOPS), world)))
 
 
-def looks_ahead(model: Transformer, length: int, dtype: torch.dtype) -> str | None:
-    """The row is cut at primes, so that a cut can't hide on the edge of a layer's chunks."""
-    positions = torch.arange(length) if model.cfg.intra_doc_masking else None
-    for training, cut in ((True, _prime_up_to(length // 2)), (False, _prime_up_to(length - 1))):
-        if found := _first_moved(model.train(training), length, positions, slice(cut, None), slice(cut), dtype):
-            return f"{found[0]} looks ahead: changing later tokens moves its earlier outputs by {found[1]:.2g}"
-    return None
+def layer_probe_size(model: Transformer, length: int, world: World) -> ProbeSize:
+    def forward(size: ProbeSize) -> None:
+        _layer_outputs(model.train(), torch.arange(size.length) % model.cfg.vocab_size, None, size)
+
+    return supported_size(forward, length, model.cfg.seq_len, world)
 
 
-def crosses_documents(model: Transformer, length: int, dtype: torch.dtype) -> str | None:
-    cut = _prime_up_to(length // 2)
-    positions = torch.cat([torch.arange(cut), torch.arange(length - cut)])
-    if found := _first_moved(model.train(), length, positions, slice(cut), slice(cut, None), dtype):
-        return (
-            f"{found[0]} ignores document starts: changing one document moves the next one's outputs by {found[1]:.2g}"
-        )
-    return None
+def leak_probes(model: Transformer, size: ProbeSize) -> list[Probe]:
+    return [
+        Probe("layers used", lambda: unused_layers(model, size)),
+        Probe("causal", lambda: looks_ahead(model, size), advice=", so its loss would mean nothing"),
+        Probe(
+            "document starts",
+            lambda: crosses_documents(model, size),
+            advice=": make it obey context.positions, or set intra_doc_masking=false",
+            harmless_because="" if model.cfg.intra_doc_masking else "intra_doc_masking is off",
+        ),
+    ]
 
 
-def unused_layers(model: Transformer, length: int, dtype: torch.dtype) -> str | None:
-    """A mixer that no block gets, or a place of an addon that a forward pass never comes by."""
+def unused_layers(model: Transformer, size: ProbeSize) -> str | None:
+    """Find a mixer that no block gets, or a place of an addon that the forward pass never reaches."""
     cfg = model.cfg
-    if cfg.began_in_format < 3:
+    if cfg.began_in_format < 3:  # Earlier releases accepted such runs, and they must still resume.
         return None
     pattern = listed(cfg.mixers)
-    if unused := [name for name in pattern if name not in pattern[: cfg.n_layers]]:
-        return f"with n_layers={cfg.n_layers}, no layer gets the mixer {unused[0]}: raise n_layers, or change mixers"
-    ids = torch.zeros(min(length, cfg.seq_len), dtype=torch.long)
-    ran = _outputs(model.train(), ids, None, dtype) if cfg.addons else {}
+    for name in pattern:
+        if name not in pattern[: cfg.n_layers]:
+            return f"with n_layers={cfg.n_layers}, no layer gets the mixer {name}: raise n_layers, or change mixers"
+    if not cfg.addons:
+        return None
+    ran = _layer_outputs(model.train(), torch.zeros(size.length, dtype=torch.long), None, size)
     for name in listed(cfg.addons):
         for place in find("addon", name, cfg.plugins).places:
             if not any(label.startswith(f"the addon {name} at ") and label.endswith(f"at_{place}") for label in ran):
@@ -86,93 +80,88 @@ def unused_layers(model: Transformer, length: int, dtype: torch.dtype) -> str | 
     return None
 
 
-def retry_at_full_size(probe: Callable[[int, torch.dtype], T], length: int, seq_len: int, world: World) -> T:
-    """A short row in float32 tells most for least, but a layer may insist on whole rows or on the run's dtype."""
-    *cheaper, last = dict.fromkeys([(length, torch.float32), (seq_len, torch.float32), (seq_len, world.dtype)])
-    for attempt in cheaper:
-        try:
-            return probe(*attempt)
-        except UserError:
-            raise
-        except Exception:
-            continue
-    return probe(*last)
+def looks_ahead(model: Transformer, size: ProbeSize) -> str | None:
+    """Change the second half of a row in training mode, and its last few tokens in evaluation mode."""
+    positions = torch.arange(size.length) if model.cfg.intra_doc_masking else None
+    for training, near in ((True, size.length // 2), (False, size.length - 1)):
+        cut = _prime_up_to(near)
+        leak = _first_leak(model.train(training), size, positions, changed=slice(cut, None), watched=slice(cut))
+        if leak:
+            layer, moved = leak
+            return f"{layer} looks ahead: changing later tokens moves its earlier outputs by {moved:.2g}"
+    return None
 
 
-def affordable_length(model: Any, world: World, flops: float) -> int:
-    """On a CPU, what a forward pass of so many FLOPs buys."""
-    body = sum(param.numel() for param in model.layers.parameters())
-    tokens = max(int(flops / max(2 * body, 1)), SHORTEST) if world.device.type == "cpu" else LONGEST
-    return min(tokens, LONGEST, model.cfg.seq_len)
+def crosses_documents(model: Transformer, size: ProbeSize) -> str | None:
+    """Pack two documents into a row, and change the first."""
+    cut = _prime_up_to(size.length // 2)
+    positions = torch.cat([torch.arange(cut), torch.arange(size.length - cut)])
+    leak = _first_leak(model.train(), size, positions, changed=slice(cut), watched=slice(cut, None))
+    if leak:
+        layer, moved = leak
+        return f"{layer} ignores document starts: changing one document moves the next one's outputs by {moved:.2g}"
+    return None
 
 
-@torch.no_grad()
-def without_zeros(model: M) -> M:
-    """A twin in which no weight hides a path, as an output that starts at zero or a gate that starts shut would."""
-    model, generator = twin(model), torch.Generator().manual_seed(0)
-    for module in (module for name in OWN_LAYERS for module in model.get_submodule(name).modules()):
-        for name, param in module.named_parameters(recurse=False):
-            drawn = isinstance(module, Linear) and param.ndim == 2 and param[0].abs().median() > 1e-4
-            if param.is_floating_point() and not drawn:
-                size = 1 / math.sqrt(param[0].numel()) if param.ndim > 1 else 0.5
-                noise = torch.randn(param.shape, generator=generator).to(param) * size
-                noise = noise if param.ndim > 1 else noise.abs()  # A vector may be a rate or a variance.
-                values = torch.where(param.abs() < 1e-3, noise, param.clamp(-3, 3))
-                module._parameters[name] = nn.Parameter(values, param.requires_grad)
-    return model
-
-
-def twin(module: M) -> M:
-    """It shares the parameters. Buffers and attributes that a forward pass changes stay its own."""
-    other = object.__new__(type(module))
-    for key, value in vars(module).items():
-        if isinstance(value, dict | list | set | deque):
-            value = copy.copy(value)
-        vars(other)[key] = value.clone() if type(value) is Tensor else value
-    other._buffers.update({name: buffer.clone() for name, buffer in module.named_buffers(recurse=False)})
-    other._modules.update({name: twin(child) for name, child in module._modules.items() if child is not None})
-    return other
-
-
-def _first_moved(
-    model: Transformer, length: int, positions: Tensor | None, changed: slice, watched: slice, dtype: torch.dtype
+def _first_leak(
+    model: Transformer, size: ProbeSize, positions: Tensor | None, changed: slice, watched: slice
 ) -> tuple[str, float] | None:
-    """Each layer is measured against its own output, so that a small one's leak isn't lost in the residual stream."""
-    n_ids, generator = model.cfg.vocab_size, torch.Generator().manual_seed(0)
-    ids = torch.randint(n_ids, (length,), generator=generator)
-    other = ids.clone()
-    other[changed] = (ids + torch.randint(1, max(n_ids, 2), (length,), generator=generator))[changed] % n_ids
-    before, after = (_outputs(model, row, positions, dtype) for row in (ids, other))
-    for name, output in before.items() if length > 1 else ():
-        if (moved := (output - after[name])[:, watched].abs().max()) > TOLERANCE[dtype] * output.abs().max():
-            return name, moved.item()
+    """The first layer whose `watched` outputs move when the `changed` tokens do, and how far they move.
+
+    Each layer is compared with the size of its own output, so a small layer's leak isn't lost in the residual stream.
+    """
+    if size.length < 2:
+        return None
+    n_ids = model.cfg.vocab_size
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(n_ids, (size.length,), generator=generator)
+    offsets = torch.randint(1, max(n_ids, 2), (size.length,), generator=generator)
+    other_ids = ids.clone()
+    other_ids[changed] = (ids + offsets)[changed] % n_ids
+
+    before = _layer_outputs(model, ids, positions, size)
+    after = _layer_outputs(model, other_ids, positions, size)
+    for layer, output in before.items():
+        moved = (output - after[layer])[:, watched].abs().max()
+        if moved > TOLERANCE[size.dtype] * output.abs().max():
+            return layer, moved.item()
     return None
 
 
 @torch.no_grad()
-def _outputs(model: Transformer, ids: Tensor, positions: Tensor | None, dtype: torch.dtype) -> dict[str, Tensor]:
-    model, outputs, device = twin(model), {}, model.head_weight.device
+def _layer_outputs(model: Transformer, ids: Tensor, positions: Tensor | None, size: ProbeSize) -> dict[str, Tensor]:
+    """Run one row, and return each layer's output, in the order in which the layers ran."""
+    model = scratch_copy(model)
+    device = model.head_weight.device
+    outputs = {}
 
-    def record(name: str, _: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+    def record(label: str, _: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
         if not isinstance(output, Tensor) or output.shape != arguments[0].shape:
-            found = f"the shape {list(output.shape)}" if isinstance(output, Tensor) else f"a {type(output).__name__}"
             raise UserError(
-                f"{name} returns {found}, not one tensor of its input's shape. "
+                f"{label} returns {describe_value(output)}, not one tensor of its input's shape. "
                 "A loss goes to context.add_loss, and a number to context.log."
             )
-        outputs[name] = output.float().clone()
+        outputs[label] = output.float().clone()
 
-    for index, block in enumerate(cast(Iterable[Block], model.layers)):
-        for part, name in block.names.items():
-            label = f"the {KINDS[part]} {name} in layer {index}"
-            block.get_submodule(part).register_forward_hook(functools.partial(record, label))
-    for path, addons in model.named_modules():
-        for name, addon in addons.items() if isinstance(addons, Addons) else ():
-            addon.register_forward_hook(functools.partial(record, f"the addon {name} at {path}"))
-    with seeded(0), torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-        model.hidden_states(ids[None].to(device), None if positions is None else positions[None].to(device))
+    for label, layer in _labelled_layers(model):
+        layer.register_forward_hook(functools.partial(record, label))
+    with seeded(0), size.autocast(device):
+        row_positions = None if positions is None else positions[None].to(device)
+        model.hidden_states(model.new_context(ids[None].to(device), row_positions))
     return outputs
 
 
+def _labelled_layers(model: Transformer) -> Iterator[tuple[str, nn.Module]]:
+    """Every mixer, MLP and addon, with the words that name it in a message."""
+    for index, block in enumerate(model.layers):
+        yield f"the mixer {mixer_name(model.cfg, index)} in layer {index}", block.attn
+        yield f"the MLP {model.cfg.mlp_class} in layer {index}", block.mlp
+    for path, module in model.named_modules():
+        if isinstance(module, Addons):
+            for name, addon in module.items():
+                yield f"the addon {name} at {path}", addon
+
+
 def _prime_up_to(n: int) -> int:
+    """Rows are cut at a prime. A cut on the edge of a layer's chunks would miss a leak inside a chunk."""
     return next((k for k in range(n, 1, -1) if all(k % d for d in range(2, math.isqrt(k) + 1))), 1)

@@ -1,4 +1,4 @@
-"""Whether an optimizer that doesn't say so makes the same steps on FSDP2's shards as on whole tensors."""
+"""Checks that an optimizer takes the same steps on FSDP2's shards as on full tensors, unless it declares that."""
 
 from typing import Any
 
@@ -13,11 +13,11 @@ from kilnlm.settings.registry import find
 from torch_utils import full_tensor, seeded, shard_like
 
 STEPS = 12
-TOLERANCE = 0.02  # of the way that a parameter has moved. Matrix optimizers may round to bfloat16.
+TOLERANCE = 0.02  # of the distance that a parameter has moved; matrix optimizers may round to bfloat16
 
 
 def refuse_wrong_on_shards(model: nn.Module, cfg: Settings) -> None:
-    """Every rank must call it. Small stand-ins take the parameters' places."""
+    """Every rank must call this. The optimizers are tried on one small tensor for each group of parameters."""
     for name, groups in parameter_groups(model, cfg).items():
         if find("optimizer", name, cfg.plugins).sharded:
             continue
@@ -31,7 +31,7 @@ def refuse_wrong_on_shards(model: nn.Module, cfg: Settings) -> None:
 
 
 def _train(name: str, groups: list[dict[str, Any]], cfg: Settings, sharded: bool) -> tuple[list[Tensor], list[Tensor]]:
-    """The first and the last values. Half way, the state goes through a checkpoint's form."""
+    """Return the tensors before and after training. Halfway, the optimizer's state is saved and loaded again."""
     from torch.distributed.tensor import distribute_tensor
 
     generator, likes = torch.Generator().manual_seed(0), [group["params"][0] for group in groups]
@@ -39,19 +39,17 @@ def _train(name: str, groups: list[dict[str, Any]], cfg: Settings, sharded: bool
     shapes = [(4 * mesh.size() + 1, *[6] * (like.ndim - 1)) for like in likes]
 
     def draw(shape: tuple[int, ...]) -> Tensor:
-        """Rows of different sizes, so that a shard's statistics are not the whole tensor's."""
+        """The rows differ in scale, so that a shard's statistics differ from the full tensor's."""
         sizes = torch.logspace(-2, -1, shape[0]).view(-1, *[1] * (len(shape) - 1))
         return (torch.randn(shape, generator=generator) * sizes).to(likes[0].device)
-
-    def build() -> torch.optim.Optimizer:
-        return build_optimizer(name, [g | {"params": [p]} for g, p in zip(groups, params.values(), strict=True)], cfg)
 
     start = [draw(shape) for shape in shapes]
     placed = [
         distribute_tensor(t.clone(), mesh, placements, src_data_rank=None) if sharded else t.clone() for t in start
     ]
     params = {f"stand_in_{index}": nn.Parameter(tensor) for index, tensor in enumerate(placed)}
-    optimizer = build()
+    small_groups = [group | {"params": [param]} for group, param in zip(groups, params.values(), strict=True)]
+    optimizer = build_optimizer(name, small_groups, cfg)
     for step in range(STEPS):
         for param, shape in zip(params.values(), shapes, strict=True):
             param.grad = shard_like(draw(shape), param)

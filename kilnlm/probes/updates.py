@@ -1,4 +1,4 @@
-"""Rehearsals of training for `kilnlm check`. Each returns what is wrong, or None."""
+"""The probes of `kilnlm check` that compute gradients or take steps. Each returns what is wrong, or None."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -11,18 +11,15 @@ from torch import Tensor
 from data import Batch
 from engine import TorchEngine
 from kilnlm.layers.loss import IGNORE
-from kilnlm.probes.leaks import twin
+from kilnlm.probes.runner import Untestable, scratch_copy
 from torch_utils import seeded
 
 SPLIT_TOLERANCE = 1e-3  # of the whole gradient's norm
 
 
-class Untestable(Exception):
-    pass
-
-
 def gradients(model: Any, batches: Iterable[Batch], seed: int = 0) -> dict[str, Tensor]:
-    model = twin(model).train()
+    """The gradient of the batches' summed loss, by parameter name. The model itself is left unchanged."""
+    model = scratch_copy(model).train()
     params = {name: param for name, param in model.named_parameters() if param.requires_grad}
     with seeded(seed):
         loss = torch.stack([model(*batch.arguments(model.head_weight.device)) for batch in batches]).sum()
@@ -31,18 +28,19 @@ def gradients(model: Any, batches: Iterable[Batch], seed: int = 0) -> dict[str, 
 
 
 def without_gradient(model: Any, batches: list[Batch]) -> str | None:
-    """It goes on while there are batches, since one may leave an expert idle."""
+    """Find parameters that get no gradient from any batch. A single batch might leave an expert idle by chance."""
     idle = [name for name, param in model.named_parameters() if param.requires_grad]
     for batch in batches:
         found = gradients(model, [batch])
-        if not (idle := [name for name in idle if not found[name].any()]):
+        idle = [name for name in idle if not found[name].any()]
+        if not idle:
             return None
-    more = f" and {len(idle) - 3} more" if idle[3:] else ""
+    more = f" and {len(idle) - 3} more" if len(idle) > 3 else ""
     return f"none reaches {', '.join(idle[:3])}{more}; if that is meant, set requires_grad=False"
 
 
 def depends_on_split(model: Any, batch: Batch) -> str | None:
-    """All rows at once, against all but one and then that one beside filler."""
+    """Compare the gradient of a batch with that of two micro-batches: the last row with a filler row, and the rest."""
 
     def rows(index: slice, filler: int = 0) -> Batch:
         def cut(tensor: Any, padding: int) -> Any:
@@ -61,6 +59,8 @@ def depends_on_split(model: Any, batch: Batch) -> str | None:
 
 
 def resumes_differently(new_engine: Callable[[], TorchEngine], batches: list[Batch]) -> str | None:
+    """Compare four updates in one go with two updates, a save, a load into a new engine and two more."""
+
     def train(steps: range, saved: bytes | None = None) -> dict[str, Tensor]:
         engine = new_engine()
         if saved:
@@ -70,10 +70,11 @@ def resumes_differently(new_engine: Callable[[], TorchEngine], batches: list[Bat
             engine.update(step)
         return engine.state_dict()
 
-    straight, resumed = train(range(4)), train(range(2, 4), safetensors.torch.save(train(range(2))))
+    straight = train(range(4))
+    resumed = train(range(2, 4), saved=safetensors.torch.save(train(range(2))))
     for key in straight | resumed:
         if key not in straight or key not in resumed or not _same_bits(straight[key], resumed[key]):
-            return f"{key} ends with other bits: is some state outside state_dict()?"
+            return f"{key} differs after a resume: is some state outside state_dict()?"
     return None
 
 
@@ -82,7 +83,7 @@ def _same_bits(a: Tensor, b: Tensor) -> bool:
 
 
 def _distance(a: dict[str, Tensor], b: dict[str, Tensor]) -> tuple[float, str]:
-    """Relative to the first, and where it is largest."""
+    """The distance between two gradients, relative to the size of the first, and the parameter that differs most."""
     gaps = {name: (a[name] - b[name]).norm().item() for name in a}
     size = torch.stack([grad.norm() for grad in a.values()]).norm().item()
     return sum(gap**2 for gap in gaps.values()) ** 0.5 / max(size, 1e-30), max(gaps, key=lambda name: gaps[name])

@@ -19,7 +19,7 @@ from kilnlm.inference.likelihood import Scorer
 from kilnlm.inference.scoring import tokenized
 from kilnlm.inference.tasks import check_scorable, open_tasks, read_task
 from kilnlm.messages import UserError
-from kilnlm.probes.leaks import without_zeros
+from kilnlm.probes.runner import without_zeros
 from models import construct_model
 from torch_utils import World
 

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from kilnlm.inference.decoding import cache_problem
-from kilnlm.probes.leaks import without_zeros
+from kilnlm.probes.runner import without_zeros
 from kilnlm.settings.config_file import read_sweep
 from kilnlm.settings.plugins import load_plugins
 from models import construct_model

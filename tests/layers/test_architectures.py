@@ -10,12 +10,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from kilnlm.layers.attention import rotate, rotation
 from kilnlm.layers.context import Context
 from kilnlm.layers.deltanet import in_chunks
-from kilnlm.probes.leaks import without_zeros
+from kilnlm.probes.runner import without_zeros
 from kilnlm.transfer.source import open_with_overrides
-from models import construct_model
+from models import construct_model, rotate, rotation
 
 MOE = {"mlp_class": "moe", "n_experts": 4, "expert_width": 24}
 EACH = {
@@ -118,7 +117,7 @@ def test_moe_and_its_losses_against_a_loop(k):
         outputs.append(sum(share * layer.experts[e](token) for share, e in zip(shares, chosen, strict=True)))
     found = layer(x[None], context := context_of(12))[0]
     assert_same_with_gradients(found, torch.stack(outputs), [x, *layer.parameters()])
-    assert {name: (values.item(), weight) for name, values, weight in context.notes} == {
+    assert {name: (values.item(), weight) for name, values, weight in context.metrics} == {
         "expert_balance": (close(4 * (counts @ logits.softmax(1).mean(0)).item()), 0.01),
         "expert_z": (close(logits.exp().sum(1).log().square().mean().item()), 0.001),
         "expert_load_max": (close(4 * counts.max().item()), None),

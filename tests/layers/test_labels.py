@@ -45,11 +45,12 @@ def test_an_auxiliary_loss_keeps_its_weight_on_any_split(lab):
     changes = save(lab.root / "rows") | {"mlp_class": "moe", "balance_weight": 5, "sampler": "sequential", "lr": 0}
     for rows in (6, 4, 1):
         lab.run(f"by{rows}", batch_size=6, micro_batch_size=rows, steps_budget=1, **changes)
-    model, notes = open_with_overrides(str(lab.out / "by1"), []).load().train().requires_grad_(), []
-    logits = F.linear(model.hidden_states(torch.tensor(IDS[:6, :-1]), notes=notes), model.head_weight)
+    model = open_with_overrides(str(lab.out / "by1"), []).load().train().requires_grad_()
+    context = model.new_context(torch.tensor(IDS[:6, :-1]))
+    logits = F.linear(model.hidden_states(context), model.head_weight)
     loss = F.cross_entropy(logits.mT, torch.tensor(LABELS[:6, 1:]))
     weights = {"expert_balance": 5, "expert_z": 0.001}
-    (loss + sum(weights.get(name, 0) * values.mean() for name, values, _ in notes)).backward()
+    (loss + sum(weights.get(name, 0) * values.mean() for name, values, _ in context.metrics)).backward()
     norm = torch.cat([param.grad.flatten() for param in model.parameters()]).norm()
     for rows in (6, 4, 1):
         first = lab.metrics(f"by{rows}")[0]

@@ -7,7 +7,7 @@ import torch
 from helpers import open_loaders, random_ids, tiny, write_tokens
 from rounding import assert_apart, assert_close, in_float64
 
-from kilnlm.layers.attention import document_mask
+from kilnlm.layers.attention_kernels import document_mask
 from models import construct_model
 
 SEPARATOR = 63

@@ -61,10 +61,11 @@ def test_trained_weights_give_the_same_logits_in_stock_transformers(lab, kilnlm,
 def test_an_export_balances_its_experts_as_the_run_did(lab, kilnlm, weight, coefficient):
     lab.run(mlp_class="moe", experts_per_token=2, balance_weight=weight, steps_budget=1)
     kilnlm("export", lab.out / "a", "--out", lab.root / "hf")
-    stock, notes = transformers.AutoModelForCausalLM.from_pretrained(lab.root / "hf"), []
+    stock = transformers.AutoModelForCausalLM.from_pretrained(lab.root / "hf")
     assert stock.config.router_aux_loss_coef == coefficient
-    open_with_overrides(str(lab.out / "a"), []).load().train().hidden_states(IDS[:1], notes=notes)
-    ours = next(note.values for note in notes if note.name == "expert_balance")
+    model = open_with_overrides(str(lab.out / "a"), []).load().train()
+    model.hidden_states(context := model.new_context(IDS[:1]))
+    ours = next(metric.values for metric in context.metrics if metric.name == "expert_balance")
     assert_close(coefficient * stock(IDS[:1], output_router_logits=True).aux_loss, weight * ours[0])
 
 

@@ -1,0 +1,55 @@
+"""The interface through which training, scoring and generation use a model, kilnlm's own or Hugging Face's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kilnlm.layers.loss import head_loss
+from kilnlm.layers.metrics import LayerMetrics
+from kilnlm.layers.roles import Slot
+from kilnlm.settings.resolve import Resolved
+
+
+class LanguageModel(nn.Module):
+    layers: Any  # the blocks, in an nn.ModuleList; FSDP2 shards them one by one
+
+    def __init__(self, cfg: Resolved) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.compiled = False
+        # Data with labels and task scoring replace this with a function of the same signature.
+        self.loss_fn: Callable[..., Tensor] = head_loss
+        # Parameters that have several dimensions but are trained as vectors. kilnlm/probes/uses.py finds them.
+        self.elementwise: set[Slot] = set()
+
+    @property
+    def head_weight(self) -> Tensor:
+        """The matrix that turns hidden states into logits, [V, D]."""
+        raise NotImplementedError
+
+    def forward(
+        self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, metrics: LayerMetrics | None = None
+    ) -> Tensor:
+        """The loss, summed over the scored targets. What the layers log is added to `metrics`.
+
+        With `positions`, a document starts wherever they return to 0, and no token sees an earlier document.
+        """
+        raise NotImplementedError
+
+    def logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
+        """From ids, [B, T], to logits, [B, T, V]."""
+        raise NotImplementedError
+
+    def next_logits(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
+        """The logits after the last id, [B, V], and a cache for the next call. With a cache, only that id is run."""
+        raise NotImplementedError
+
+    def compile_parts(self, device: torch.device | None = None) -> None:
+        """Compile the model for the device that it will run on."""
+        raise NotImplementedError
+
+    def flops_per_token(self) -> int | None:
+        """The FLOPs of a forward and a backward pass, or None if they aren't known."""
+        raise NotImplementedError

@@ -1,0 +1,69 @@
+"""The full list of probes, which `kilnlm check` runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from data import Batch
+from engine import TorchEngine
+from kilnlm.inference.decoding import cache_problem
+from kilnlm.layers.language_model import LanguageModel
+from kilnlm.probes.leaks import layer_probe_size, leak_probes
+from kilnlm.probes.runner import MAX_LENGTH, Probe, ProbeSize, affordable_length, without_zeros
+from kilnlm.probes.updates import depends_on_split, resumes_differently, without_gradient
+from kilnlm.settings.resolve import Resolved
+from models import Transformer
+from torch_utils import World
+
+ROWS = 4  # in each batch
+BATCHES = 16
+CPU_FLOPS = 1e10  # for the forward pass of one row, in the probes that train
+
+
+def all_probes(
+    build: Callable[[Resolved], LanguageModel], cfg: Resolved, world: World, batches: list[Batch]
+) -> list[Probe]:
+    """`build` makes a new model, and `batches` are BATCHES batches of ROWS rows."""
+    model: Any = build(cfg.replace(dropout=0.0)).to(world.device)  # Dropout's noise would hide small differences.
+    length = affordable_length(model, world, CPU_FLOPS)
+    if isinstance(model, Transformer):
+        model = without_zeros(model)
+        probes = leak_probes(model, layer_probe_size(model, min(cfg.seq_len, MAX_LENGTH), world))
+        size = layer_probe_size(model, length, world)
+        not_the_users_fault = ""
+    else:
+        probes = model.leak_probes()
+        size = ProbeSize(length, torch.float32)
+        not_the_users_fault = "the architecture is made so"
+    batches = [_shortened(batch, size.length) for batch in batches]
+
+    def cache() -> str | None:
+        return cache_problem(model.eval(), min(cfg.seq_len, 4 * length))
+
+    def gradients() -> str | None:
+        with size.autocast(world.device):
+            return without_gradient(model, batches)
+
+    def batch_split() -> str | None:
+        with size.autocast(world.device):
+            return depends_on_split(model, batches[0])
+
+    def new_engine() -> TorchEngine:
+        eager = cfg.replace(torch_compile=False)
+        # In float16 the first updates are skipped while the loss scale settles, which would leave nothing to compare.
+        return TorchEngine(build(eager), eager, World(world.device) if world.dtype == torch.float16 else world)
+
+    return [
+        *probes,
+        Probe("cache", cache, harmless_because="generate goes without it"),
+        Probe("gradients", gradients, harmless_because=not_the_users_fault),
+        Probe("batch split", batch_split, harmless_because=not_the_users_fault),
+        # Not under autocast: even a disabled one would keep the engine's cast weights from one update to the next.
+        Probe("resume", lambda: resumes_differently(new_engine, batches)),
+    ]
+
+
+def _shortened(batch: Batch, length: int) -> Batch:
+    positions = None if batch.positions is None else batch.positions[:, :length].contiguous()
+    return Batch(batch.inputs[:, :length].contiguous(), batch.targets[:, :length].contiguous(), positions)

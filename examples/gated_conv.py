@@ -1,4 +1,4 @@
-"""A mixer: a gated short convolution that obeys document starts and decodes from a cache.
+"""A gated short convolution in place of attention. It keeps packed documents apart, and decodes from a cache.
 
 kilnlm train plugins=examples/gated_conv.py mixers=gated_conv,attention exp_name=conv
 """
@@ -23,12 +23,14 @@ class GatedConv(nn.Module):
     def forward(self, x, context):
         gate, values = self.in_proj(x).chunk(2, dim=-1)
         length, reach = x.size(1), len(self.taps)
+        # While decoding, the values of the last few tokens come from the cache. Otherwise zeros precede the row.
         past = (context.cache or {}).get("past", values.new_zeros(len(x), reach, x.size(2)))
         values = torch.cat([past, values], dim=1)
         if context.cache is not None:
             context.cache["past"] = values[:, -reach:]
-        y = sum(
-            tap * values[:, reach - back :][:, :length] * (context.positions >= back)[..., None]
-            for back, tap in enumerate(self.taps)
-        )
+        y = 0
+        for back, tap in enumerate(self.taps):
+            earlier = values[:, reach - back :][:, :length]  # the value from `back` tokens ago
+            same_document = (context.positions >= back)[..., None]
+            y = y + tap * earlier * same_document
         return self.out_proj(F.silu(gate) * y)

@@ -16,7 +16,9 @@ class Lion(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self):
         for group in self.param_groups:
-            for param in (param for param in group["params"] if param.grad is not None):
+            for param in group["params"]:
+                if param.grad is None:
+                    continue
                 momentum = self.state[param].setdefault("momentum", torch.zeros_like(param))
                 direction = param.grad.lerp(momentum, group["beta1"]).sign()
                 param.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction, alpha=group["lr"])

@@ -1,5 +1,6 @@
 """Draw the sweep of examples/mqar.yaml: python examples/mqar_plot.py runs/mqar mqar.svg"""
 
+import itertools
 import sys
 from collections import defaultdict
 from pathlib import Path
@@ -8,16 +9,18 @@ from matplotlib.figure import Figure
 
 import kilnlm
 
-accuracies = defaultdict(lambda: defaultdict(dict))  # by mixer, pairs and rate
+accuracies = defaultdict(lambda: defaultdict(dict))  # by mixer, pairs and learning rate
 for run in kilnlm.read_runs(sys.argv[1]):
     if run.summary["status"] == "finished":
         pairs = int(Path(run.settings["validset_path"]).parent.name)
         accuracies[run.settings["mixers"]][pairs][run.settings["lr"]] = 100 * run.metrics[-1]["valid/accuracy"]
 
 figure = Figure(figsize=(5, 3), layout="constrained")
-axes = figure.add_subplot(xlabel="pairs in a row", ylabel="% recalled, at the best rate", ylim=(0, 104), xscale="log")
-for (mixer, by_pairs), marker in zip(sorted(accuracies.items()), "os^v" * len(accuracies), strict=False):
-    best = {pairs: max(rates.items(), key=lambda pair: pair[1]) for pairs, rates in sorted(by_pairs.items())}
+axes = figure.add_subplot(
+    xlabel="pairs in a row", ylabel="% recalled, at the best learning rate", ylim=(0, 104), xscale="log"
+)
+for (mixer, by_pairs), marker in zip(sorted(accuracies.items()), itertools.cycle("os^v")):
+    best = {pairs: max(by_lr.items(), key=lambda pair: pair[1]) for pairs, by_lr in sorted(by_pairs.items())}
     print(mixer, *(f"{pairs} pairs: {percent:.1f}% at {lr}" for pairs, (lr, percent) in best.items()), sep="; ")
     axes.plot(list(best), [percent for _, percent in best.values()], marker=marker, fillstyle="none", label=mixer)
     axes.set_xticks(list(best), map(str, best))

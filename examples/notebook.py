@@ -1,4 +1,4 @@
-"""Train, compare and look inside, as in a notebook: `python examples/notebook.py [STEPS]`."""
+"""Train two models, compare them and load the better one, all from Python: `python examples/notebook.py [STEPS]`."""
 
 import sys
 from pathlib import Path
@@ -8,7 +8,7 @@ import torch
 import kilnlm
 
 plugin = Path(__file__).with_name("sparse_mlp.py")
-steps = int(sys.argv[1]) if sys.argv[1:] else 100
+steps = int(sys.argv[1]) if len(sys.argv) > 1 else 100
 
 for weight in (0.0, 1.0):
     own = {"plugins": plugin, "mlp_class": "sparse", "sparsity_weight": weight}

@@ -1,4 +1,4 @@
-"""An auxiliary loss and a logged number: a ReLU MLP that pays for its activations.
+"""A ReLU MLP with an L1 penalty on its activations. It shows an auxiliary loss and a logged metric.
 
 kilnlm train plugins=examples/sparse_mlp.py mlp_class=sparse sparsity_weight=0.1 exp_name=sparse
 """
@@ -20,6 +20,7 @@ class SparseMLP(nn.Module):
 
     def forward(self, x, context):
         hidden = self.up_proj(x).relu()
+        # Both take one value for each row, so that the micro-batch size can't change the result.
         context.add_loss("l1", hidden.mean((1, 2)), self.weight)
         context.log("active", (hidden > 0).float().mean((1, 2)))
         return self.down_proj(hidden)

@@ -35,17 +35,16 @@ CPU_FLOPS = 3e9  # for each forward pass before step 1
 def refuse_leaks(model: Transformer, world: World) -> None:
     """Raise a UserError if the model's loss would be meaningless, or if one of its layers would never run."""
     model = without_zeros(model.to(world.device))
-    require(leak_probes(model, layer_probe_size(model, affordable_length(model, world, CPU_FLOPS), world)))
+    require(leak_probes(model, affordable_length(model, world, CPU_FLOPS), world))
 
 
-def layer_probe_size(model: Transformer, length: int, world: World) -> ProbeSize:
+def leak_probes(model: Transformer, length: int, world: World) -> list[Probe]:
+    """They use rows of `length` tokens, if the model can run on those."""
+
     def forward(size: ProbeSize) -> None:
         _layer_outputs(model.train(), torch.arange(size.length) % model.cfg.vocab_size, None, size)
 
-    return supported_size(forward, length, model.cfg.seq_len, world)
-
-
-def leak_probes(model: Transformer, size: ProbeSize) -> list[Probe]:
+    size = supported_size(forward, length, model.cfg.seq_len, world)
     return [
         Probe("layers used", lambda: unused_layers(model, size)),
         Probe("causal", lambda: looks_ahead(model, size), advice=", so its loss would mean nothing"),

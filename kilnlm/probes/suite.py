@@ -9,9 +9,9 @@ from data import Batch
 from engine import TorchEngine
 from kilnlm.inference.decoding import cache_problem
 from kilnlm.layers.language_model import LanguageModel
-from kilnlm.probes.leaks import layer_probe_size, leak_probes
-from kilnlm.probes.runner import MAX_LENGTH, Probe, ProbeSize, affordable_length, without_zeros
-from kilnlm.probes.updates import depends_on_split, resumes_differently, without_gradient
+from kilnlm.probes.leaks import leak_probes
+from kilnlm.probes.runner import MAX_LENGTH, Probe, ProbeSize, affordable_length, supported_size, without_zeros
+from kilnlm.probes.updates import depends_on_split, gradients, resumes_differently, without_gradient
 from kilnlm.settings.resolve import Resolved
 from models import Transformer
 from torch_utils import World
@@ -29,19 +29,23 @@ def all_probes(
     length = affordable_length(model, world, CPU_FLOPS)
     if isinstance(model, Transformer):
         model = without_zeros(model)
-        probes = leak_probes(model, layer_probe_size(model, min(cfg.seq_len, MAX_LENGTH), world))
-        size = layer_probe_size(model, length, world)
-        not_the_users_fault = ""
+        probes = leak_probes(model, min(cfg.seq_len, MAX_LENGTH), world)
+        harmless_because = ""
     else:
         probes = model.leak_probes()
-        size = ProbeSize(length, torch.float32)
-        not_the_users_fault = "the architecture is made so"
+        harmless_because = "the architecture is built that way"
+
+    def forward_and_backward(size: ProbeSize) -> None:
+        with size.autocast(world.device):
+            gradients(model, [_shortened(batches[0], size.length)])
+
+    size = supported_size(forward_and_backward, length, cfg.seq_len, world)
     batches = [_shortened(batch, size.length) for batch in batches]
 
     def cache() -> str | None:
         return cache_problem(model.eval(), min(cfg.seq_len, 4 * length))
 
-    def gradients() -> str | None:
+    def all_get_gradients() -> str | None:
         with size.autocast(world.device):
             return without_gradient(model, batches)
 
@@ -57,8 +61,8 @@ def all_probes(
     return [
         *probes,
         Probe("cache", cache, harmless_because="generate goes without it"),
-        Probe("gradients", gradients, harmless_because=not_the_users_fault),
-        Probe("batch split", batch_split, harmless_because=not_the_users_fault),
+        Probe("gradients", all_get_gradients, harmless_because=harmless_because),
+        Probe("batch split", batch_split, harmless_because=harmless_because),
         # Not under autocast: even a disabled one would keep the engine's cast weights from one update to the next.
         Probe("resume", lambda: resumes_differently(new_engine, batches)),
     ]

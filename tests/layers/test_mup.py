@@ -46,7 +46,7 @@ def test_at_the_base_width_nothing_changes(lab):
     lab.assert_identical("a", "plain")
 
 
-def test_rates_decay_and_init(lab, capsys):
+def test_learning_rates_decay_and_init(lab, capsys):
     lab.run(steps_budget=1, d_model=64, mup_base_width=16, print_parameters=True)
     rows = {line.split()[0]: line.split() for line in capsys.readouterr().err.splitlines() if ".weight" in line}
     expected = {"embed_tokens": (0.02, 0.01), "layers.0.attn.q_proj": (0.01, 0.0025), "lm_head": (0.02, 0.01)}

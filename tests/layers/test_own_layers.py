@@ -1,4 +1,4 @@
-"""A user's own mixers and MLPs: their values, their losses, and the probes that guard them."""
+"""A user's own mixers and MLPs: their initial values, their state and their losses."""
 
 import json
 
@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import ROOT, call, open_loaders, random_ids, shared_file, tiny
 from rounding import assert_close, close, in_float64, launch_in_float64
+from torch.nn.attention.flex_attention import BlockMask
 
 import kilnlm as library
 from kilnlm.inference.decoding import Sampling, generate
@@ -24,18 +25,8 @@ def build(**changes):
     return construct_model(tiny(plugins=str(ODD["plugins"])).replace(**changes))
 
 
-@pytest.fixture
-def check(lab, kilnlm):
-    def check(code=0, **changes):
-        kilnlm("check", *lab.arguments("a", **changes), code=code)
-        assert not lab.out.exists()
-        return {line[:17].strip(): line[17:] for line in kilnlm.out.splitlines()}
-
-    return check
-
-
 @pytest.mark.parametrize("how", [{}, pytest.param({"ranks": 2, "parallel": "fsdp"}, marks=slow)])
-def test_a_layer_keeps_its_own_first_values(lab, how):
+def test_a_layer_keeps_its_own_initial_values(lab, how):
     settings = ODD | {"mixers": "own_init", "n_layers": 2, "lr": 0, "steps_budget": 1, "batch_size": 4}
     lab.launch(**settings, **how) if how else lab.run(**settings)
     saved = {key.removeprefix("model.layers."): value for key, value in lab.tensors().items()}
@@ -117,21 +108,7 @@ def test_peak_lr_holds_for_submodules_unless_they_have_their_own(lab):
     first = build(mlp_class="frozen").state_dict()
     moved = {name: (lab.tensors()[f"model.{name}"] - weight).abs().max().item() for name, weight in first.items()}
     assert moved["layers.0.mlp.inner.0.weight"] == 0
-    assert moved["layers.0.mlp.inner.1.weight"] == pytest.approx(0.005, rel=1e-3)  # Adam's first step is the rate.
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"mixers": "deltanet", "addons": "value_embeddings"}, "the addon value_embeddings acts at values"),
-        ({"mixers": "attention,deltanet"}, "no layer gets the mixer deltanet"),
-    ],
-)
-def test_a_layer_that_would_never_run_is_refused(lab, check, capsys, changes, message):
-    assert message in check(code=2, **changes)["layers used"]
-    lab.run(code=2, **changes)
-    assert message in capsys.readouterr().err and not lab.metrics()
-    lab.run(steps_budget=1, **changes | {"mixers": "attention,deltanet", "n_layers": 2})
+    assert moved["layers.0.mlp.inner.1.weight"] == pytest.approx(0.005, rel=1e-3)  # Adam's first step is its lr.
 
 
 def test_an_addon_is_refused_on_a_hugging_face_model(lab, capsys):
@@ -140,24 +117,6 @@ def test_an_addon_is_refused_on_a_hugging_face_model(lab, capsys):
     (lab.root / "llama.json").write_text(json.dumps(shape | {"model_type": "llama"}))
     lab.run(code=2, model=lab.root / "llama.json", addons="bigrams")
     assert "addons=bigrams would do nothing" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("mixer", ["centred", "wraps", "chunk_mean", "next_id", "in_validation", "faint"])
-def test_a_mixer_that_looks_ahead_is_refused_before_step_1(lab, capsys, mixer):
-    lab.run(code=2, mixers=f"attention,{mixer}", n_layers=2, **ODD)
-    assert f"the mixer {mixer} in layer 1 looks ahead" in capsys.readouterr().err and not lab.out.exists()
-
-
-def test_rounding_is_not_taken_for_a_leak(lab):
-    lab.run(mixers="fourier", mlp_class="experts", n_layers=4, seq_len=64, steps_budget=1, **ODD)
-
-
-def test_a_mixer_that_ignores_the_mask_is_refused_while_masking_is_on(lab, check, capsys):
-    assert check(mixers="cumulative", **ODD)["document starts"].startswith("note: the mixer cumulative")
-    assert check(code=2, mixers="cumulative", intra_doc_masking=True, **ODD)["document starts"].startswith("FAILED")
-    lab.run(code=2, mixers="cumulative", intra_doc_masking=True, **ODD)
-    assert "the mixer cumulative in layer 0 ignores document starts" in capsys.readouterr().err
-    lab.run(mixers="cumulative", steps_budget=1, **ODD)
 
 
 @pytest.mark.parametrize("mixers", ["cumulative", "attention,cumulative", "cumulative,attention"])
@@ -187,12 +146,6 @@ def test_idle_experts_on_two_ranks_give_one_processs_run(lab, parallel):
     assert len({value.item() for key, value in lab.tensors("one").items() if key.endswith(".step")}) > 1
     assert_close(lab.tensors(), lab.tensors("one"))
     assert lab.column("train/loss") == close(lab.column("train/loss", "one"))
-
-
-@pytest.mark.parametrize(("mlp", "message"), [("pair", "goes to context.add_loss"), ("scalar_loss", "for each row")])
-def test_a_loss_handed_back_wrongly_is_pointed_to_the_way(lab, capsys, mlp, message):
-    lab.run(code=2, mlp_class=mlp, **ODD)
-    assert message in capsys.readouterr().err
 
 
 @in_float64()
@@ -241,36 +194,18 @@ def test_the_examples_give_one_processs_run_on_any_layout(lab, how):
         assert lab.column(key) == close(lab.column(key, "one"))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_check_passes_the_examples_and_our_own(check, dtype):
-    plugins = ",".join(str(ROOT / "examples" / name) for name in ("gated_conv.py", "sparse_mlp.py", "lion.py"))
-    own = {"plugins": plugins, "mixers": "gated_conv,attention", "n_layers": 2, "mlp_class": "sparse", "optim": "lion"}
-    for found in (check(intra_doc_masking=True, dtype=dtype, **own), check(optim="muon", dropout=0.1, dtype=dtype)):
-        probes = ["causal", "document starts", "cache", "gradients", "batch split", "resume"]
-        assert list(found)[-6:] == probes and {found[name] for name in probes} == {"ok"}
-    assert (found["parameters"], found["FLOPs"]) == ("15,408", "89,088 a token, 1.14e+08 in all")
-
-
-@pytest.mark.parametrize(
-    ("mixer", "probe", "start", "code"),
-    [
-        ("centred", "causal", "FAILED", 2),
-        ("cumulative", "cache", "note", 0),
-        ("dead", "gradients", "FAILED: none reaches layers.0.attn.forgotten", 2),
-        ("over_rows", "batch split", "FAILED", 2),
-        ("dropping", "batch split", "note: not tested", 0),
-    ],
-)
-def test_each_probe_can_fail(check, mixer, probe, start, code):
-    assert check(code=code, mixers=mixer, **ODD)[probe].startswith(start)
-
-
 def test_flex_attention_is_chosen_by_the_runs_device(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    for device, block_sparse in (("cuda", True), ("cpu", False)):
+    positions, masks = torch.arange(16)[None] % 7, {}
+    for device in ("cuda", "cpu"):
         model = construct_model(tiny(d_model=32), meta=True)
         model.compile_parts(torch.device(device))
-        assert model.document_mask.keywords == {"block_sparse": block_sparse}
+        masks[device] = model.new_context(positions, positions).mask
+    assert isinstance(masks["cuda"], BlockMask)
+    index = torch.arange(16)
+    expected = (index[:, None] >= index) & (index[:, None] // 7 == index // 7)
+    assert torch.equal(masks["cpu"][0, 0], expected)
+    assert torch.equal(masks["cuda"].mask_mod(torch.tensor(0), None, index[:, None], index), expected)
 
 
 @slow

@@ -15,6 +15,7 @@ def main(argv: list[str]) -> None:
     if given.mode != "pretrain":
         raise UserError(f"check probes language models, and this is mode={given.mode}")
 
+    # Imported only now, so that --help and mistakes in the settings don't wait for torch.
     from data import TrainLoader
     from kilnlm.layers.roles import idle_params
     from kilnlm.optim.optimizers import with_tried_optimizers
@@ -24,30 +25,39 @@ def main(argv: list[str]) -> None:
     from models import construct_model
     from torch_utils import World, explain_failures, pytorch_setup
 
-    found = pytorch_setup(given)
-    given = with_tried_optimizers(given, found.device)
+    launched = pytorch_setup(given)
+    world = World(launched.device, launched.dtype)  # The probes run in one process.
+    given = with_tried_optimizers(given, world.device)
     mode = Pretraining(given)
-    facts, world = mode.facts(), World(found.device, found.dtype)
+    facts = mode.facts()
     if facts.hf_config:
         refuse_layers_for_hugging_face(given)
-    record = Record.new(given, cfg := resolve(given, facts.vocab_size, facts.n_rows, 1), facts)
+    cfg = resolve(given, facts.vocab_size, facts.n_rows, 1)
+    record = Record.new(given, cfg, facts)
     small = Record.new(given, cfg.replace(batch_size=ROWS, micro_batch_size=ROWS, num_workers=0), facts)
     with explain_failures():
         model = construct_model(cfg, meta=True, hf_config=facts.hf_config)
-        total, idle = sum(param.numel() for param in model.parameters()), idle_params(model)
-        lines = [("parameters", f"{total:,}, {total - idle:,} active for a token" if idle else f"{total:,}")]
-        flops, tokens = model.flops_per_token(), cfg.rows_in(0, cfg.steps_budget) * cfg.seq_len
-        lines.append(("FLOPs", f"{flops:,} a token, {flops * tokens:.3g} in all" if flops else "not known"))
-        for label, text in [*lines, *mode.datasets.describe(record, Progress())]:
-            print(f"{label:<17}{text}", flush=True)
+        total = sum(param.numel() for param in model.parameters())
+        idle = idle_params(model)
+        print_row("parameters", f"{total:,}, {total - idle:,} active for a token" if idle else f"{total:,}")
+        flops = model.flops_per_token()
+        tokens = cfg.rows_in(0, cfg.steps_budget) * cfg.seq_len
+        print_row("FLOPs", f"{flops:,} a token, {flops * tokens:.3g} in all" if flops else "not known")
+        for label, text in mode.datasets.describe(record, Progress()):
+            print_row(label, text)
         del model
 
-        loader, failed = TrainLoader(mode.datasets, small, world), []
+        failed = []
+        loader = TrainLoader(mode.datasets, small, world)
         batches = [loader.micro_batches(index * ROWS)[0] for index in range(BATCHES)]
         for probe in all_probes(lambda cfg: construct_model(cfg, hf_config=facts.hf_config), cfg, world, batches):
             verdict = run_probe(probe)
-            print(f"{probe.name:<17}{verdict}", flush=True)
+            print_row(probe.name, str(verdict))
             if verdict.outcome == "FAILED":
                 failed.append(probe.name)
     if failed:
         raise UserError(f"this config's results would be wrong: see {', '.join(failed)}")
+
+
+def print_row(label: str, text: str) -> None:
+    print(f"{label:<17}{text}", flush=True)

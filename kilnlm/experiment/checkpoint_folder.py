@@ -1,4 +1,8 @@
-"""A checkpoint as files on disk: its name, its JSON, and whether it is whole."""
+"""Checkpoints as files on disk: finding them, verifying them, and choosing one to resume from.
+
+A checkpoint is a folder ckpt_step_<N> with tensor files and checkpoint.json, which describes the run and holds a
+checksum of each file. The tensors themselves are the concern of checkpoint_utils.py, so this file needs no torch.
+"""
 
 import contextlib
 import dataclasses
@@ -13,10 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm import files
-from kilnlm.experiment.plainlm_folder import pth_path
 from kilnlm.experiment.record import RECORD_SHAPE, Progress, Record, UpdateStats
-from kilnlm.experiment.run_files import read_metrics, read_summary, with_seconds
-from kilnlm.messages import UserError
+from kilnlm.experiment.run_files import read_metrics, read_summary
+from kilnlm.experiment.upgrade import upgrade
+from kilnlm.messages import UserError, notice
 from kilnlm.settings.keys import EXECUTION, FORMAT_VERSION
 from kilnlm.settings.registry import known as known_parts
 from kilnlm.shapes import dict_of
@@ -28,7 +32,7 @@ SHAPE |= {"next_lr": float, "has_optimizer": bool, "files": dict_of({"bytes": in
 
 
 class Damaged(Exception):
-    pass
+    """A checkpoint is incomplete, has been altered, or belongs to another run."""
 
 
 @dataclass(frozen=True)
@@ -36,15 +40,16 @@ class Checkpoint:
     path: Path
     record: Record
     progress: Progress
-    next_lr: float  # what the run's own schedule gives the next update; a cooldown starts from it
+    next_lr: float  # The learning rate of the run's next update. A cooldown starts from it.
     has_optimizer: bool
     files: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    stats: UpdateStats | None = None  # of its last update, which is saved before it is validated and logged
-    reader: Callable[["Checkpoint"], dict[str, Any]] | None = None  # of another trainer's tensors
+    stats: UpdateStats | None = None  # Of its last update, which may not have been logged yet.
+    reader: Callable[["Checkpoint"], dict[str, Any]] | None = None  # Only plainLM's checkpoints have one.
     temporary: bool = False  # Only save_every_minutes asked for it, so the next such checkpoint replaces it.
 
     @property
     def digest(self) -> str:
+        """The checksums of its files, joined. Branches and memory banks know a checkpoint by this."""
         return _digest(self.files)
 
 
@@ -53,7 +58,20 @@ def checkpoint_path(run: Path, step: int) -> Path:
 
 
 def checkpoint_steps(run: Path) -> list[int]:
-    matches = (re.fullmatch(r"ckpt_step_([1-9][0-9]*)", path.name) for path in run.glob("ckpt_step_*"))
+    return _steps(run, suffix="")
+
+
+def pth_path(run: Path, step: int) -> Path:
+    """Where plainLM keeps a checkpoint."""
+    return run / f"ckpt_step_{step}.pth"
+
+
+def pth_steps(run: Path) -> list[int]:
+    return _steps(run, suffix=r"\.pth")
+
+
+def _steps(run: Path, suffix: str) -> list[int]:
+    matches = (re.fullmatch(f"ckpt_step_([1-9][0-9]*){suffix}", path.name) for path in run.glob("ckpt_step_*"))
     return sorted(int(match[1]) for match in matches if match)
 
 
@@ -78,26 +96,24 @@ def seal(partial: Path, checkpoint: Checkpoint) -> None:
 
 
 def open_checkpoint(path: Path) -> Checkpoint:
-    """Read and verify. Raises Damaged; an error in reading, which may pass, stays an OSError."""
+    """Read a checkpoint's description and verify its files.
+
+    Raises Damaged. A failure to read stays an OSError, since it may pass and the checkpoint may be fine.
+    """
     try:
-        meta = files.read_json(path / META, FORMAT_VERSION, SHAPE)
-        if (meta["format_version"] > 1 or "checksum" in meta) and meta.pop("checksum", None) != _checksum(meta):
-            raise Damaged(f"{path} is damaged: {META} doesn't match its checksum")
-        if not meta["files"]:
-            raise ValueError("it names no files")
-        if "seconds" not in meta:
-            rows = with_seconds(row for row in read_metrics(path.parent) if row["step"] <= meta["step"])
-            meta["seconds"] = rows[-1]["seconds"] if rows else 0.0
-        times = meta["seconds"], meta.get("compile_seconds", 0.0)
-        progress = Progress(meta["step"], meta["rows_seen"], meta["tokens_seen"], *times)
-        for name, expected in meta["files"].items():
-            if (size := (path / name).stat().st_size) != expected["bytes"]:
-                raise Damaged(f"{path} is damaged: {name} has {size:,} of its {expected['bytes']:,} bytes")
-            if files.sha256(path / name) != expected["sha256"]:
-                raise Damaged(f"{path} is damaged: {name} doesn't match its checksum")
-        stats = UpdateStats(**meta["stats"]) if meta.get("stats") else None
-        facts = meta["next_lr"], meta["has_optimizer"], meta["files"], stats
-        return Checkpoint(path, Record.from_json(meta), progress, *facts)
+        meta = _read_meta(path)
+        _verify(path, meta)
+        meta = upgrade(meta, functools.partial(read_metrics, path.parent))
+        counters = {field.name: meta[field.name] for field in dataclasses.fields(Progress) if field.name in meta}
+        return Checkpoint(
+            path,
+            Record.from_json(meta),
+            Progress(**counters),
+            next_lr=meta["next_lr"],
+            has_optimizer=meta["has_optimizer"],
+            files=meta["files"],
+            stats=UpdateStats(**meta["stats"]) if meta.get("stats") else None,
+        )
     except (FileNotFoundError, NotADirectoryError) as error:
         raise Damaged(f"{path} is damaged: {Path(error.filename).name} is missing") from None
     except ValueError as error:
@@ -105,59 +121,132 @@ def open_checkpoint(path: Path) -> Checkpoint:
 
 
 def open_own_checkpoint(run: Path, step: int) -> Checkpoint:
-    """The same, for one that is taken to be this run's at this step, and might have been copied in."""
+    """Like `open_checkpoint`, and also refuse one that was copied in from another run or another step."""
     checkpoint, summary = open_checkpoint(checkpoint_path(run, step)), read_summary(run)
     if checkpoint.progress.step != step:
         raise Damaged(f"{checkpoint.path} holds step {checkpoint.progress.step}")
-    if summary and (key := _first_difference(checkpoint.record, Record.from_json(summary), step)):
-        raise Damaged(f"{checkpoint.path} is another run's: it differs from {run} in {key}")
+    difference = summary and _first_difference(checkpoint.record, Record.from_json(summary), step)
+    if difference:
+        raise Damaged(f"{checkpoint.path} is another run's: it differs from {run} in {difference}")
     return checkpoint
 
 
+def is_damaged(run: Path, step: int) -> bool:
+    try:
+        open_own_checkpoint(run, step)
+    except Damaged:
+        return True
+    return False
+
+
+def require_step(run: Path, step: int, steps: list[int]) -> None:
+    if step not in steps:
+        raise UserError(f"{run} has no checkpoint at step {step}; it has {', '.join(map(str, steps[-20:])) or 'none'}")
+
+
+def resumable_checkpoint_at(run: Path, step: int) -> Checkpoint:
+    """The checkpoint that resume_step names. It is refused if training can't go on from it."""
+    require_step(run, step, checkpoint_steps(run))
+    try:
+        checkpoint = open_own_checkpoint(run, step)
+    except Damaged as error:
+        raise UserError(f"{error}. Choose another resume_step.") from None
+    if not checkpoint.has_optimizer:
+        raise UserError(f"{checkpoint.path} was saved with save_optim=false, so training can't go on from it")
+    return checkpoint
+
+
+def newest_resumable_checkpoint(run: Path, last_step: int | None = None) -> Checkpoint:
+    """The newest checkpoint up to `last_step` that training can go on from. Newer ones are skipped with a warning."""
+    for step in reversed(checkpoint_steps(run)):
+        if last_step is not None and step > last_step:
+            continue
+        try:
+            checkpoint = open_own_checkpoint(run, step)
+        except Damaged as error:
+            notice(f"warning: {error}")
+            continue
+        if checkpoint.has_optimizer:
+            return checkpoint
+        notice(f"warning: {checkpoint.path} was saved with save_optim=false, so training can't go on from it")
+    where = "" if last_step is None else f" at or before step {last_step}, where the longer schedule starts to differ"
+    raise UserError(f"{run} has no checkpoint to go on from{where}. Choose another exp_name, or over_write=true.")
+
+
 def stored_digest(run: Path, step: int) -> str | None:
-    """Checkpoint.digest, without reading our own tensors."""
+    """`Checkpoint.digest` as checkpoint.json states it, without verifying the tensors. None if it can't be read."""
     with contextlib.suppress(OSError, ValueError, UserError):
         if pth_path(run, step).exists():
-            return _digest({"": {"sha256": files.sha256(pth_path(run, step))}})
-        return _digest(files.read_json(checkpoint_path(run, step) / META, FORMAT_VERSION, SHAPE)["files"])
+            return files.sha256(pth_path(run, step))
+        return _digest(_read_meta(checkpoint_path(run, step))["files"])
     return None
 
 
 def is_temporary(run: Path, step: int) -> bool:
     with contextlib.suppress(OSError, ValueError, UserError):
-        return files.read_json(checkpoint_path(run, step) / META, FORMAT_VERSION, SHAPE).get("temporary", False)
+        return _read_meta(checkpoint_path(run, step)).get("temporary", False)
     return False
 
 
 def steps_branched_from(run: Path, others: Iterable[tuple[Path, dict[str, Any]]], out_dir: Path) -> set[int]:
-    """By the checkpoint's contents. A branch of format version 1 has only its parent's name, or lies inside it."""
-    steps, digest = set(checkpoint_steps(run)), functools.cache(functools.partial(stored_digest, run))
-
-    def is_from_here(path: Path, summary: dict[str, Any]) -> bool:
+    """The steps of this run's checkpoints that one of `others`, each a folder and its summary, has branched from."""
+    steps, digest_at = checkpoint_steps(run), functools.cache(functools.partial(stored_digest, run))
+    found = set()
+    for path, summary in others:
+        parent = summary["parent"]
+        if not parent or parent["step"] not in steps:
+            continue
         if summary.get("parent_digest"):
-            return summary["parent_digest"] == digest(summary["parent"]["step"])
-        return os.path.realpath(run) in map(os.path.realpath, (out_dir / summary["parent"]["exp_name"], path.parent))
+            is_ours = summary["parent_digest"] == digest_at(parent["step"])
+        else:  # A branch of format 1 knows only its parent's name, or lies inside its parent's folder.
+            is_ours = os.path.realpath(run) in map(os.path.realpath, (out_dir / parent["exp_name"], path.parent))
+        if is_ours:
+            found.add(parent["step"])
+    return found
 
-    branches = ((path, summary) for path, summary in others if summary["parent"] and summary["parent"]["step"] in steps)
-    return {summary["parent"]["step"] for path, summary in branches if is_from_here(path, summary)}
+
+def _read_meta(path: Path) -> dict[str, Any]:
+    return files.read_json(path / META, FORMAT_VERSION, SHAPE)
+
+
+def _verify(path: Path, meta: dict[str, Any]) -> None:
+    """Raises ValueError unless checkpoint.json and every file that it names match their checksums."""
+    if "checksum" in meta or meta["format_version"] > 1:  # Format 1 had no checksum of checkpoint.json itself.
+        contents = {key: value for key, value in meta.items() if key != "checksum"}
+        if meta.get("checksum") != _checksum(contents):
+            raise ValueError(f"{META} doesn't match its checksum")
+    if not meta["files"]:
+        raise ValueError("it names no files")
+    for name, expected in meta["files"].items():
+        size = (path / name).stat().st_size
+        if size != expected["bytes"]:
+            raise ValueError(f"{name} has {size:,} of its {expected['bytes']:,} bytes")
+        if files.sha256(path / name) != expected["sha256"]:
+            raise ValueError(f"{name} doesn't match its checksum")
 
 
 def _first_difference(saved: Record, run: Record, step: int) -> str | None:
-    pair = [
-        {key: value for key, value in one.settings.to_dict().items() if one.kind_of(key) != EXECUTION}
-        | {"its data": one.data.fingerprint}
-        for one in (saved, run)
-    ]
-    for values, one in zip(pair, (saved, run), strict=True):
-        known = {"its parent": one.parent_digest, "its first weights": one.init_digest}
-        values |= {key: value for key, value in known.items() if value}
+    """The first thing that shows that the checkpoint `saved` was not trained by `run`, if there is any."""
     if None not in (saved.code, run.code) and saved.code_checksum not in (*run.earlier_code, run.code_checksum):
         return "its plugins"
-    # A run that was extended keeps its checkpoints from before any decay.
-    shared = min(one.settings.steps_budget - one.settings.cooldown_steps for one in (saved, run))
+    theirs, ours = _training_facts(saved), _training_facts(run)
+    # A run whose budget was extended keeps its checkpoints from before the learning rate began to decay.
+    last_shared_step = min(one.settings.steps_budget - one.settings.cooldown_steps for one in (saved, run))
     schedule = known_parts("schedule", None).get(run.settings.scheduler)
-    grown = ("steps_budget", "cooldown_steps") if step <= shared and getattr(schedule, "extends", True) else ()
-    return next((k for k, value in pair[0].items() if pair[1].get(k, value) != value and k not in grown), None)
+    if step <= last_shared_step and getattr(schedule, "extends", True):
+        del theirs["steps_budget"], theirs["cooldown_steps"]
+    return next((name for name in theirs if name in ours and theirs[name] != ours[name]), None)
+
+
+def _training_facts(record: Record) -> dict[str, Any]:
+    """What decides a run's weights, under the names that a message gives them."""
+    facts = {name: value for name, value in record.settings.to_dict().items() if record.kind_of(name) != EXECUTION}
+    facts["its data"] = record.data.fingerprint
+    if record.parent_digest:
+        facts["its parent"] = record.parent_digest
+    if record.init_digest:
+        facts["its first weights"] = record.init_digest
+    return facts
 
 
 def _digest(contents: dict[str, dict[str, Any]]) -> str:
@@ -165,4 +254,5 @@ def _digest(contents: dict[str, dict[str, Any]]) -> str:
 
 
 def _checksum(meta: dict[str, Any]) -> str:
+    """Of the values as they will be read back, since JSON turns every key into text before the keys are sorted."""
     return hashlib.sha256(json.dumps(json.loads(json.dumps(meta)), sort_keys=True).encode()).hexdigest()

@@ -1,20 +1,52 @@
-"""How a command differs from a recorded run: for each key, the old value and the new."""
+"""Compare a command with a recorded run: resolve its settings as the run did, and list what differs."""
 
+import dataclasses
 from typing import Any
 
 from kilnlm.corpus.tokenizers import Vocabulary
 from kilnlm.experiment.record import DataFacts, Record
-from kilnlm.settings.keys import all_keys, spell
-from kilnlm.settings.resolve import Resolved
+from kilnlm.messages import notice
+from kilnlm.settings.decay import decay_is_undecided
+from kilnlm.settings.keys import Settings, all_keys, spell
+from kilnlm.settings.resolve import Resolved, resolve
 
-CONFIG, DATA, TOKENIZER = "the model's ", "the fingerprint of trainset_path", "the data's tokenizer"
+Changes = dict[str, list[Any]]  # From a setting's name to its old and its new value.
+
+# The names of the changes that are not settings. Summaries store them. CONFIG is followed by a Hugging Face key.
+CODE, CONFIG = "code", "the model's "
+DATA, TOKENIZER = "the fingerprint of trainset_path", "the data's tokenizer"
 
 
-def differences(old: Record, cfg: Resolved, data: DataFacts) -> dict[str, list[Any]]:
-    # A key that a plugin has gained since had its default then.
+def resolve_like(
+    old: Record, given: Settings, data: DataFacts, world_size: int, inherited: list[int] | None
+) -> Resolved:
+    """Resolve `given`, except that a setting which is written as it was for `old` keeps the value that it had there.
+
+    Otherwise another number of processes would change the global batch, and a longer budget the warm-up.
+    """
+    before = old.settings
+    kept: dict[str, Any] = {}
+    if before.weight_decay == 0 and decay_is_undecided(given):  # Its optimizer turned out not to decouple the decay.
+        kept["weight_decay"] = 0.0
+    accumulation = given.grad_accumulation_steps or 1
+    if given.batch_size is None and accumulation == (old.given_accumulation or 1):
+        kept["batch_size"] = before.batch_size
+        if given.micro_batch_size * accumulation * world_size != before.batch_size:
+            notice(f"note: keeping the run's global batch of {before.batch_size} rows")
+    if given.warmup_steps == old.given_warmup and before.scheduler != "linear_cooldown":
+        kept["warmup_steps"] = before.warmup_steps
+    if given.batch_ramp_steps == old.given.get("batch_ramp_steps"):
+        kept["batch_ramp_steps"] = before.batch_ramp_steps
+    return resolve(dataclasses.replace(given, **kept), data.vocab_size, data.n_rows, world_size, inherited)
+
+
+def differences(old: Record, cfg: Resolved, data: DataFacts) -> Changes:
+    """Every difference in the settings, the training data, the tokenizer and a Hugging Face model's config."""
+    # A setting that a plugin has gained since the run began had its default value then.
     defaults = {name: key.default for name, key in all_keys(cfg.plugins).items() if name in cfg.own}
     was, now = defaults | old.settings.to_dict(dotted=True), cfg.to_dict(dotted=True)
     pairs = {name: [was.get(name), now.get(name)] for name in was | now}
+
     pairs[DATA] = [old.data.fingerprint, data.fingerprint]
     if old.data.fingerprint == data.fingerprint and old.data.digests and data.digests:
         pairs[DATA] = [old.data.digest, data.digest]
@@ -27,5 +59,5 @@ def differences(old: Record, cfg: Resolved, data: DataFacts) -> dict[str, list[A
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
-def describe(changes: dict[str, list[Any]], names: list[str]) -> str:
+def describe(changes: Changes, names: list[str]) -> str:
     return ", ".join(f"{name} (was {spell(changes[name][0])}, now {spell(changes[name][1])})" for name in names)

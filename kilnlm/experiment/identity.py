@@ -1,4 +1,4 @@
-"""Hold a command to what a run recorded: the same code, and the same things to be scored on."""
+"""Check that a command has the code, the evaluation data and the tokenizer that a run recorded."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from typing import Any
 
 from kilnlm.corpus.tokenizers import Vocabulary, keep_copy, located
 from kilnlm.experiment.record import DataFacts, Record, score_checksums
-from kilnlm.experiment.run_files import PLUGINS, TOKENIZER, run_path
+from kilnlm.experiment.run_files import PLUGINS, TOKENIZER, read_summary, run_path
 from kilnlm.messages import UserError
 from kilnlm.settings import user_code
 from kilnlm.settings.keys import Settings
@@ -15,16 +15,19 @@ from kilnlm.settings.plugins import Plugin, code_of
 
 
 def match_code(record: Record, run: Path, now: dict[str, Plugin]) -> dict[str, str | None]:
-    """For each piece of code that the run recorded, which of `now` says the same, whatever its name."""
+    """For each piece of code that the run recorded, the name of the one in `now` that has the same contents, if any."""
     if record.code is not None:
         names = {plugin.checksum: name for name, plugin in now.items()}
         return {name: names.get(checksum) for name, checksum in record.code.items()}
 
     def same_file(sha256: str) -> str | None:
-        """Earlier releases recorded only a plugin's own bytes. The run's copy of them tells what they said."""
+        """Before format 3 only a plugin's bytes were recorded. The run's copy of the file gives its syntax tree."""
         copies = [user_code.SourceFile(path, path.read_bytes()) for path in (run / PLUGINS).glob(f"*.{sha256[:8]}.py")]
-        said = [user_code.checksum([copy]) for copy in copies if copy.sha256 == sha256]
-        return next((n for n, one in now.items() if one.sha256 == sha256 or user_code.checksum([one]) in said), None)
+        checksums = [user_code.checksum([copy]) for copy in copies if copy.sha256 == sha256]
+        for name, plugin in now.items():
+            if plugin.sha256 == sha256 or user_code.checksum([plugin]) in checksums:
+                return name
+        return None
 
     return {f"plugins={name}": same_file(sha256) for name, sha256 in record.plugins.items()}
 
@@ -32,19 +35,21 @@ def match_code(record: Record, run: Path, now: dict[str, Plugin]) -> dict[str, s
 def check_code(record: Record, run: Path, cfg: Settings, trains: bool = True, new_run: bool = False) -> bool:
     """Whether `cfg` has other code than the run had. That is refused, unless allow_changed_plugins says otherwise.
 
-    A `new_run` that starts from this one may bring more code, since it has an identity of its own.
+    Without `trains` the model is only being loaded, so the optimizer's code doesn't matter. A `new_run` that starts
+    from this one may bring more code, since it has an identity of its own.
     """
     now = code_of(cfg)
     matches = match_code(record, run, now)
     if not trains:
         matches = {name: match for name, match in matches.items() if not name.startswith("optim=")}
-    # The optimizer's module has no part in a trained model, and earlier releases recorded nothing but plugins.
+    # Before format 3, only plugins were recorded, and not an optimizer's module.
     compared = [name for name in now if name.startswith("plugins=") or (trains and record.code is not None)]
     missing = [name for name, match in matches.items() if not match]
     added = [name for name in compared if name not in matches.values()]
+    # Where plugins replace names in other modules, their order decides which replacement holds.
     patching = [name for name in now if now[name].patches]
     reordered = [name for name in matches.values() if name in patching] != [n for n in patching if n not in added]
-    if not trains:  # What a plugin only registers does nothing, unless the run's settings name it.
+    if not trains:  # An added plugin that only registers things does nothing, since the run's settings don't name them.
         added = [name for name in added if missing or name in patching]
 
     if missing and added:
@@ -72,24 +77,34 @@ def _names(code: Iterable[str]) -> str:
 def changed_scores(old: Record, data: DataFacts, cfg: Settings) -> dict[str, list[Any]]:
     """The validation sets and tasks that are scored on something else now, with both checksums."""
     was = score_checksums(old.data, old.settings)
-    now = score_checksums(dataclasses.replace(data, tokenizer=old.data.tokenizer), cfg)  # That is compared apart.
+    now = score_checksums(dataclasses.replace(data, tokenizer=old.data.tokenizer), cfg)  # Compared separately.
     return {name: [was[name], now[name]] for name in now if was.get(name, now[name]) != now[name]}
 
 
 def tokenizer_copies(cfg: Settings) -> list[Path]:
-    """Those of this run, unless it starts afresh, and of its parent."""
+    """The folders that may hold a copy of the tokenizer: this run's, unless it starts afresh, and its parent's."""
     names = (None if cfg.over_write and not cfg.resume else cfg.exp_name, cfg.resume_exp_name)
     return [run_path(cfg, name) / TOKENIZER for name in names if name]
 
 
+def recorded_tokenizer(cfg: Settings) -> str | None:
+    """Where to load the tokenizer of the run that this one continues or branches from, if there is such a run."""
+    for copy in tokenizer_copies(cfg):
+        summary = read_summary(copy.parent)
+        if summary and summary["step"] and summary["data"]["tokenizer"]:
+            return located(Vocabulary(**summary["data"]["tokenizer"]), copy).name
+    return None
+
+
 def keep_tokenizer(record: Record, run: Path) -> None:
+    """Copy the tokenizer into the run folder, so that the run still opens after the original has moved."""
     if record.data.tokenizer:
         vocabulary = Vocabulary(**record.data.tokenizer)
-        keep_copy(where_possible(vocabulary, *tokenizer_copies(record.settings)), run / TOKENIZER)
+        keep_copy(located_if_possible(vocabulary, *tokenizer_copies(record.settings)), run / TOKENIZER)
 
 
-def where_possible(vocabulary: Vocabulary, *copies: Path) -> Vocabulary:
-    """Token files need no tokenizer. Whatever does need it calls `located` itself, and is refused there."""
+def located_if_possible(vocabulary: Vocabulary, *copies: Path) -> Vocabulary:
+    """Training on token files needs no tokenizer, so a missing one is an error only for code that uses it."""
     try:
         return located(vocabulary, *copies)
     except UserError:

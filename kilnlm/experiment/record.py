@@ -13,7 +13,7 @@ from kilnlm.settings.registry import listed
 from kilnlm.settings.resolve import Resolved
 from kilnlm.shapes import Nullable
 
-# Resolving fills these in, so two runs may differ in them although the user wrote the same.
+# These settings are filled in from others, so two runs may differ in them although the user wrote the same.
 OPEN_KEYS = (
     *("vocab_size", "n_kv_heads", "steps_budget", "tokens_budget", "epochs", "warmup_steps", "cooldown_steps"),
     *("cooldown_ratio", "lr_start", "lr_end", "lr_end_pct", "batch_ramp_steps"),
@@ -83,34 +83,35 @@ class UpdateStats:
 
 @dataclass(frozen=True)
 class DataFacts:
-    """What was found in the files that the settings name."""
+    """What was found in the data files. A source is known by its fingerprint, which is a checksum of a sample of it."""
 
-    weights: dict[str, float]  # of the training sources, by fingerprint
+    weights: dict[str, float]  # The weight of each training source in the mixture, by its fingerprint.
     n_rows: int
     vocab_size: int
     tokenizer: dict[str, Any] | None
-    hf_config: dict[str, Any] | None = None  # None for kilnlm's own transformer; a memory has its base's digest here
-    digests: dict[str, str] = dataclasses.field(default_factory=dict)  # by fingerprint, of more than its sample
+    hf_config: dict[str, Any] | None = None  # A Hugging Face model's config, or the checksum of a memory's base.
+    digests: dict[str, str] = dataclasses.field(default_factory=dict)  # The full checksum of each training source.
     valid_digest: str | None = None
-    scored: dict[str, str] = dataclasses.field(default_factory=dict)  # digests of task/<name> and valid/<name>
+    scored: dict[str, str] = dataclasses.field(default_factory=dict)  # The checksums of task/<name> and valid/<name>.
 
     @property
     def fingerprint(self) -> str:
-        """Equal where the stream of rows is."""
+        """A checksum of the mixture: which sources it has, and in what shares."""
         total = sum(Fraction(str(weight)) for weight in self.weights.values())
         shares = " ".join(f"{source} {Fraction(str(weight)) / total}" for source, weight in self.weights.items())
         return hashlib.sha256(shares.encode()).hexdigest()[:12]
 
     @property
     def digest(self) -> str:
-        """The same, and also different where tokens outside the fingerprint's sample are."""
+        """A checksum of the mixture and of the full contents of its sources."""
         return hashlib.sha256(repr((self.fingerprint, list(self.digests.values()))).encode()).hexdigest()[:12]
 
 
 def score_checksums(data: DataFacts, cfg: Settings) -> dict[str, str]:
-    """Of each validation set and task, together with all else that decides its score."""
+    """A checksum of each validation set and task, together with the settings that decide its score."""
     tokenizer = data.tokenizer or {}
-    pieces = tokenizer.get("digest") or tokenizer.get("name")  # Validation tokens have been through its rules already.
+    # Validation data is tokenized already, so only the tokenizer's pieces matter, and not its rules for splitting text.
+    pieces = tokenizer.get("digest") or tokenizer.get("name")
     separator = tokenizer.get("eot_id") if cfg.separator_id is None else cfg.separator_id
     of_tokens = [cfg.seq_len, cfg.valid_tokens, [separator] if cfg.intra_doc_masking else None, pieces]
     of_tasks = [cfg.seq_len, _tokenizer_checksum(tokenizer)]
@@ -141,47 +142,52 @@ class Job:
     """A run's place in a sweep and in a scheduler."""
 
     cluster: str | None = None
-    swept: dict[str, Any] = dataclasses.field(default_factory=dict)  # this job's values of the keys that vary
-    sweep_size: tuple[int, int] = (1, 1)  # all jobs, and those that differ from this one in their seeds alone
+    swept: dict[str, Any] = dataclasses.field(default_factory=dict)  # This job's values of the swept settings.
+    sweep_size: tuple[int, int] = (1, 1)  # The number of jobs, and of those that differ from this only in seeds.
 
 
 @dataclass(frozen=True)
 class Record:
+    """Everything that describes a run. Its summary.json and each of its checkpoints store a copy."""
+
     settings: Resolved
     data: DataFacts
-    # As first written. Given again unchanged, these keep their first meaning under another
-    # process count, micro-batch or budget.
+    # grad_accumulation_steps and warmup_steps as the user first wrote them. See `resolve_like`.
     given_accumulation: int | None
     given_warmup: float | None
+    given: dict[str, Any] = dataclasses.field(default_factory=dict)  # OPEN_KEYS as the user wrote them.
+    init_digest: str | None = None  # The checksum of the weights that init_from gave.
+
+    # A branch's origin.
     parent: Parent | None = None
-    # The weights and row counts of data that ancestors read before a branch named other data.
+    parent_digest: str | None = None  # The checksum of the checkpoint that it started from.
+    inherited: list[int] | None = None  # The parent's step, all rows that it read, and its rows of this run's data.
+    # Each ancestor's step, and the settings in which it differed from its child.
+    ancestry: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    # Each mixture that ancestors read before a branch named other data, with the number of rows read.
     earlier_data: list[tuple[dict[str, float], int]] = dataclasses.field(default_factory=list)
-    plugins: dict[str, str] = dataclasses.field(default_factory=dict)  # each one's SHA-256, by its name in `plugins`
-    own_kinds: dict[str, str] = dataclasses.field(default_factory=dict)  # MODEL or TRAINING, of the plugins' keys
-    given: dict[str, Any] = dataclasses.field(default_factory=dict)  # OPEN_KEYS, before they were resolved
-    init_digest: str | None = None  # of the weights that init_from gave
-    parent_digest: str | None = None  # of the checkpoint that it branched from
-    inherited: list[int] | None = None  # the parent's step, its rows, and its rows of this run's data
-    ancestry: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # each ancestor's step and other settings
-    plainlm_shuffle: list[Any] | None = None  # its seed, the ranks that each shuffled a part, and the source
-    # The checksum of each plugin or other module of the user's with all that it imports, under `key=name`.
-    # Earlier releases recorded only `plugins`.
+    plainlm_shuffle: list[Any] | None = None  # A plainLM parent's seed, its number of shuffling ranks, and its source.
+
+    # The user's code.
+    plugins: dict[str, str] = dataclasses.field(default_factory=dict)  # Each plugin file's SHA-256, by its name.
+    own_kinds: dict[str, str] = dataclasses.field(default_factory=dict)  # The kind of each setting that they declare.
+    # The checksum of each plugin or optimizer module with all that it imports, under `key=name`. None before format 3.
     code: dict[str, str] | None = None
-    earlier_code: list[str] = dataclasses.field(default_factory=list)  # each `code_checksum` that it has trained under
+    earlier_code: list[str] = dataclasses.field(default_factory=list)  # Each `code_checksum` that it trained under.
 
     @classmethod
     def new(cls, given: Settings, settings: Resolved, data: DataFacts, parent: Parent | None = None) -> "Record":
-        return cls(settings, data, given.grad_accumulation_steps, given.warmup_steps, parent).started_with(given)
+        record = cls(settings, data, given.grad_accumulation_steps, given.warmup_steps, parent=parent)
+        return record.started_with(given)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Record":
-        """Keys that were added since it was written take their defaults."""
+        """From a summary or a checkpoint.json that has been through `upgrade`. Raises ValueError if it is malformed."""
         values = {field.name: content[field.name] for field in dataclasses.fields(cls) if field.name in content}
         if not all(weight > 0 for weight in content["data"]["weights"].values()):
             raise ValueError("a source of its data has no weight")
-        began_in_format = content.get("began_in_format") or (2 if content.get("roles_by_use") else 1)
         try:
-            values["settings"] = Resolved.from_dict(content["settings"], began_in_format)
+            values["settings"] = Resolved.from_dict(content["settings"], content["began_in_format"])
             values["data"] = DataFacts(**content["data"])
             values["parent"] = content["parent"] and Parent(**content["parent"])
             values["earlier_data"] = [(weights, rows) for weights, rows in content["earlier_data"]]
@@ -199,9 +205,9 @@ class Record:
 
     @property
     def identity(self) -> dict[str, str]:
-        """Checksums of the contents of all that decides the run's numbers, beside its settings.
+        """Checksums of everything except the settings that decides the run's numbers.
 
-        What the run doesn't have, or didn't record, is left out.
+        Whatever the run doesn't use, or didn't record, is left out.
         """
         known = {
             "code": checksum(*self.earlier_code, self.code_checksum) if self.code or self.earlier_code else None,
@@ -213,13 +219,17 @@ class Record:
         return {name: value for name, value in known.items() if value} | score_checksums(self.data, self.settings)
 
     def started_with(self, given: Settings) -> "Record":
-        """With the plugins as they were loaded for this start."""
+        """Record the plugins that are loaded now, and the settings as they were written for this start."""
         cfg, keys = self.settings, all_keys(self.settings.plugins)
         plugins = {name: LOADED[name].sha256 for name in listed(cfg.plugins) if name in LOADED}
         kinds = {name: keys[name].kind for name in cfg.own if name in keys}
         code = {name: plugin.checksum for name, plugin in code_of(cfg).items()}
         written = {key: getattr(given, key) for key in OPEN_KEYS}
         return dataclasses.replace(self, plugins=plugins, code=code, own_kinds=kinds, given=written)
+
+    def after_code_of(self, old: "Record") -> "Record":
+        """For a run that goes on with changed code. Its weights then belong to neither version alone."""
+        return dataclasses.replace(self, earlier_code=[*old.earlier_code, old.code_checksum])
 
     @property
     def plugins_hint(self) -> str:
@@ -228,6 +238,6 @@ class Record:
         return f"if you trust it, set {named}" if named else "set plugins to the file that does"
 
     def kind_of(self, name: str) -> str:
-        """Of a key that nothing declares, the worst is assumed."""
+        """MODEL, TRAINING or EXECUTION. An unknown name counts as MODEL, which may never change."""
         key = KEYS.get(name.partition(".")[0])
         return key.kind if key else self.own_kinds.get(name, MODEL)

@@ -1,15 +1,17 @@
-"""The files of a run folder, and reading them."""
+"""The names of the files in a run folder, and the functions that read them. run_folder.py does the writing."""
 
 import contextlib
+import functools
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from kilnlm import files
 from kilnlm.experiment.record import RECORD_SHAPE, Record
+from kilnlm.experiment.upgrade import upgrade
 from kilnlm.messages import UserError, first_line, notice
 from kilnlm.settings.keys import FORMAT_VERSION, Settings
 from kilnlm.shapes import list_of
@@ -52,8 +54,9 @@ def read_summary(path: Path) -> dict[str, Any] | None:
 
 
 def _checked_summary(path: Path) -> dict[str, Any]:
-    summary = files.read_json(path / SUMMARY, FORMAT_VERSION, SUMMARY_SHAPE)
-    Record.from_json(summary)
+    stored = files.read_json(path / SUMMARY, FORMAT_VERSION, SUMMARY_SHAPE)
+    summary = upgrade(stored, functools.partial(read_metrics, path))
+    Record.from_json(summary)  # This raises ValueError if the record in it is malformed.
     if summary["status"] == "finished" and summary["train/loss"] is None:
         raise ValueError(f"{SUMMARY} says finished, but has no loss")
     return summary
@@ -66,7 +69,7 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 def metrics_row(line: bytes) -> dict[str, Any] | None:
-    """None for part of a line, as a killed job leaves, and for whatever else kilnlm didn't write."""
+    """Parse one line of metrics.jsonl. None for the partial line that a killed job leaves, or any foreign line."""
     try:
         row = json.loads(line)
         counts, losses = (row["step"], row["tokens"]), (row["train/loss"], row.get("valid/loss", 0))
@@ -74,17 +77,6 @@ def metrics_row(line: bytes) -> dict[str, Any] | None:
         return row if numbers and all(math.isfinite(x) for x in row.values() if type(x) is float) else None
     except (ValueError, KeyError, TypeError, RecursionError):
         return None
-
-
-def with_seconds(rows: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Rows of format version 1 have no `seconds`, but their speeds tell."""
-    found: list[dict[str, Any]] = [{"tokens": 0, "seconds": 0.0}]
-    for row in rows:
-        if type(row.get("seconds")) is not float:
-            rate = row["tokens_per_s"] if type(row.get("tokens_per_s")) is float and row["tokens_per_s"] else math.inf
-            row = row | {"seconds": found[-1]["seconds"] + (row["tokens"] - found[-1]["tokens"]) / rate}
-        found.append(row)
-    return found[1:]
 
 
 def read_evals(path: Path) -> list[dict[str, Any]]:
@@ -103,29 +95,36 @@ def write_evals(path: Path, rows: list[dict[str, Any]]) -> None:
 
 
 def runs_below(
-    root: Path, left_out: Callable[[Path, str], None] | None = None
+    root: Path, left_out: Callable[[Path, str], None] = lambda path, reason: None
 ) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Links are followed, and a run that has several paths comes once. `left_out` hears of unreadable ones."""
-    tell, seen = left_out or (lambda *_: None), set()
-    walk = os.walk(root, onerror=lambda error: tell(Path(error.filename), str(error.strerror)), followlinks=True)
+    """The folder and the summary of each run in and below `root`.
+
+    Links are followed, and a run that has several paths comes once. `left_out` is called with each path that can't be
+    read, and the reason.
+    """
+    seen = set()
+    walk = os.walk(root, onerror=lambda error: left_out(Path(error.filename), str(error.strerror)), followlinks=True)
     for folder, children, names in walk:
-        if (real := os.path.realpath(folder)) in seen:
+        real_folder = os.path.realpath(folder)
+        if real_folder in seen:
             children.clear()
             continue
-        seen.add(real)
+        seen.add(real_folder)
         is_run = SUMMARY in names or METRICS in names or any(name.startswith("ckpt_step_") for name in children)
         children[:] = sorted(name for name in children if not name.startswith(("ckpt_step_", ".")) and name != "wandb")
-        for link in (Path(folder, name) for name in names if left_out):
-            if link.is_symlink() and not link.exists():
-                tell(link, "the link leads nowhere")
+        for path in (Path(folder, name) for name in names):
+            if os.path.islink(path) and not os.path.exists(path):
+                left_out(path, "the link leads nowhere")
+        if not is_run:
+            continue
         try:
-            summary = _checked_summary(Path(folder)) if is_run else None
-        except (OSError, ValueError, UserError) as error:  # A colleague's run, or a newer kilnlm's, too.
-            tell(Path(folder), first_line(error))
+            summary = _checked_summary(Path(folder))
+        except (OSError, ValueError, UserError) as error:  # It may be damaged, private, or from a newer kilnlm.
+            left_out(Path(folder), first_line(error))
         else:
-            if summary:
-                yield Path(folder), summary
+            yield Path(folder), summary
 
 
 def is_set_aside(path: Path) -> bool:
+    """Whether it lies in a run that over_write replaced, or among the steps that resume_step went back on."""
     return any(part == SUPERSEDED or part.endswith(PREVIOUS) for part in path.parts)

@@ -1,4 +1,4 @@
-"""The run folder: who may use it, where it is, and how it is taken over."""
+"""The folder of the run that is being trained: locking it, preparing it for a start, and writing its summary."""
 
 import itertools
 import os
@@ -9,23 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm import files
-from kilnlm.experiment.checkpoint_folder import checkpoint_path, checkpoint_steps
-from kilnlm.experiment.plainlm_folder import pth_steps
+from kilnlm.experiment.checkpoint_folder import checkpoint_path, checkpoint_steps, pth_steps
 from kilnlm.experiment.run_files import (
     CONFIG,
     EVALS,
     METRICS,
-    PLOT as PLOT,
     PLUGINS,
     PREVIOUS,
     STOP,
     SUMMARY,
     SUPERSEDED,
-    TRACE as TRACE,
     read_evals,
     read_metrics,
     read_summary,
-    run_path as run_path,
     runs_below,
     write_evals,
 )
@@ -34,11 +30,11 @@ from kilnlm.messages import UserError, notice
 from kilnlm.settings.keys import FORMAT_VERSION
 from kilnlm.settings.plugins import Plugin
 
-LEFTOVERS = {STOP, f".{SUMMARY}.partial"}  # of a start that was killed at once
+LEFTOVERS = {STOP, f".{SUMMARY}.partial"}  # A start that is killed at once may leave these behind.
 
 
 class RunFolder:
-    """Rank 0 alone uses this. Nothing on disk changes before `claim`, but for the lock."""
+    """Only rank 0 uses this. Except for the lock, nothing on disk changes before `set_aside` or `claim`."""
 
     def __init__(self, path: Path) -> None:
         self._path = self.first_path = path
@@ -51,14 +47,15 @@ class RunFolder:
         """Where it is now. It may be renamed or deleted while the run trains, and the run must still be saved."""
         with self._following:
             if self._lock:
-                if found := self._lock.folder():
-                    self._path = found
-                else:
-                    names = (self._path.with_name(f"{self.first_path.name}.rescued{n}") for n in itertools.count(1))
-                    self._path = next(path for path in names if not path.exists())
-                    self.close()
-                    self._acquire()
+                self._path = self._lock.folder() or self._recreate()
             return self._path
+
+    def _recreate(self) -> Path:
+        """The folder was deleted, so the run gets a new one beside it."""
+        self._path = _first_free(self._path.with_name(f"{self.first_path.name}.rescued{n}") for n in itertools.count(1))
+        self.close()
+        self._acquire()
+        return self._path
 
     def inspect(self) -> None:
         """Lock and read the run that is here. A folder that holds anything else is refused."""
@@ -67,17 +64,20 @@ class RunFolder:
         if read_summary(self.path) or checkpoint_steps(self.path):
             self._acquire()
             self.summary = read_summary(self.path)
-        elif self.path.exists() and (others := sorted(without_locks(os.listdir(self.path)) - LEFTOVERS)):
-            hint = ", and branch from plainLM's run with resume=true and resume_exp_name" * bool(pth_steps(self.path))
-            raise UserError(f"{self.path} is not a run folder, and holds {others[0]}: choose another exp_name{hint}")
+        elif self.path.exists() and (others := without_locks(os.listdir(self.path)) - LEFTOVERS):
+            message = f"{self.path} is not a run folder, and holds {min(others)}: choose another exp_name"
+            if pth_steps(self.path):
+                message += ", and branch from plainLM's run with resume=true and resume_exp_name"
+            raise UserError(message)
 
     @property
     def holds_run(self) -> bool:
-        """A start that failed before it had anything to show doesn't count: it must not displace a real run."""
+        """Whether anything has been logged or saved here. A start that failed before that doesn't count."""
         logged = (self.path / METRICS).exists() and (self.path / METRICS).stat().st_size > 0
         return logged or any(checkpoint_steps(self.path)) or (self.path / SUPERSEDED).exists()
 
     def check_replaceable(self) -> None:
+        """Refuse over_write if it would also move an unrelated run, or a branch that is still training."""
         if not self.summary:
             raise UserError(f"{self.path} has checkpoints but no {SUMMARY}, so over_write won't touch it")
         for path, summary in runs_below(self.path):
@@ -90,15 +90,14 @@ class RunFolder:
         """For over_write, which never deletes a run: it takes the first free name of NAME.previous, NAME.2.previous."""
         run = self.path
         names = itertools.chain([run.name], (f"{run.name}.{number}" for number in itertools.count(2)))
-        places = (run.with_name(name + PREVIOUS) for name in names)
-        place = next(path for path in places if not os.path.lexists(path))
+        place = _first_free(run.with_name(name + PREVIOUS) for name in names)
         files.rename(run, place)
         self.close()
         self.summary = None
         notice(f"over_write: the old run is now {place}")
 
     def claim(self, step: int) -> list[dict[str, Any]]:
-        """Make the folder that of a run at `step`, and return its metrics up to there.
+        """Prepare the folder for training from `step`, and return the metrics up to that step.
 
         Later checkpoints are moved, with a copy of the run's files as they were, to superseded/<n>. So are the metrics
         of a run that has to start again from step 0.
@@ -113,26 +112,29 @@ class RunFolder:
             files.remove(partial)
         later = [checkpoint_path(self.path, n) for n in checkpoint_steps(self.path) if n > step]
         if later or (step == 0 and read_metrics(self.path)):
-            aside = next(path for n in itertools.count(1) if not (path := self.path / SUPERSEDED / str(n)).exists())
-            aside.mkdir(parents=True)
-            for name in (SUMMARY, CONFIG, METRICS, EVALS):
-                if (self.path / name).exists():
-                    shutil.copy(self.path / name, aside)
-            for path in reversed(later):
-                path.replace(aside / path.name)
-            for folder in (aside, self.path):
-                files.sync(folder)
-            notice(f"moved {', '.join(path.name for path in later) or 'the earlier metrics'} to {aside}")
+            self._supersede(later)
         if evals := read_evals(self.path):
             write_evals(self.path, [row for row in evals if row["step"] <= step])
         return [row for row in read_metrics(self.path) if row["step"] <= step]
+
+    def _supersede(self, checkpoints: list[Path]) -> None:
+        aside = _first_free(self.path / SUPERSEDED / str(n) for n in itertools.count(1))
+        aside.mkdir(parents=True)
+        for name in (SUMMARY, CONFIG, METRICS, EVALS):
+            if (self.path / name).exists():
+                shutil.copy(self.path / name, aside)
+        for path in reversed(checkpoints):
+            path.replace(aside / path.name)
+        for folder in (aside, self.path):
+            files.sync(folder)
+        notice(f"moved {', '.join(path.name for path in checkpoints) or 'the earlier metrics'} to {aside}")
 
     def write_summary(self, **changes: Any) -> None:
         self.summary = (self.summary or {}) | {"format_version": FORMAT_VERSION} | changes
         files.write_json(self.path / SUMMARY, self.summary)
 
     def keep_code(self, plugins: Iterable[Plugin]) -> None:
-        """Copies to read. Each version has its own name, which no import statement can spell."""
+        """Copy the plugins' source into the folder. Each version gets its own name, which can't be imported."""
         for file in (file for plugin in plugins for file in plugin.files):
             (self.path / PLUGINS).mkdir(exist_ok=True)
             files.write_bytes(self.path / PLUGINS / f"{file.path.stem}.{file.sha256[:8]}.py", file.source)
@@ -148,3 +150,7 @@ class RunFolder:
             self._lock = Lock(self._path)
         except OSError as error:
             raise UserError(f"cannot write to {self._path} ({error.strerror}): choose another out_dir") from None
+
+
+def _first_free(paths: Iterable[Path]) -> Path:
+    return next(path for path in paths if not os.path.lexists(path))

@@ -1,4 +1,4 @@
-"""Runs as a notebook reads them."""
+"""`kilnlm.read_runs` and `kilnlm.Run`: finished and unfinished runs, for use in a notebook or a script."""
 
 import functools
 import os
@@ -14,6 +14,8 @@ from kilnlm.messages import UserError
 
 @dataclass(frozen=True)
 class Run:
+    """A run folder, with its summary.json and the rows of its metrics.jsonl."""
+
     path: Path
     summary: dict[str, Any] = field(repr=False)
 
@@ -27,7 +29,7 @@ class Run:
 
 
 def read_runs(folder: str | os.PathLike[str]) -> list[Run]:
-    """The runs in and below a folder, but for those that were set aside. It imports no plugin, and no torch."""
+    """The runs in and below a folder, except those that were set aside. It imports no plugin, and no torch."""
     if not (root := files.user_path(folder)).is_dir():
         raise UserError(f"{folder} is not a folder")
     found = ((path, summary) for path, summary in runs_below(root) if not is_set_aside(path.relative_to(root)))

@@ -1,4 +1,7 @@
-"""plainLM's checkpoints, as ours. They are pickles, so only torch's loader for plain tensors opens them."""
+"""Open a checkpoint that plainLM wrote as if it were one of kilnlm's.
+
+They are pickles, so they are opened only with torch's loader for plain tensors, which runs no code.
+"""
 
 import dataclasses
 import re
@@ -13,16 +16,16 @@ from kilnlm.experiment import plainlm_folder
 from kilnlm.experiment.checkpoint_folder import Checkpoint
 from kilnlm.experiment.record import DataFacts, Progress, Record
 from kilnlm.messages import UserError, first_line, notice
-from kilnlm.settings.resolve import resolve
+from kilnlm.settings.resolve import Resolved, resolve
 from kilnlm.shapes import Nullable, check_shape, list_of
 
-RESUMABLE = ("adamw", "nadamw", "sgd")  # torch's own there as here, so their state means the same
+RESUMABLE = ("adamw", "nadamw", "sgd")  # Both trainers use torch's own, so their state means the same.
 NAMES = {"out_norm": "norm", "w_out": "o_proj", "fc1": "up_proj", "fc2": "down_proj"}
 OPTIMIZER = {"state": dict, "param_groups": list_of({"params": list[int], "lr": float})}
 
 
 def open_checkpoint(path: Path, data: DataFacts | None = None) -> Checkpoint:
-    """With `data`, as the parent of a branch, which is taken to read what the parent read."""
+    """`data` is given when this is the parent of a branch, and is taken to be the data that the parent read."""
     given, saved = plainlm_folder.read_settings(path.parent), _load(path)
     processes = plainlm_folder.count_processes(path.parent, given)
     if data and len(data.weights) > 1:
@@ -46,10 +49,10 @@ def open_checkpoint(path: Path, data: DataFacts | None = None) -> Checkpoint:
     if data and not optimizer:
         reason = "was saved without the optimizer" if cfg.optim in RESUMABLE else f"has plainLM's own {cfg.optim}"
         raise UserError(f"{path} {reason}, so training can't go on from it: use init_from")
-    rate = optimizer["param_groups"][0]["lr"] if optimizer else 0.0
+    lr = optimizer["param_groups"][0]["lr"] if optimizer else 0.0
     contents = {path.name: {"bytes": path.stat().st_size, "sha256": files.sha256(path)}}
     progress = Progress(saved["step"], rows, rows * cfg.seq_len)
-    return Checkpoint(path, record, progress, rate, bool(optimizer), contents, reader=read_tensors)
+    return Checkpoint(path, record, progress, lr, bool(optimizer), contents, reader=read_tensors)
 
 
 def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -58,32 +61,44 @@ def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     if cfg.tie_embeddings:
         weights.pop("lm_head.weight", None)
     try:
-        state = {
-            f"model.{k}": part for name, tensor in weights.items() for k, part in _parts(name, tensor, cfg).items()
-        }
-        # Its optimizer knows parameters by their place: first those that decay, then the norms.
-        order = sorted(weights, key=lambda name: "norm" in name)
-        for index, slots in saved["optimizer"]["state"].items() if checkpoint.has_optimizer else ():
-            for slot, value in ((slot, value) for slot, value in slots.items() if value is not None):
-                parts = _parts(order[index], value if value.ndim else weights[order[index]], cfg)
-                state |= {f"optim.{name}.{slot}": part if value.ndim else value for name, part in parts.items()}
+        state = {}
+        for name, tensor in weights.items():
+            state |= {f"model.{ours}": part for ours, part in _convert(name, tensor, cfg).items()}
+        if checkpoint.has_optimizer:
+            state |= _optimizer_state(saved["optimizer"], weights, cfg)
     except (RuntimeError, ValueError, IndexError, AttributeError) as error:
         raise UserError(f"{checkpoint.path} doesn't fit the config.yaml beside it ({first_line(error)})") from None
     scaler = saved.get("scaler") or {}
     return state | {f"scaler.{key}": torch.tensor(scaler[key]) for key in ("scale", "_growth_tracker") if key in scaler}
 
 
-def _parts(name: str, tensor: Tensor, cfg: Any) -> dict[str, Tensor]:
-    """One of its weights, or a moment of one, under our names."""
+def _optimizer_state(optimizer: dict[str, Any], weights: dict[str, Tensor], cfg: Resolved) -> dict[str, Tensor]:
+    # Its optimizer numbers the parameters: first those with weight decay, then the norms.
+    order = sorted(weights, key=lambda name: "norm" in name)
+    state = {}
+    for index, slots in optimizer["state"].items():
+        name = order[index]
+        for slot, value in slots.items():
+            if value is None:
+                continue
+            if value.ndim:
+                parts = _convert(name, value, cfg)
+            else:  # A counter holds for every part of a fused weight.
+                parts = dict.fromkeys(_convert(name, weights[name], cfg), value)
+            state |= {f"optim.{ours}.{slot}": part for ours, part in parts.items()}
+    return state
+
+
+def _convert(name: str, tensor: Tensor, cfg: Resolved) -> dict[str, Tensor]:
+    """One of plainLM's weights, or an optimizer's moment for it, under kilnlm's names. Fused weights are split."""
     if ".w_qkv." in name:
         q, k, v = tensor.chunk(3)
         # It rotates neighbouring channels together, where we pair the two halves of a head.
         q, k = (part.unflatten(0, (cfg.n_heads, -1, 2)).transpose(1, 2).flatten(0, 2) for part in (q, k))
         return {name.replace("w_qkv", ours): part for ours, part in (("q_proj", q), ("k_proj", k), ("v_proj", v))}
     if ".fc1." in name and cfg.mlp_class == "glu":
-        return dict(
-            zip((name.replace("fc1", "gate_proj"), name.replace("fc1", "up_proj")), tensor.chunk(2), strict=True)
-        )
+        gate, up = tensor.chunk(2)
+        return {name.replace("fc1", "gate_proj"): gate, name.replace("fc1", "up_proj"): up}
     return {".".join(NAMES.get(part, part) for part in name.split(".")): tensor}
 
 
@@ -94,8 +109,8 @@ def _load(path: Path) -> dict[str, Any]:
         if not all(isinstance(tensor, Tensor) for tensor in saved["state_dict"].values()):
             raise ValueError("its state_dict holds more than tensors")
     except Exception as error:
-        reason = (
-            "it holds objects, and loading those could run code" if "Weights only" in str(error) else first_line(error)
-        )
+        reason = first_line(error)
+        if "Weights only" in str(error):
+            reason = "it holds objects, and loading those could run code"
         raise UserError(f"{path} is not a checkpoint of plainLM that loads: {reason}") from None
     return saved

@@ -148,7 +148,7 @@ def _inputs(source: Any, tasks: list[Any]) -> Datasets | None:
         check_scorable(tasks, source.tokenizer(), source.settings)
     if source.settings.validset_path:
         datasets = open_validation(source.settings, source.vocabulary)
-        source.check_fits(datasets.vocabulary, ", ".join(stream.name for stream in datasets.held_out))
+        source.check_tokenizer_of(datasets.vocabulary, ", ".join(stream.name for stream in datasets.held_out))
         return datasets
     if not tasks:
         raise UserError(

@@ -26,10 +26,6 @@ from kilnlm.settings.keys import EXECUTION, MODEL, Settings, keys_of_kind
 from kilnlm.settings.resolve import Resolved
 
 
-def is_cooldown(cfg: Settings) -> bool:
-    return cfg.scheduler == "linear_cooldown"
-
-
 def start_branch(given: Settings, data: DataFacts, world_size: int) -> tuple[Record, Checkpoint, Changes]:
     """A new branch's record, the parent's checkpoint that it starts from, and how it differs from the parent."""
     assert given.resume_exp_name
@@ -45,7 +41,7 @@ def start_branch(given: Settings, data: DataFacts, world_size: int) -> tuple[Rec
     inherited = [step, sum(rows for _, rows in data_read), _rows_read_of(data, data_read)]
     given = dataclasses.replace(given, began_in_format=parent.settings.began_in_format)
     cfg = dataclasses.replace(resolve_like(parent, given, data, world_size, inherited), resume_step=step)
-    if is_cooldown(cfg):
+    if cfg.is_cooldown:
         cfg = _cool_down_from(checkpoint, cfg)
     record = Record.new(given, cfg, data, Parent(given.resume_exp_name or "", step))
 
@@ -157,6 +153,6 @@ def _fixed_settings(parent: Record, branch: Record) -> set[str]:
     sources_read = set(parent.data.weights).union(*(weights for weights, _ in parent.earlier_data))
     if not sources_read.isdisjoint(branch.data.weights):
         fixed |= {"sampler", "sampler_seed"}  # Another order of the same rows would repeat some of them.
-    if is_cooldown(branch.settings):
+    if branch.settings.is_cooldown:
         fixed.add("lr")  # It starts from the parent's learning rate, so another lr would be ignored.
     return fixed

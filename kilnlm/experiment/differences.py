@@ -33,7 +33,7 @@ def resolve_like(
         kept["batch_size"] = before.batch_size
         if given.micro_batch_size * accumulation * world_size != before.batch_size:
             notice(f"note: keeping the run's global batch of {before.batch_size} rows")
-    if given.warmup_steps == old.given_warmup and before.scheduler != "linear_cooldown":
+    if given.warmup_steps == old.given_warmup and not before.is_cooldown:
         kept["warmup_steps"] = before.warmup_steps
     if given.batch_ramp_steps == old.given.get("batch_ramp_steps"):
         kept["batch_ramp_steps"] = before.batch_ramp_steps

@@ -64,7 +64,7 @@ class Continuation:
 
 def name_cooldown_branch(given: Settings) -> Settings:
     """A cooldown that names only its parent, as `exp_name`, gets a subfolder of that parent for itself."""
-    if not branches.is_cooldown(given) or given.resume_exp_name:
+    if not given.is_cooldown or given.resume_exp_name:
         return given
     length = f"ratio_{given.cooldown_ratio}" if given.cooldown_ratio else f"for_{given.cooldown_steps}"
     name = f"{given.exp_name}/cooldown_from_{given.resume_step}_{length}"
@@ -142,14 +142,14 @@ def check_same_run(old: Record, given: Settings, data: DataFacts, world_size: in
     """Refuse a command whose settings, data or code are not those of the run `old`, which is in the folder `run`."""
     before = old.settings
     same_ratio = given.cooldown_ratio and given.cooldown_ratio == old.given.get("cooldown_ratio")
-    if same_ratio and branches.is_cooldown(before) and branches.is_cooldown(given):
+    if same_ratio and before.is_cooldown and given.is_cooldown:
         # Releases turn the ratio into different lengths, so the run keeps the length that it has.
         given = dataclasses.replace(given, cooldown_ratio=None, cooldown_steps=before.cooldown_steps)
     # A run that has to start again from step 0 does so under today's defaults.
     began_in_format = before.began_in_format if old.parent or _has_trained_weights(run) else FORMAT_VERSION
     given = dataclasses.replace(given, began_in_format=began_in_format)
     cfg = resolve_like(old, given, data, world_size, old.inherited)
-    if branches.is_cooldown(cfg):
+    if cfg.is_cooldown:
         cfg = dataclasses.replace(cfg, lr_start=before.lr_start)
 
     if cfg.resume_exp_name and not branches.names_its_parent(old, cfg):

@@ -1,4 +1,7 @@
-"""A trained model, wherever it is: a run folder, a checkpoint, or a Hugging Face name or folder."""
+"""Open a trained model, wherever it is: a run folder, a checkpoint, or a Hugging Face name or folder.
+
+`eval`, `generate`, `export`, `kilnlm.load` and `init_from` all go through `open_source`.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -8,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from checkpoint_utils import check_shapes, read_tensors
+from checkpoint_utils import load_weights, read_tensors
 from kilnlm import files
 from kilnlm.corpus.tokenizers import Tokenizer, Vocabulary, load_tokenizer, load_vocabulary, located
 from kilnlm.experiment.checkpoint_folder import (
@@ -19,40 +22,42 @@ from kilnlm.experiment.checkpoint_folder import (
     checkpoint_steps,
     open_checkpoint,
     open_own_checkpoint,
+    pth_path,
+    pth_steps,
 )
-from kilnlm.experiment.identity import check_code, where_possible
-from kilnlm.experiment.plainlm_folder import pth_path, pth_steps
+from kilnlm.experiment.identity import check_code, located_if_possible
 from kilnlm.experiment.record import Record
 from kilnlm.experiment.run_files import SUPERSEDED, TOKENIZER, read_summary
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, build_config, load_transformers, read_config, read_generation
 from kilnlm.messages import UserError, first_line, notice
-from kilnlm.optim.state import own_tensors, under, write_state
-from kilnlm.probes.unsaved_state import load_unsaved_state
+from kilnlm.optim.state import own_tensors, under
 from kilnlm.settings.config_file import single_values
 from kilnlm.settings.keys import MODEL, Settings, keys_of_kind
 from kilnlm.settings.plugins import refuse_others_patches
 from kilnlm.settings.reading import Entry, override_entry
 from kilnlm.settings.registry import known, layer_names
 from kilnlm.settings.resolve import Resolved
-from kilnlm.transfer import plainlm
+from kilnlm.experiment import plainlm_checkpoint
 from models import LanguageModel, construct_model
 
 TRUST_KEYS = ("plugins", "allow_changed_plugins", "trust_remote_code", "import_packages")
 LOADING_KEYS = (*TRUST_KEYS, "device", "tokenizer")
-# All that a checkpoint may decide. The rest, trust_remote_code above all, is for whoever opens it.
+# The only settings that are taken from a checkpoint. Whoever opens it decides the rest, and above all TRUST_KEYS.
 INHERITED = (*keys_of_kind(MODEL), "validset_path", "valid_tokens", "token_dtype", "intra_doc_masking", "separator_id")
 DEFAULT_SEQ_LEN = 1024
 
 
 @dataclass(frozen=True)
 class Source:
+    """A model whose description has been read and checked. `load` builds it and reads its weights."""
+
     name: str
     settings: Resolved
     hf_config: dict[str, Any] | None
     vocabulary: Vocabulary | None
-    checkpoint: Checkpoint | None
-    ema: bool = False  # Its weights are the moving average.
-    other_code: bool = False  # allow_changed_plugins has let it have other code than it was trained with.
+    checkpoint: Checkpoint | None  # None for a Hugging Face model.
+    ema: bool = False  # Whether to take the moving average of the weights.
+    other_code: bool = False  # Whether allow_changed_plugins has let through code that it was not trained with.
 
     @property
     def pretrained_from(self) -> str | None:
@@ -61,18 +66,20 @@ class Source:
 
     @property
     def stop_ids(self) -> list[int]:
-        """Beside end-of-text, a pretrained model may end a turn with other ids."""
+        """The ids besides end-of-text with which a pretrained model may end its answer."""
         ids = (self.hf_config or {}).get(GENERATION, {}).get("eos_token_id")
-        return ids if isinstance(ids, list) else [] if ids is None else [ids]
+        if ids is None:
+            return []
+        return ids if isinstance(ids, list) else [ids]
 
     def tokenizer(self) -> Tokenizer:
-        """The one that it was trained with, and never another that now has its place."""
+        """The tokenizer that it was trained with. Another one that has since taken its path is refused."""
         if not self.vocabulary:
             raise UserError(f"{self.name} doesn't name its tokenizer: set tokenizer")
         return load_tokenizer(located(self.vocabulary).name)
 
     def weights(self) -> dict[str, Tensor]:
-        """Under a checkpoint's keys."""
+        """The weights alone, under a checkpoint's keys."""
         saved = read_tensors(self.checkpoint) if self.checkpoint else {}
         average = under(saved, "ema.") if self.ema else {}
         if self.ema and not average:
@@ -81,8 +88,8 @@ class Source:
             return {f"model.lm.{name}": tensor for name, tensor in own_tensors(self._pretrained()).items()}
         return {f"model.{name}": tensor for name, tensor in (under(saved, "model.") | average).items()}
 
-    def as_saved(self) -> "Source":
-        """Its config may call the head tied although another was saved. Like transformers, believe the weights."""
+    def untied_if_saved_so(self) -> "Source":
+        """A config may say that the head is tied although a separate one was saved. As in transformers, that wins."""
         config = self.hf_config or {}
         if self.checkpoint or not config.get("text_config", config).get("tie_word_embeddings"):
             return self
@@ -111,16 +118,21 @@ class Source:
         return model
 
     def load(self) -> LanguageModel:
-        model, weights = construct_model(self.settings, hf_config=self.as_saved().hf_config), self.weights()
-        check_shapes(weights, model, self.name)
-        write_state(model, [], weights)
-        if self.checkpoint and not self.checkpoint.reader:
-            load_unsaved_state(model, read_tensors(self.checkpoint))  # what training changed in the layers' attributes
+        model = construct_model(self.settings, hf_config=self.untied_if_saved_so().hf_config)
+        # Besides the weights, a checkpoint holds the attributes of layers that training has changed.
+        saved = read_tensors(self.checkpoint) if self.checkpoint and not self.checkpoint.reader else {}
+        load_weights(model, saved | self.weights(), self.name)
         return model.eval()
 
-    def check_fits(self, data: Vocabulary | None, what: str) -> None:
-        if not data or not self.vocabulary:
-            notice(f"warning: cannot check that {what} has the tokenizer of {self.name}, as one doesn't name it")
+    def check_tokenizer_of(self, data: Vocabulary | None, what: str) -> None:
+        """Refuse token ids that may not mean what they mean to the model. `what` names them in the message."""
+        if not self.vocabulary:
+            notice(f"warning: {self.name} doesn't name its tokenizer, so {what} is taken to have the same one")
+        elif not data:
+            raise UserError(
+                f"{self.name} has the tokenizer {self.vocabulary.name}, but {what} doesn't name its own. "
+                f"If it was made with the same one, set tokenizer={self.vocabulary.name}"
+            )
         elif not data.matches(self.vocabulary):
             raise UserError(
                 f"{self.name} has the tokenizer {self.vocabulary.name}, but {what} was made with {data.name}: "
@@ -134,7 +146,7 @@ class Source:
 
 
 def open_with_overrides(name: str, overrides: list[str], more_keys: tuple[str, ...] = ()) -> Source:
-    """For the commands that take MODEL [key=value ...]."""
+    """For the commands that take MODEL [key=value ...]. They accept LOADING_KEYS, `weights` and `more_keys`."""
     return open_with_entries(name, list(map(override_entry, overrides)), more_keys)
 
 
@@ -149,41 +161,47 @@ def open_with_entries(name: str, entries: list[Entry], more_keys: tuple[str, ...
     if changes.get("tokenizer"):
         vocabulary = load_vocabulary(changes["tokenizer"])
         if source.vocabulary:
-            source.check_fits(vocabulary, "the tokenizer setting")
+            source.check_tokenizer_of(vocabulary, "the tokenizer setting")
     settings = dataclasses.replace(source.settings, **changes)
     return dataclasses.replace(source, settings=settings, vocabulary=vocabulary, ema=choices == ["ema"])
 
 
 def open_source(name: str, cfg: Settings, new_run: bool = False) -> Source:
-    """For a `new_run` that starts from it, `cfg` may have more plugins than it had."""
+    """Of `cfg`, only TRUST_KEYS are used. For a `new_run` that starts from the model, they may add plugins."""
     refuse_others_patches(cfg)
-    allowed: dict[str, Any] = {key: getattr(cfg, key) for key in TRUST_KEYS}
-    if checkpoint := find_checkpoint(files.user_path(name)):
-        record, settings = checkpoint.record, dataclasses.replace(inherited_settings(checkpoint), **allowed)
-        if settings.mode != "pretrain":
-            raise UserError(f"{name} is of mode={settings.mode}, and no language model by itself: see `kilnlm memory`")
-        settings, run = with_plugins_keys(settings, record, name), run_of(checkpoint)
-        other_code = check_code(record, run, cfg, trains=False, new_run=new_run)
-        vocabulary = None
-        if record.data.tokenizer:
-            vocabulary = where_possible(Vocabulary(**record.data.tokenizer), run / TOKENIZER)
-        return Source(name, settings, record.data.hf_config, vocabulary, checkpoint, other_code=other_code)
+    trust: dict[str, Any] = {key: getattr(cfg, key) for key in TRUST_KEYS}
+    checkpoint = find_checkpoint(files.user_path(name))
+    if not checkpoint:
+        return _open_pretrained(name, cfg, trust)
 
+    record, run = checkpoint.record, run_of(checkpoint)
+    settings = dataclasses.replace(inherited_settings(checkpoint), **trust)
+    if settings.mode != "pretrain":
+        raise UserError(f"{name} is of mode={settings.mode}, and no language model by itself: see `kilnlm memory`")
+    settings = _with_plugin_settings(settings, record, name)
+    other_code = check_code(record, run, cfg, trains=False, new_run=new_run)
+    vocabulary = None
+    if record.data.tokenizer:
+        vocabulary = located_if_possible(Vocabulary(**record.data.tokenizer), run / TOKENIZER)
+    return Source(name, settings, record.data.hf_config, vocabulary, checkpoint, other_code=other_code)
+
+
+def _open_pretrained(name: str, cfg: Settings, trust: dict[str, Any]) -> Source:
     hf_config = read_config(name, cfg)
     origin = hf_config["_name_or_path"] or name
     hf_config |= {ORIGIN: origin, GENERATION: read_generation(origin, cfg)}
-    text = build_config(hf_config, cfg).get_text_config()
-    seq_len = getattr(text, "max_position_embeddings", None) or DEFAULT_SEQ_LEN
+    text_config = build_config(hf_config, cfg).get_text_config()
+    seq_len = getattr(text_config, "max_position_embeddings", None) or DEFAULT_SEQ_LEN
     try:
         vocabulary = load_vocabulary(origin)
     except UserError:
         vocabulary = None
-    settings = Resolved(**allowed, model=name, vocab_size=text.vocab_size, seq_len=seq_len)
-    return Source(name, settings, hf_config, vocabulary, None)
+    settings = Resolved(**trust, model=name, vocab_size=text_config.vocab_size, seq_len=seq_len)
+    return Source(name, settings, hf_config, vocabulary, checkpoint=None)
 
 
-def with_plugins_keys(cfg: Resolved, record: Record, name: str) -> Resolved:
-    """A checkpoint says which plugins it needs, and only `cfg` can have them imported."""
+def _with_plugin_settings(cfg: Resolved, record: Record, name: str) -> Resolved:
+    """Add the settings that the run's plugins declared. A checkpoint imports nothing, so `cfg` must name those."""
     declared, stored = known("setting", cfg.plugins), record.settings.own
     needs = [("setting", key) for key in stored if record.kind_of(key) == MODEL]
     if not record.data.hf_config:
@@ -195,6 +213,7 @@ def with_plugins_keys(cfg: Resolved, record: Record, name: str) -> Resolved:
 
 
 def run_of(checkpoint: Checkpoint) -> Path:
+    """The run folder that holds a checkpoint, also when the checkpoint has been superseded."""
     folder = checkpoint.path.absolute().parent if checkpoint.path.parent == Path() else checkpoint.path.parent
     return folder.parent.parent if folder.parent.name == SUPERSEDED else folder
 
@@ -204,27 +223,35 @@ def inherited_settings(checkpoint: Checkpoint) -> Resolved:
 
 
 def find_checkpoint(path: Path) -> Checkpoint | None:
+    """The checkpoint at `path`, or the newest one of the run there. None if it is neither kilnlm's nor plainLM's."""
     if steps := pth_steps(path):
-        notice(f"using {(path := pth_path(path, steps[-1]))}")
+        path = pth_path(path, steps[-1])
+        notice(f"using {path}")
     if path.suffix == ".pth" and path.is_file():
-        return plainlm.open_checkpoint(path)
-    summary = read_summary(path)
+        return plainlm_checkpoint.open_checkpoint(path)
     try:
-        if steps := checkpoint_steps(path):
-            newest = checkpoint_path(path, steps[-1])
-            if summary and summary["step"] > steps[-1] and summary["status"] == "finished":
-                raise UserError(
-                    f"{path} finished at step {summary['step']}, and has no checkpoint of those weights: "
-                    f"name an earlier one, such as {newest}"
-                )
-            notice(f"using {newest}")
-            if summary and summary["step"] > steps[-1]:
-                notice(f"note: the run is not finished, and got to step {summary['step']} after that checkpoint")
-            return open_own_checkpoint(path, steps[-1])
-        if summary:
-            raise UserError(f"the run {path} has no checkpoint")
+        if read_summary(path) or checkpoint_steps(path):
+            return _newest_checkpoint(path)
         if jobs := sorted(path.glob("job_idx_*")):
             raise UserError(f"{path} is a sweep: name one job, such as {jobs[0]}")
-        return open_checkpoint(path) if (path / META).exists() or path.name.startswith("ckpt_step_") else None
+        if (path / META).exists() or path.name.startswith("ckpt_step_"):
+            return open_checkpoint(path)
     except Damaged as error:
         raise UserError(f"{error}. Name another checkpoint.") from None
+    return None
+
+
+def _newest_checkpoint(run: Path) -> Checkpoint:
+    summary, steps = read_summary(run), checkpoint_steps(run)
+    if not steps:
+        raise UserError(f"the run {run} has no checkpoint")
+    newest = checkpoint_path(run, steps[-1])
+    if summary and summary["step"] > steps[-1]:
+        if summary["status"] == "finished":
+            raise UserError(
+                f"{run} finished at step {summary['step']}, and has no checkpoint of those weights: "
+                f"name an earlier one, such as {newest}"
+            )
+        notice(f"note: the run is not finished, and got to step {summary['step']} after its newest checkpoint")
+    notice(f"using {newest}")
+    return open_own_checkpoint(run, steps[-1])

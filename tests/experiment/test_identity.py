@@ -300,7 +300,7 @@ def test_a_start_token_on_one_side_only_is_refused():
 
     source = Source("the model", None, None, Vocabulary("t", 9, 8, "digest", start_id=7), None)
     with pytest.raises(library.UserError, match="start token"):
-        source.check_fits(Vocabulary("t", 9, 8, "digest"), "the data")
+        source.check_tokenizer_of(Vocabulary("t", 9, 8, "digest"), "the data")
 
 
 @pytest.mark.parametrize("name", ["ema", "installed", "text"])

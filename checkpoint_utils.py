@@ -8,12 +8,14 @@ meanwhile, which would triple the memory of a save and halt training for seconds
 import dataclasses
 import shutil
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import safetensors
 import safetensors.torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from engine import TorchEngine
 from kilnlm import files
@@ -31,7 +33,8 @@ from kilnlm.experiment.run_files import METRICS, run_path, runs_below
 from kilnlm.experiment.run_folder import RunFolder
 from kilnlm.messages import Diverged, Interrupted, RunError, UserError, first_line, notice
 from kilnlm.optim.schedules import learning_rate
-from kilnlm.optim.state import Unsavable, own_tensors, under
+from kilnlm.optim.state import Unsavable, own_tensors, under, write_state
+from kilnlm.probes.unsaved_state import load_unsaved_state
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.registry import known
 from torch_utils import all_sum, local
@@ -58,6 +61,15 @@ def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
         return checkpoint.reader(checkpoint)
     parts = (safetensors.torch.load_file(checkpoint.path / name) for name in checkpoint.files)
     return {key: tensor for part in parts for key, tensor in part.items()}
+
+
+def load_weights(model: nn.Module, state: dict[str, Tensor], origin: str, optimizers: Sequence[Optimizer] = ()) -> None:
+    """Copy a checkpoint's tensors into a model, and into its optimizers if training is to go on."""
+    check_shapes(state, model, origin)
+    if not optimizers:  # A schedule-free optimizer's state has the weights that it trains, which are not for use.
+        state = {key: tensor for key, tensor in state.items() if not key.startswith("optim.")}
+    write_state(model, list(optimizers), state)
+    load_unsaved_state(model, state, optimizers)
 
 
 def check_shapes(state: dict[str, Tensor], model: nn.Module, origin: str) -> None:

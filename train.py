@@ -8,7 +8,7 @@ from checkpoint_utils import Checkpointer, maybe_load_checkpoint
 from kilnlm.cli import parse_train_command, run_command
 from kilnlm.experiment.overview import note_circumstances, print_ending, print_overview
 from kilnlm.experiment.record import Job
-from kilnlm.experiment.resume import name_branch, plan_start, with_format_of_earlier_run
+from kilnlm.experiment.resume import name_cooldown_branch, plan_start, with_defaults_of_its_release
 from kilnlm.experiment.run_files import STOP, TRACE, run_path
 from kilnlm.experiment.run_folder import RunFolder
 from kilnlm.experiment.run_log import RunLog
@@ -19,7 +19,6 @@ from kilnlm.optim.optimizers import with_tried_optimizers
 from kilnlm.pretraining import Pretraining
 from kilnlm.settings.config_file import checked
 from kilnlm.settings.keys import Settings
-from kilnlm.transfer import plainlm
 from torch_utils import (
     StopFlag,
     Stopwatch,
@@ -36,7 +35,7 @@ MODES: dict[str, type[Pretraining | Amortizing]] = {"pretrain": Pretraining, "am
 
 
 def train(given: Settings, job: Job | None = None) -> None:
-    given = name_branch(checked(given, notes=job is None))  # A job's notes came when it was read.
+    given = name_cooldown_branch(checked(given, notes=job is None))  # A job's notes came when it was read.
     folder = RunFolder(run_path(given))
     with (
         attempt(folder.path),
@@ -49,11 +48,9 @@ def train(given: Settings, job: Job | None = None) -> None:
 
 
 def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: Job) -> None:
-    given = with_tried_optimizers(with_format_of_earlier_run(given), world.device)
+    given = with_tried_optimizers(with_defaults_of_its_release(given), world.device)
     mode = MODES[given.mode](given)
-    start = from_rank_zero(
-        lambda: plan_start(given, mode.facts(), world.size, folder, job, plainlm.open_checkpoint), world
-    )
+    start = from_rank_zero(lambda: plan_start(given, mode.facts(), world.size, folder, job), world)
     cfg = start.record.settings
     if start.finished:
         notice(f"{folder.path} is already finished, at step {cfg.steps_budget}; over_write=true would start afresh")

@@ -1,7 +1,6 @@
 """Next-token prediction."""
 
 import dataclasses
-import functools
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -12,7 +11,7 @@ from data import Batch, TrainLoader, ValidLoader
 from engine import TorchEngine
 from kilnlm.corpus.datasets import Datasets, open_datasets
 from kilnlm.corpus.tokenizers import load_tokenizer, located
-from kilnlm.experiment.identity import tokenizer_copies
+from kilnlm.experiment.identity import recorded_tokenizer, tokenizer_copies
 from kilnlm.experiment.record import DataFacts, Progress, Record
 from kilnlm.inference.decoding import Sampling, generate
 from kilnlm.inference.likelihood import Scorer
@@ -26,7 +25,6 @@ from kilnlm.probes.uses import find_elementwise
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import refuse_others_patches
 from kilnlm.settings.registry import listed
-from kilnlm.transfer.init_from import load_initial_weights, tokenizer_of_start, with_architecture
 from models import Transformer, construct_model
 from torch_utils import StopFlag, World
 
@@ -34,7 +32,12 @@ from torch_utils import StopFlag, World
 class Pretraining:
     def __init__(self, given: Settings) -> None:
         refuse_others_patches(given)
-        self.given, self.datasets = given, open_datasets(given, functools.partial(tokenizer_of_start, given))
+        self.given, self.starting_point = given, None
+        if given.init_from or given.model != "transformer":
+            from kilnlm.transfer.init_from import StartingPoint
+
+            self.starting_point = StartingPoint(given)
+        self.datasets = open_datasets(given, self._tokenizer_for_raw_text)
         self.token_dtypes = {
             shard.dtype.name for stream in self.datasets.streams for shard in stream.shards if shard.raw
         }
@@ -44,8 +47,14 @@ class Pretraining:
                 raise UserError("eval_tasks needs to tokenize, and the data doesn't name its tokenizer: set tokenizer")
             self.tokenizer = load_tokenizer(located(self.datasets.vocabulary, *tokenizer_copies(given)).name)
 
+    def _tokenizer_for_raw_text(self) -> str | None:
+        recorded = recorded_tokenizer(self.given)
+        if recorded or not self.starting_point:
+            return recorded
+        return self.starting_point.tokenizer_name()
+
     def facts(self) -> DataFacts:
-        facts = with_architecture(self.given, self.datasets)
+        facts = self.starting_point.data_facts(self.datasets) if self.starting_point else self.datasets.facts
         scored = {f"task/{name}": digest for task in self.tasks for name, digest in task.digests.items()}
         return self.datasets.with_digests(dataclasses.replace(facts, scored=scored))
 
@@ -71,8 +80,8 @@ class Pretraining:
         engine = TorchEngine(model, cfg, world)
         if sharded:
             refuse_wrong_on_shards(model, cfg)
-        if fresh:
-            self.record = dataclasses.replace(record, init_digest=load_initial_weights(engine))
+        if fresh and self.starting_point:
+            self.record = dataclasses.replace(record, init_digest=self.starting_point.load_weights(engine))
         return engine
 
     def describe(self, progress: Progress) -> list[tuple[str, str]]:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from kilnlm.experiment.run_files import METRICS, metrics_row, with_seconds
+from kilnlm.experiment.run_files import METRICS, metrics_row
+from kilnlm.experiment.upgrade import with_seconds
 
 MAX_POINTS = 300
 LINES_PER_POINT = 8  # Each point of a long run's training loss is the mean of this many logged steps.

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kilnlm.experiment.checkpoint_folder import checkpoint_steps
-from kilnlm.experiment.plainlm_folder import pth_steps
+from kilnlm.experiment.checkpoint_folder import checkpoint_steps, pth_steps
 from kilnlm.experiment.record import DataFacts, Job, Record
-from kilnlm.experiment.resume import compare, name_branch
+from kilnlm.experiment.resume import check_same_run, name_cooldown_branch
 from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.experiment.status import current_status, is_running
 from kilnlm.messages import UserError, notice
@@ -59,7 +58,7 @@ def _only_job(written: Sweep) -> int | None:
 def job_planner(sweep: Sweep) -> Callable[[int | None], Settings]:
     """From a number to checked settings, in which exp_name and resume_exp_name each name one run."""
     parents_in = functools.cache(Parents)
-    return lambda index: name_branch(_with_parent(sweep, index, parents_in))
+    return lambda index: name_cooldown_branch(_with_parent(sweep, index, parents_in))
 
 
 def _with_parent(sweep: Sweep, index: int | None, parents_in: Callable[[Path], Parents]) -> Settings:
@@ -107,6 +106,6 @@ def job_status(cfg: Settings, data_weights: Callable[[Settings], dict[str, float
         found = old.data
     weights, digests = (found.weights, found.digests) if isinstance(found, DataFacts) else (found, {})
     data = dataclasses.replace(old.data, weights=weights, digests=digests)
-    extended = compare(old, cfg, data, summary["hardware"]["processes"], path)[2] is not None
+    extended = check_same_run(old, cfg, data, summary["hardware"]["processes"], path).last_shared_step is not None
     status = current_status(path, summary)
     return "stopped" if extended and status == "finished" else status, summary["step"]

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from kilnlm.experiment import plainlm_folder
+from kilnlm.experiment.checkpoint_folder import pth_steps
 from kilnlm.experiment.jobs import job_folders
 from kilnlm.experiment.run_files import read_summary
 from kilnlm.settings.keys import MODEL, Settings, all_keys
@@ -41,7 +42,7 @@ class Parents:
                 used = Settings.from_dict(summary["settings"]).to_dict(dotted=True)
                 written = used | manifest.jobs.get(number, {})
                 self.candidates.append(Candidate(path.name, used, written, number in current))
-            elif plainlm_folder.pth_steps(path):
+            elif pth_steps(path):
                 theirs.append(plainlm_folder.read_settings(path).to_dict())
                 self.candidates.append(Candidate(path.name, theirs[-1], theirs[-1], False))
         written_keys = {name for job in manifest.jobs.values() for name in job} - CHANGEABLE - set(BUDGETS)

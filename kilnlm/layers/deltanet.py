@@ -2,7 +2,8 @@
 
     S <- exp(g) S;   S <- S + k (beta (v - S'k))';   output S'q
 
-Training does this for N chunks of C tokens at once. M counts states a head; the other shape letters are in models.py.
+Training does this for N chunks of C tokens at once.
+M counts the states of a head. The other shape letters are in models.py.
 """
 
 import math
@@ -13,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import kilnlm
 from kilnlm.layers.attention import NORM_EPS
 from kilnlm.layers.context import Context
 from kilnlm.layers.roles import Linear, ResidualOutput, RMSNorm
@@ -20,17 +22,18 @@ from kilnlm.layers.shifts import earlier
 from kilnlm.settings.keys import Settings
 
 CHUNK, TAPS = 64, 4
-FORGOTTEN = -30.0  # A decay below exp of this is 0, which also keeps slow denormal numbers away.
+FORGOTTEN = -30.0  # A decay below exp(FORGOTTEN) is taken as 0, which also avoids slow denormal numbers.
 
 
 def one_token(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """One step of the rule above, for decoding. Returns the output and the new state."""
     state = state * g.exp()[..., None]
     state = state + k.mT @ (beta[..., None] * (v - k @ state))
     return q @ state, state
 
 
 def in_chunks(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor) -> tuple[Tensor, Tensor]:
-    """The outputs and the last state, from an empty one. q, k and v are [..., T, K], and beta and g [..., T]."""
+    """The outputs and the last state, starting from zeros. q, k and v are [..., T, K], and beta and g [..., T]."""
     length, size = q.size(-2), min(CHUNK, q.size(-2))
     q, k, v, beta, g = (
         F.pad(x, (0, 0, 0, -length % size)).unflatten(-2, (-1, size)).movedim(-3, 0).contiguous()  # [N, ..., C, K]
@@ -51,10 +54,10 @@ def in_chunks(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor) -> tuple
 
 
 def _decay(g: Tensor) -> Tensor:
-    return g.clamp(min=FORGOTTEN).exp() * (g > FORGOTTEN)
+    return torch.where(g > FORGOTTEN, g.clamp(min=FORGOTTEN).exp(), 0)
 
 
-@torch.library.custom_op("kilnlm::carry", mutates_args=())  # Else the compiler would unroll the loop.
+@torch.library.custom_op("kilnlm::carry", mutates_args=())  # Otherwise the compiler would unroll the loop.
 def _carry(kept: Tensor, added: Tensor) -> Tensor:
     """The N + 1 values of S <- kept[n] @ S + added[n], from 0."""
     states = torch.cat((torch.zeros_like(added[:1]), added)).contiguous()
@@ -89,7 +92,7 @@ class Convolution(nn.Module):
 
 
 class Writer(nn.Module):
-    """What one state is told: keys, values, how hard to write, and how much to forget."""
+    """The projections that update one state: keys, values, the write strength beta and the decay g."""
 
     def __init__(self, cfg: Settings) -> None:
         super().__init__()
@@ -100,6 +103,7 @@ class Writer(nn.Module):
         return self.k_proj(x), self.v_proj(x), self.b_proj(x), self.a_proj(x)
 
 
+@kilnlm.mixer("deltanet", reads="")  # It reads none of attention's settings.
 class DeltaNet(nn.Module):
     reads_mask = False
 
@@ -109,8 +113,8 @@ class DeltaNet(nn.Module):
         self.q_proj, self.z_proj, self.writer = Linear(width, width), Linear(width, width), Writer(cfg)
         self.q_conv, self.k_conv, self.v_conv = (Convolution(width) for _ in range(3))
         self.A_log = nn.Parameter(torch.empty(cfg.n_heads).uniform_(0.01, 16).log())
-        rate = torch.empty(cfg.n_heads).uniform_(math.log(0.001), math.log(0.1)).exp()
-        self.dt_bias = nn.Parameter(rate.expm1().log())  # softplus makes `rate` of it
+        dt = torch.empty(cfg.n_heads).uniform_(math.log(0.001), math.log(0.1)).exp()
+        self.dt_bias = nn.Parameter(dt.expm1().log())  # the inverse of softplus
         self.norm = RMSNorm(self.head_dim, NORM_EPS)
         self.o_proj = ResidualOutput(width, width)
         self.extra_flops = 6 * width * (5 * min(CHUNK, cfg.seq_len) + 4 * self.head_dim)  # the products of in_chunks
@@ -124,6 +128,7 @@ class DeltaNet(nn.Module):
         beta, g = b.float().sigmoid(), -self.A_log.exp() * F.softplus(a.float() + self.dt_bias)
         if routed is not None:
             beta, g = beta * routed[..., None], g * routed[..., None]
+        # The state is erased where a document starts.
         g = g.masked_fill(context.positions[:, :, None, None] == 0, 2 * FORGOTTEN)
         q = self.q_conv(self.q_proj(x)[:, :, None], context.for_part("q"))
         k, v = self.k_conv(k, context.for_part("k")), self.v_conv(v, context.for_part("v"))

@@ -1,7 +1,8 @@
-"""Copying from the text so far, without having to learn to: what followed the last few tokens where they stood before.
+"""An n-gram copy mechanism: find where the latest tokens occurred earlier in the document, and predict what came next.
 
-Each earlier token of the document gets a vote of 4^L - 1, where L tokens before it are the L latest, up to ORDER.
-The votes' mean embedding joins the input, and their mean row of the head joins the head's, which raises their logits.
+Each earlier token gets 4^L - 1 votes, where L is how many of the tokens before it match the latest ones, up to ORDER.
+Weighted by those votes, the tokens' embeddings are added to the model's input. Their rows of the head are added to the
+head's input in the same way, which raises their logits.
 """
 
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+import kilnlm
 from kilnlm.layers.context import Context
 from kilnlm.layers.roles import Linear
 from kilnlm.layers.shifts import earlier
@@ -20,12 +22,13 @@ GATE_GAIN = 12
 
 
 def so_far(x: Tensor, cache: dict[str, Any] | None, name: str) -> Tensor:
-    """x of [B, T, ...], and while decoding all that came before it."""
+    """Return x, which is [B, T, ...]. While decoding, the x of the earlier calls is put in front of it."""
     if cache is not None:
         x = cache[name] = torch.cat((cache[name], x), dim=1) if name in cache else x
     return x
 
 
+@kilnlm.addon("ngram_copy", at="embedding")
 class FindMatches(nn.Module):
     def __init__(self, cfg: Settings, layer_index: int) -> None:
         super().__init__()
@@ -37,6 +40,7 @@ class FindMatches(nn.Module):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         ids = context.tokens.int() + 1
         before = earlier(ids, ORDER, context)  # 0 stands for what lies before a document's start, and matches nothing.
+        # The latest tokens, with -1 in place of those zeros.
         latest = [ids, *(past - (past == 0).int() for past in before[:-1])]
         before = [so_far(past, context.cache, f"before {back}") for back, past in enumerate(before)]
         index = torch.arange(before[0].size(1), device=x.device)
@@ -53,6 +57,7 @@ class FindMatches(nn.Module):
         return x + self.lengths(longest) + self.proj(shares @ so_far(x, context.cache, "embeddings"))
 
 
+@kilnlm.addon("ngram_copy", at="head")
 class CopyMatches(nn.Module):
     def __init__(self, cfg: Settings, layer_index: int) -> None:
         super().__init__()

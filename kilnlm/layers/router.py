@@ -4,13 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import kilnlm
 from kilnlm.layers.context import Context
 from kilnlm.layers.roles import Linear
 from kilnlm.settings.keys import Settings
 
+kilnlm.setting("balance_weight", 0.01, "weight of the router's load-balancing loss", low=0)
+
 
 class Router(Linear):
-    """Its losses are each row's own, so that any split of a batch agrees, and means over the `n_routers` layers."""
+    """Its losses are computed for each row, so that they don't depend on how a batch is split into micro-batches.
+
+    They are divided by `n_routers`, the number of layers with such a router, to give a mean over those layers.
+    """
 
     needs_float32 = True
 
@@ -20,7 +26,7 @@ class Router(Linear):
         self.balance_weight, self.z_weight = cfg.balance_weight, z_weight
 
     def choose(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-        """The weights and the numbers of the chosen, both [B, T, n_chosen]."""
+        """The weights and the indices of each token's choices, both [B, T, n_chosen]."""
         with torch.autocast(x.device.type, enabled=False):
             logits = F.linear(x.float(), self.weight)
         probabilities, n = logits.softmax(-1), self.out_features
@@ -34,5 +40,7 @@ class Router(Linear):
                 context.add_loss(f"{self.name}_z", z / self.n_routers, self.z_weight)
             context.log(f"{self.name}_load_max", load.amax(-1))
             context.log(f"{self.name}_load_min", load.amin(-1))
-        # A single weight would always be 1, and the router would get no gradient from the task.
-        return weights / weights.sum(-1, keepdim=True) if self.n_chosen > 1 else weights, chosen
+        # A single weight would be normalized to 1, and the router would get no gradient from the task.
+        if self.n_chosen > 1:
+            weights = weights / weights.sum(-1, keepdim=True)
+        return weights, chosen

@@ -1,4 +1,4 @@
-"""What stood at the last few positions, within a document and across the calls of decoding."""
+"""Shift a tensor along the sequence, for layers that look a few tokens back. This also works while decoding."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from kilnlm.layers.context import Context
 
 
 def earlier(x: Tensor, reach: int, context: Context) -> list[Tensor]:
-    """x of [B, T, ...] as it was 1 to `reach` tokens before, with zeros before a document's start."""
+    """Copies of x, which is [B, T, ...], delayed by 1 to `reach` tokens, with zeros before a document's start."""
     past = (context.cache or {}).get("past")
     padded = torch.cat([x.new_zeros(len(x), reach, *x.shape[2:]) if past is None else past, x], dim=1)
     if context.cache is not None:

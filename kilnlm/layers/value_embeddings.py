@@ -1,12 +1,14 @@
-"""A second table of the tokens, added to every attention layer's values."""
+"""A second embedding of the tokens, which is added to the values of every attention layer."""
 
 import torch
 from torch import Tensor, nn
 
+import kilnlm
 from kilnlm.layers.context import Context
 from kilnlm.settings.keys import Settings
 
 
+@kilnlm.addon("value_embeddings", at="embedding")
 class ValueTable(nn.Module):
     def __init__(self, cfg: Settings, layer_index: int) -> None:
         super().__init__()
@@ -19,6 +21,7 @@ class ValueTable(nn.Module):
         return x
 
 
+@kilnlm.addon("value_embeddings", at="values")
 class AddValues(nn.Module):
     def __init__(self, cfg: Settings, layer_index: int) -> None:
         super().__init__()

@@ -1,17 +1,22 @@
-"""Sliding-window attention: a token sees itself and the attention_window - 1 before it. Shape letters are in models.py.
+"""Sliding-window attention: a token sees itself and the attention_window - 1 tokens before it.
 
 The row is cut into N blocks of W tokens, and each block attends to itself and the one before, so nothing is T by T.
+The other shape letters are in models.py.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import kilnlm
 from kilnlm.layers.attention import Attention
 from kilnlm.layers.context import Context
 from kilnlm.settings.keys import Settings
 
+kilnlm.setting("attention_window", 128, "how many tokens each token sees, with itself", model=True, low=1, high=1 << 26)
 
+
+@kilnlm.mixer("window")
 class Window(Attention):
     reads_mask = False
 
@@ -21,12 +26,14 @@ class Window(Attention):
         self.extra_flops = 12 * cfg.d_model * min(self.window, cfg.seq_len)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
-        if (cache := context.cache) is not None:
+        cache = context.cache
+        if cache is not None:  # Decoding keeps only the last window of keys and values.
             past, seen = cache.get("seen"), torch.stack((k, v))
             cache["seen"] = (seen if past is None else torch.cat((past, seen), dim=3))[:, :, :, -self.window :]
             if past is not None:
                 k, v = cache["seen"]
                 return F.scaled_dot_product_attention(q, k, v, enable_gqa=self.grouped)
+
         rows, heads, length, _ = q.shape
         size = min(self.window, length)
         padding = -length % size
@@ -38,6 +45,8 @@ class Window(Attention):
         q, k, v = map(blocks, (q, k, v))
         if q.size(1) > 1:
             k, v = (torch.cat((x.roll(1, dims=1), x), dim=3) for x in (k, v))
+
+        # `back` is how far a key lies before its query. `reach` is how far the query may look within its document.
         index = torch.arange(length, device=q.device)
         reach = F.pad(context.positions.minimum(index).clamp(max=size - 1), (0, padding)).view(-1, 1, size, 1)
         back = index[:size, None] + torch.arange(k.size(3) - size, -size, -1, device=q.device)

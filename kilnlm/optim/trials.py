@@ -13,8 +13,8 @@ from kilnlm.layers.roles import Role
 from kilnlm.messages import UserError, did_you_mean, first_line, notice
 from kilnlm.optim import installed
 from kilnlm.optim.optimizers import build_optimizer
-from kilnlm.settings.decay import Default, optimizers_to_try
-from kilnlm.settings.keys import Settings
+from kilnlm.settings.decay import optimizers_to_try
+from kilnlm.settings.keys import Default, Settings
 from kilnlm.settings.registry import find, optimizer_names
 from kilnlm.settings.resolve import Resolved
 from torch_utils import seeded

@@ -1,4 +1,4 @@
-"""Settings that contradict each other, and notes on keys without effect. Single values are checked as they are read."""
+"""Refuse settings that contradict each other, and point out those without effect. values.py checks single values."""
 
 import os
 from collections import defaultdict
@@ -7,45 +7,48 @@ from fractions import Fraction
 from pathlib import PurePath
 
 from kilnlm.messages import UserError, notice
-from kilnlm.settings.effects import HUGGING_FACE, PRETRAINING, Circumstances
+from kilnlm.settings.effects import HUGGING_FACE, Circumstances
 from kilnlm.settings.keys import ALTERNATIVES, EXECUTION, KEYS, TRANSFORMER_KEYS, Settings
 from kilnlm.settings.plugins import check_distinct, installed_class
 from kilnlm.settings.registry import RESERVED, find, layer_names, listed, optimizer_names
 
+# The settings that mode=amortize refuses.
 PRETRAINING_KEYS = (
     *(name for name in TRANSFORMER_KEYS if name != "n_kv_heads"),  # A run's config.yaml always has that one set.
     *("model", "init_from", "dropout", "tokenizer", "token_dtype", "intra_doc_masking", "tokens_budget"),
     *("valid_tokens", "parallel", "activation_checkpointing", "sample_tokens", "head_lr"),
-    *("batch_size_start", "ema_decay"),
+    *("batch_size_start", "ema_decay", "eval_tasks"),
 )
-MEMORY_KEYS = " ".join(name for name, key in KEYS.items() if PRETRAINING in key.idle_if)
 MAX_WIDTH = 1 << 26
 PLAIN_MLPS = ("glu", "mlp", "mlp_relu_sq")
 
 
 def check(cfg: Settings, notes: bool = True) -> None:
+    """Raise a UserError for the first problem."""
     check_distinct(cfg.plugins)
-    for concern in (_data, _model, _optimizer, _schedule, _folders):
-        for problem in concern(cfg):
+    for find_problems in (_data, _parts, _model, _memory, _optimizer, _schedule, _folders):
+        for problem in find_problems(cfg):
             raise UserError(problem)
     if notes:
         note_idle_keys(cfg)
 
 
 def note_idle_keys(cfg: Settings, run: Circumstances | None = None) -> None:
-    """With `run`, those that couldn't be told before."""
+    """Print a note for each setting that was given and has no effect. A second call, with `run`, adds the rest."""
     if run and run.hugging_face:
         refuse_layers_for_hugging_face(cfg)
     by_reason = defaultdict(list)
     for name in _given(cfg, tuple(KEYS)):
-        if not (run and _why_idle(cfg, name)) and (reason := _why_idle(cfg, name, run)):
+        already_noted = run and _why_idle(cfg, name)
+        reason = _why_idle(cfg, name, run)
+        if reason and not already_noted:
             by_reason[reason].append(name)
     for reason, names in by_reason.items():
-        notice(f"note: {', '.join(names)} {'have' if names[1:] else 'has'} no effect {reason}")
+        notice(f"note: {', '.join(names)} {'have' if len(names) > 1 else 'has'} no effect {reason}")
 
 
 def refuse_layers_for_hugging_face(cfg: Settings) -> None:
-    """plainLM's configs name a width and one of its MLPs beside such a model, so those get only a note."""
+    """A width or a plain MLP gets only a note, because plainLM's configs name them together with such a model."""
     names = _given(cfg, ("mixers", "addons") if cfg.mlp_class in PLAIN_MLPS else ("mixers", "addons", "mlp_class"))
     if names and cfg.began_in_format >= 3:
         raise UserError(
@@ -55,12 +58,13 @@ def refuse_layers_for_hugging_face(cfg: Settings) -> None:
 
 
 def refuse_idle_axes(axes: Iterable[str], jobs: Sequence[Settings]) -> None:
-    """A swept key that no job applies would give the same run under several names, as if it made no difference."""
+    """Refuse a swept setting that no job applies. Its jobs would be equal, and it would seem to make no difference."""
     for name in dict.fromkeys(axis.partition(".")[0] for axis in axes):
         if name not in KEYS or KEYS[name].kind == EXECUTION:
             continue
         reasons = (_why_idle_in_job(cfg, name) for cfg in jobs if getattr(cfg, name) != KEYS[name].default)
-        if (first := next(reasons, None)) and all(reasons):
+        first = next(reasons, None)
+        if first and all(reasons):
             raise UserError(
                 f"{name} is swept, but has no effect {first}, so its jobs would be the same run. "
                 "Give it one value, or set what makes use of it."
@@ -86,12 +90,14 @@ def _why_idle(cfg: Settings, name: str, run: Circumstances | None = None) -> str
 
 
 def _given(cfg: Settings, names: tuple[str, ...]) -> list[str]:
+    """Those of `names` that are turned on and differ from their defaults."""
     return [name for name in names if getattr(cfg, name) not in (None, 0, KEYS[name].default)]
 
 
 def _data(cfg: Settings) -> Iterator[str]:
-    for group in ALTERNATIVES[:3]:
-        if len(given := [name for name in group if getattr(cfg, name) is not None]) > 1:
+    for group in ALTERNATIVES:
+        given = [name for name in group if getattr(cfg, name) is not None]
+        if len(given) > 1 and "lr_end" not in group:  # lr_end overrides lr_end_pct, with a note.
             yield f"{' and '.join(given)} say the same thing: keep one"
     if not cfg.trainset_path:
         yield "trainset_path is not set: name some text, or a folder that `kilnlm prepare` wrote"
@@ -105,33 +111,47 @@ def _data(cfg: Settings) -> Iterator[str]:
         yield "a batch that grows needs both batch_size_start and batch_ramp_steps"
 
 
+def _parts(cfg: Settings) -> Iterator[str]:
+    """Every layer, optimizer and schedule that the settings name must exist, and pass its own check."""
+    named = [(key.names, name) for field, key in KEYS.items() if key.names for name in listed(getattr(cfg, field))]
+    for kind, name in dict.fromkeys(named):
+        part = find(kind, name, cfg.plugins)
+        if problem := part.check and part.check(cfg):
+            yield str(problem)
+
+
 def _model(cfg: Settings) -> Iterator[str]:
-    for kind, name in layer_names(cfg):
-        find(kind, name, cfg.plugins)
     if len(set(listed(cfg.addons))) < len(listed(cfg.addons)):
         yield f"addons ({cfg.addons}) has one twice"
     if cfg.d_model % (2 * cfg.n_heads):
         yield f"d_model ({cfg.d_model}) must be n_heads ({cfg.n_heads}) times an even head size"
     if cfg.n_heads % (cfg.n_kv_heads or 1):
         yield f"n_heads ({cfg.n_heads}) must be a multiple of n_kv_heads ({cfg.n_kv_heads})"
-    for used, n in (("experts_per_token", "n_experts"), ("memories_per_token", "n_memories")):
-        if getattr(cfg, used) > getattr(cfg, n):
-            yield f"{used} ({getattr(cfg, used)}) is above {n} ({getattr(cfg, n)})"
-    if not 1 <= (width := Fraction(cfg.expand) * cfg.d_model) <= MAX_WIDTH:
-        yield f"expand ({cfg.expand}) " + ("leaves the MLP no width" if width < 1 else "is too large")
+    mlp_width = Fraction(cfg.expand) * cfg.d_model
+    if mlp_width < 1:
+        yield f"expand ({cfg.expand}) leaves the MLP no width"
+    if mlp_width > MAX_WIDTH:
+        yield f"expand ({cfg.expand}) is too large"
     if cfg.reinit and not cfg.init_from:
         yield "reinit draws weights of init_from again, so it needs init_from"
     if not cfg.mup_input_mult * cfg.mup_output_mult:
         yield "mup_input_mult and mup_output_mult must be above 0"
     if cfg.set_memory_fraction == 0:
         yield "set_memory_fraction must be above 0"
-    if cfg.mode == "amortize":
-        if not cfg.base:
-            yield "mode=amortize needs base, the model to freeze"
-        unfit = [name for name in PRETRAINING_KEYS if getattr(cfg, name) != KEYS[name].default]
-        unfit += ["eval_tasks"] * bool(cfg.eval_tasks) + ["named validation sets"] * isinstance(cfg.validset_path, dict)
-        if unfit := unfit + ["a mixture"] * isinstance(cfg.trainset_path, dict):
-            yield f"mode=amortize can't take {', '.join(unfit)}: see docs/memory.md"
+
+
+def _memory(cfg: Settings) -> Iterator[str]:
+    if cfg.mode != "amortize":
+        return
+    if not cfg.base:
+        yield "mode=amortize needs base, the model to freeze"
+    refused = [name for name in PRETRAINING_KEYS if getattr(cfg, name) != KEYS[name].default]
+    if isinstance(cfg.validset_path, dict):
+        refused.append("named validation sets")
+    if isinstance(cfg.trainset_path, dict):
+        refused.append("a mixture")
+    if refused:
+        yield f"mode=amortize can't take {', '.join(refused)}: see docs/memory.md"
 
 
 def _optimizer(cfg: Settings) -> Iterator[str]:
@@ -152,14 +172,10 @@ def _optimizer(cfg: Settings) -> Iterator[str]:
             )
         if cfg.parallel == "fsdp" and optimizer.sharded is False:
             yield f"optim={name} needs whole matrices, so it can't be sharded: use parallel=ddp"
-        if problem := optimizer.check and optimizer.check(cfg):
-            yield str(problem)
 
 
 def _schedule(cfg: Settings) -> Iterator[str]:
     schedule = find("schedule", cfg.scheduler, cfg.plugins)
-    if problem := schedule.check and schedule.check(cfg):
-        yield str(problem)
     if schedule.may_read("lr_end") and (cfg.lr_end or 0) > cfg.lr:
         yield f"lr_end ({cfg.lr_end}) is above lr ({cfg.lr}), so the decay would climb: lower it or use lr_end_pct"
     if cfg.is_cooldown and not (cfg.resume and cfg.resume_step):
@@ -178,5 +194,6 @@ def _folders(cfg: Settings) -> Iterator[str]:
 
 
 def _is_below(name: str) -> bool:
+    """Whether a relative path stays inside the folder that it is joined to."""
     parts = PurePath(name).parts
     return bool(parts) and not os.path.isabs(name) and ".." not in parts

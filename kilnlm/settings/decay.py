@@ -1,20 +1,19 @@
-"""The default weight decay is AdamW's, so only an optimizer that decouples it gets it. optim/trials.py decides."""
+"""When the default weight decay applies.
 
-from typing import Any
+The default of 0.1 is meant as AdamW's decoupled decay, and would be far too strong as an L2 penalty. So an optimizer
+that isn't kilnlm's is tested when a run starts, and gets a default of 0 if it doesn't decouple its decay.
+"""
 
+from kilnlm.settings.keys import Default, Settings
 from kilnlm.settings.registry import RESERVED, optimizer_names
 
 
-class Default(float):
-    """A default that can be told from the same number set by the user."""
-
-
-def optimizers_to_try(cfg: Any) -> list[str]:
-    """kilnlm's own optimizers need no trial: they apply every setting that they read."""
+def optimizers_to_try(cfg: Settings) -> list[str]:
+    """The run's optimizers that need that test. kilnlm's own are known to apply every setting that they read."""
     names = dict.fromkeys(optimizer_names(cfg))
     return [name for name in names if ("optimizer", name) not in RESERVED]
 
 
-def decay_is_undecided(cfg: Any) -> bool:
-    """Whether the run's start may yet find that its default weight decay is 0."""
+def decay_is_undecided(cfg: Settings) -> bool:
+    """Whether the test may still change this run's weight decay to 0."""
     return isinstance(cfg.weight_decay, Default) and cfg.began_in_format >= 3 and bool(optimizers_to_try(cfg))

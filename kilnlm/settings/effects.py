@@ -1,52 +1,80 @@
-"""When a key has no effect. Each key names its conditions in keys.py, and checks.py turns them into notes.
+"""The conditions under which a setting has no effect. keys.py gives each setting its own, and checks.py reports them.
 
-In one run they are notes, because a sweep over the key that switches another off has to carry both. A key that is
-swept and has no effect in any job is refused, and so is a layer that the model won't have.
+In a single run such a setting gets only a note, because a sweep over one setting must be able to carry another that
+only some of its jobs use. A swept setting that has no effect in any job is refused.
 """
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from kilnlm.settings.registry import find, listed, optimizer_names
+from kilnlm.settings import layer_files
+from kilnlm.settings.registry import LAYER_SETTINGS, find, layer_names, listed, optimizer_names
 
 
 @dataclass(frozen=True)
 class Circumstances:
     """What is known only once the run has found its machine, its data and its parent."""
 
-    cfg: Any  # resolved
+    cfg: Any  # the resolved settings
     cuda: bool
     processes: int
     hugging_face: bool
     has_tokenizer: bool
     token_dtypes: Collection[str]
     branch_step: int = 0
-    changed: Collection[str] = ()  # from the parent
+    changed: Collection[str] = ()  # the settings that differ from the parent's
 
 
-Idle = Callable[[Any, str, Circumstances | None], object]  # from the settings and a key to the reason, if there is one
+# A condition takes the settings, the name of one, and the circumstances if they are known yet. If it holds, it returns
+# the words that complete "<name> has no effect ...". Otherwise it returns something false.
+Idle = Callable[[Any, str, Circumstances | None], object]
 
 
 def when(reason: str, test: Callable[[Any], object]) -> Idle:
+    """A condition that the settings alone decide."""
     return lambda cfg, key, run: test(cfg) and reason.format(cfg=cfg)
 
 
 def at_start(reason: str, test: Callable[[Circumstances, str], object]) -> Idle:
+    """A condition that needs the circumstances."""
     return lambda cfg, key, run: run and test(run, key) and reason.format(run=run)
 
 
-def optimizer_ignores(cfg: Any, key: str, run: Circumstances | None) -> object:
-    readers = (find("optimizer", name, cfg.plugins).may_read(key) for name in optimizer_names(cfg))
-    return not any(readers) and f"with optim={cfg.optim}" + ", which takes optim_args" * ("." in cfg.optim)
+def layers_that_read(setting: layer_files.Declaration) -> list[tuple[str, str]]:
+    """The kinds and names of the built-in layers that share a file with this setting, or list it in `reads`."""
+    layers = []
+    for layer in layer_files.declarations():
+        uses_it = layer.module == setting.module or setting.name in layer.kwargs.get("reads", "").split()
+        if uses_it and layer.kind in LAYER_SETTINGS:
+            layers.append((layer.kind, layer.name))
+    return list(dict.fromkeys(layers))
 
 
-def schedule_ignores(cfg: Any, key: str, run: Circumstances | None) -> object:
+def without_layers(layers: list[tuple[str, str]]) -> Idle:
+    choices = " or ".join(f"{LAYER_SETTINGS[kind]}={name}" for kind, name in layers)
+    return when(f"without {choices}", lambda cfg: set(layers).isdisjoint(layer_names(cfg)))
+
+
+def mixers_ignore(cfg: Any, key: str, run: Circumstances | None) -> str | None:
+    if any(find("mixer", name, cfg.plugins).may_read(key) for name in listed(cfg.mixers)):
+        return None
+    return f"with mixers={cfg.mixers}"
+
+
+def optimizer_ignores(cfg: Any, key: str, run: Circumstances | None) -> str | None:
+    if any(find("optimizer", name, cfg.plugins).may_read(key) for name in optimizer_names(cfg)):
+        return None
+    return f"with optim={cfg.optim}, which takes optim_args" if "." in cfg.optim else f"with optim={cfg.optim}"
+
+
+def schedule_ignores(cfg: Any, key: str, run: Circumstances | None) -> str | None:
     schedule = find("schedule", cfg.scheduler, cfg.plugins)
     ignored = not schedule.may_read(key)
     if run and key == "warmup_steps" and run.cfg.warmup_steps and schedule.reads is None and not schedule.warm_up:
+        # A user's schedule may have a warm-up of its own, which would change its first learning rate.
         ignored = schedule(run.cfg, 0) == schedule(run.cfg.replace(warmup_steps=0), 0)
-    return ignored and f"with scheduler={cfg.scheduler or 'null'}"
+    return f"with scheduler={cfg.scheduler or 'null'}" if ignored else None
 
 
 # fmt: off
@@ -62,11 +90,6 @@ COOLDOWN_SETS_LENGTH = when(
     lambda cfg: cfg.is_cooldown and not 0 < (cfg.cooldown_steps or 0) < 1)
 BESIDE_LR_END = when("beside lr_end", lambda cfg: cfg.lr_end is not None)
 NO_ADDONS = when("without addons", lambda cfg: not cfg.addons)
-NO_BIGRAMS = when("without addons=bigrams", lambda cfg: "bigrams" not in listed(cfg.addons))
-NO_WINDOW = when("without mixers=window", lambda cfg: "window" not in listed(cfg.mixers))
-NO_MOM = when("without mixers=mom", lambda cfg: "mom" not in listed(cfg.mixers))
-NO_MOE = when("without mlp_class=moe", lambda cfg: cfg.mlp_class != "moe")
-NO_ROUTER = when("without moe or mom", lambda cfg: cfg.mlp_class != "moe" and "mom" not in listed(cfg.mixers))
 BESIDE_EXPERT_WIDTH = when("beside expert_width", lambda cfg: cfg.mlp_class == "moe" and cfg.expert_width)
 TIED = when("with tie_embeddings=true", lambda cfg: cfg.tie_embeddings)
 SEQUENTIAL = when("with sampler={cfg.sampler}", lambda cfg: cfg.sampler.endswith("sequential"))
@@ -96,7 +119,6 @@ NO_TOKENIZER = at_start("without a tokenizer", lambda run, _: not run.has_tokeni
 DTYPE_IS_KNOWN = at_start(
     "on files that say how wide their tokens are", lambda run, _: run.cfg.token_dtype not in run.token_dtypes)
 HUGGING_FACE = at_start("on a Hugging Face model, whose config decides", lambda run, _: run.hugging_face)
-NO_ATTENTION = (
-    HUGGING_FACE, when("with mixers={cfg.mixers}", lambda cfg: set(listed(cfg.mixers)) <= {"deltanet", "mom"}))
+NO_ATTENTION = (HUGGING_FACE, mixers_ignore)
 OUR_MODEL = at_start("with model=transformer", lambda run, _: not run.hugging_face)
 # fmt: on

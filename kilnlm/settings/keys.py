@@ -1,4 +1,4 @@
-"""Every setting: its type, default and help, what its change means for a run, and when it has no effect."""
+"""Every setting, with its type, default, limits and help text. Optional layers declare theirs in their own files."""
 
 import dataclasses
 import keyword
@@ -7,266 +7,345 @@ from dataclasses import dataclass
 from typing import Any, Literal, NewType, Self, TypeVar
 
 from kilnlm.messages import UserError
-from kilnlm.settings import effects as idle
-from kilnlm.settings.decay import Default
-from kilnlm.settings.registry import COOLDOWN, known, register
+from kilnlm.settings import effects as idle, layer_files
+from kilnlm.settings.registry import COOLDOWN, importing_built_in_layer, known, register
 
 T = TypeVar("T")
 
 Steps = NewType("Steps", float)  # a whole number of steps, or a fraction below 1 of the budget
-Ratio = NewType("Ratio", str)  # '8/3' or a number, kept as written so that it stays exact
+Ratio = NewType("Ratio", str)  # '8/3' or a number, kept as text so that it stays exact
 
-# On whose change a run is no longer the same run. A branch may change all but MODEL's.
+# The kind of a setting says when it may change. A resumed run may change only EXECUTION settings, and a branch may
+# change TRAINING settings too. MODEL settings shape the weights or the optimizer's state, so they never change.
 MODEL, TRAINING, EXECUTION = "model", "training", "execution"
 OPTIM_ARGS = "optim_args"
 FORMAT_VERSION = 3  # of checkpoints and run folders
-MAX_RATE = 1e30  # Above float32's range, torch's optimizers fail instead of diverging.
+MAX_LR = 1e30  # Beyond the range of float32, torch's optimizers raise an error instead of diverging.
+BELOW_ONE = 1 - 1e-9
 
 
 @dataclass(frozen=True)
 class Key:
+    """The description of one setting."""
+
     type: Any
     default: Any
     kind: str
     help: str
     low: float = 0
     high: float = math.inf
-    idle_if: tuple[idle.Idle, ...] = ()
-    names: str | None = None  # the kind of registered thing that its value names
+    idle_if: tuple[idle.Idle, ...] = ()  # the conditions under which it has no effect
+    names: str | None = None  # If its value names a registered part, the kind of that part, such as "mixer".
+    several: bool = False  # whether it may name several parts, separated by commas
 
 
-def key(default: T, kind: str, help: str, low: float = 0, high: float = math.inf, **more: Any) -> T:
-    if callable(more.get("idle_if")):
-        more["idle_if"] = (more["idle_if"],)
-    return dataclasses.field(default=default, metadata={"kind": kind, "help": help, "low": low, "high": high} | more)
+def key(default: T, kind: str, help: str, idle_if: idle.Idle | tuple[idle.Idle, ...] = (), **more: Any) -> T:
+    """A field of Settings. The arguments are those of Key."""
+    conditions = idle_if if isinstance(idle_if, tuple) else (idle_if,)
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": help, "idle_if": conditions} | more)
+
+
+def _declared_key(
+    name: str,
+    default: Any,
+    help: str,
+    model: bool = False,
+    low: float | None = None,
+    high: float | None = None,
+    type: type | None = None,
+) -> Key:
+    """The Key for a call of `setting`."""
+    value_type: Any = type if default is None else default.__class__
+    if value_type not in (bool, int, float, str) or type not in (None, value_type):
+        raise UserError(
+            f"the setting {name} takes its type from its default, which must be a bool, number or text. "
+            "A default of None needs type=int, float, str or bool."
+        )
+    low = -math.inf if low is None else low
+    high = math.inf if high is None else high
+    if isinstance(default, int | float) and not low <= default <= high:
+        raise UserError(f"the default of the setting {name} lies outside its own limits")
+    if default is None:
+        value_type |= None
+    return Key(value_type, default, MODEL if model else TRAINING, help, low, high)
+
+
+def _layer_keys() -> dict[str, Key]:
+    keys = {}
+    for declaration in layer_files.declarations():
+        if declaration.kind == "setting":
+            declared = _declared_key(*declaration.args, **declaration.kwargs)
+            layers = idle.layers_that_read(declaration)
+            help = f"{', '.join(name for _, name in layers)}: {declared.help}"
+            keys[declaration.name] = dataclasses.replace(declared, help=help, idle_if=(idle.without_layers(layers),))
+    return keys
+
+
+# The settings that the files in kilnlm/layers/ declare become fields of Settings through this base class.
+LAYER_KEYS = _layer_keys()
+_LayerSettings: Any = dataclasses.make_dataclass(
+    "_LayerSettings", [(name, key.type, key.default) for name, key in LAYER_KEYS.items()], frozen=True
+)
+
+
+class Default(float):
+    """A default that can be told apart from the same number set by the user. See decay.py."""
 
 
 # fmt: off
 @dataclass(frozen=True)
-class Settings:
+class Settings(_LayerSettings):
+    """The settings of one run, as the user gave them. resolve.py fills in what they leave open."""
+
+    # Data
     trainset_path: str | dict[str, float] | None = key(
-        None, EXECUTION, "training tokens or text (a folder, file or glob), or a mapping from such paths to weights")
+        None, EXECUTION,
+        "training tokens or text: a folder, file or glob, or a mapping from such paths to mixture weights")
     validset_path: str | dict[str, str] | None = key(
         None, EXECUTION, "validation tokens or text, or a mapping from names to such paths")
-    seq_len: int = key(1024, MODEL, "tokens in a row", low=1, high=1 << 26)
-    vocab_size: int | None = key(None, MODEL, "rows of the embedding; null takes it from the data", low=1, high=1e15)
-    tokenizer: str | None = key(None, EXECUTION, "the tokenizer of text, and of token files that name none")
+    seq_len: int = key(1024, MODEL, "tokens in each row (sequence) of a batch", low=1, high=1 << 26)
+    vocab_size: int | None = key(None, MODEL, "size of the vocabulary; null takes it from the data", low=1, high=1e15)
+    tokenizer: str | None = key(None, EXECUTION, "tokenizer for raw text, and for token files that don't name theirs")
     token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = key(
-        None, EXECUTION, "the width of raw token files that don't say theirs", idle_if=idle.DTYPE_IS_KNOWN)
+        None, EXECUTION, "integer type of raw token files that don't record it", idle_if=idle.DTYPE_IS_KNOWN)
     sampler: Literal["random", "sequential", "stateful_random", "stateful_sequential"] = key(
-        "random", TRAINING, "the order of rows; all resume exactly, so `stateful_` changes nothing")
+        "random", TRAINING, "order of the rows; every sampler resumes exactly, so the prefix stateful_ changes nothing")
     sampler_seed: int | None = key(None, TRAINING, "seed of the shuffle; null uses seed", idle_if=idle.SEQUENTIAL)
-    num_workers: int = key(2, EXECUTION, "threads that read updates ahead; 0 reads in the loop", high=256)
-    intra_doc_masking: bool = key(False, TRAINING, "keep attention within a document, and restart positions")
+    num_workers: int = key(2, EXECUTION, "threads that read batches ahead; 0 reads them in the training loop", high=256)
+    intra_doc_masking: bool = key(False, TRAINING, "attend only within a document, and restart positions at each one")
     separator_id: int | None = key(
-        None, TRAINING, "the id that ends a document; null takes the tokenizer's", idle_if=idle.UNMASKED)
+        None, TRAINING, "token id that ends a document; null takes the tokenizer's", idle_if=idle.UNMASKED)
 
-    plugins: str | None = key(None, EXECUTION, "Python files or modules with ideas of your own, with commas between")
-    allow_changed_plugins: bool = key(False, EXECUTION, "go on with, score or export a run whose plugins have changed")
-    model: str = key("transformer", MODEL, "or pythia-160m and its kin, or a Hugging Face name, folder or config.json")
-    init_from: str | None = key(None, MODEL, "take the first weights from a run, a checkpoint or a pretrained model")
-    reinit: str | None = key(None, MODEL, "patterns of parameter names, such as *.gate_proj.weight, to draw again")
+    # Plugins
+    plugins: str | None = key(None, EXECUTION, "your own Python files or modules, separated by commas")
+    allow_changed_plugins: bool = key(
+        False, EXECUTION, "resume, score or export a run even though its plugins have changed")
+
+    # Model
+    model: str = key(
+        "transformer", MODEL,
+        "transformer, a Pythia size such as pythia-160m, or a Hugging Face name, folder or config.json")
+    init_from: str | None = key(None, MODEL, "take the initial weights from a run, a checkpoint or a pretrained model")
+    reinit: str | None = key(
+        None, MODEL, "with init_from, patterns of parameters to initialize afresh, such as *.gate_proj.weight")
     trust_remote_code: bool = key(
         False, EXECUTION, "let a Hugging Face model run the code that comes with it", idle_if=idle.OUR_MODEL)
     import_packages: str | None = key(
-        None, EXECUTION, "modules that register more architectures, with commas between", idle_if=idle.OUR_MODEL)
+        None, EXECUTION, "modules that register more Hugging Face architectures, separated by commas",
+        idle_if=idle.OUR_MODEL)
     d_model: int = key(768, MODEL, "width of the residual stream", low=1, high=1 << 20, idle_if=idle.HUGGING_FACE)
-    n_layers: int = key(12, MODEL, "transformer blocks", low=1, high=1 << 16, idle_if=idle.HUGGING_FACE)
-    n_heads: int = key(12, MODEL, "query heads", low=1, idle_if=idle.HUGGING_FACE)
+    n_layers: int = key(12, MODEL, "number of transformer blocks", low=1, high=1 << 16, idle_if=idle.HUGGING_FACE)
+    n_heads: int = key(12, MODEL, "number of query heads", low=1, idle_if=idle.HUGGING_FACE)
     n_kv_heads: int | None = key(
-        None, MODEL, "key and value heads; null uses n_heads", low=1, idle_if=idle.NO_ATTENTION)
+        None, MODEL, "number of key and value heads; null uses n_heads", low=1, idle_if=idle.NO_ATTENTION)
     expand: Ratio = key(
-        Ratio("8/3"), MODEL, "MLP width over d_model; the width is rounded up to a multiple of 256",
+        Ratio("8/3"), MODEL, "MLP width divided by d_model; the width is rounded up to a multiple of 256",
         idle_if=(idle.HUGGING_FACE, idle.BESIDE_EXPERT_WIDTH))
     mixers: str = key(
-        "attention", MODEL, "attention, window, deltanet, mom or a plugin's; a pattern such as a,a,b repeats",
-        names="mixer", idle_if=idle.HUGGING_FACE)
-    mlp_class: str = key(
-        "glu", MODEL, "glu (SwiGLU), mlp (plain SiLU), mlp_relu_sq, moe, or a plugin's", names="mlp",
+        "attention", MODEL, "token mixer of each block; a pattern such as a,a,b repeats", names="mixer", several=True,
         idle_if=idle.HUGGING_FACE)
-    attention_window: int = key(
-        128, MODEL, "tokens that a token of window sees, itself included", low=1, high=1 << 26, idle_if=idle.NO_WINDOW)
-    n_memories: int = key(4, MODEL, "memories of mom, beside its shared one", low=1, high=256, idle_if=idle.NO_MOM)
-    memories_per_token: int = key(2, MODEL, "how many of them a token writes and reads", low=1, idle_if=idle.NO_MOM)
-    n_experts: int = key(8, MODEL, "experts in each layer of moe", low=1, high=4096, idle_if=idle.NO_MOE)
-    experts_per_token: int = key(2, MODEL, "how many of them a token goes through", low=1, idle_if=idle.NO_MOE)
-    expert_width: int | None = key(
-        None, MODEL, "one expert's width; null uses the width from expand", low=1, high=1 << 26, idle_if=idle.NO_MOE)
-    balance_weight: float = key(0.01, TRAINING, "weight of the balance loss of moe and mom", idle_if=idle.NO_ROUTER)
+    mlp_class: str = key(
+        "glu", MODEL, "MLP of each block; glu is SwiGLU, and mlp uses SiLU", names="mlp", idle_if=idle.HUGGING_FACE)
     addons: str | None = key(
-        None, MODEL, "of short_conv, bigrams, value_embeddings, ngram_copy and plugins', with commas",
-        names="addon", idle_if=idle.HUGGING_FACE)
-    bigram_rows: int = key(32_749, MODEL, "rows of the table of bigrams", low=1, high=1 << 32, idle_if=idle.NO_BIGRAMS)
-    rms_norm: bool = key(True, MODEL, "RMSNorm; false gives LayerNorm", idle_if=idle.HUGGING_FACE)
-    qk_norm: bool = key(False, MODEL, "RMS-normalise each head's queries and keys", idle_if=idle.NO_ATTENTION)
-    rope_theta: float = key(500_000.0, MODEL, "base of the rotary positions", low=1, idle_if=idle.NO_ATTENTION)
-    tie_embeddings: bool = key(False, MODEL, "use the embedding matrix as the head", idle_if=idle.HUGGING_FACE)
+        None, MODEL, "extra layers, separated by commas", names="addon", several=True, idle_if=idle.HUGGING_FACE)
+    rms_norm: bool = key(True, MODEL, "use RMSNorm; false uses LayerNorm", idle_if=idle.HUGGING_FACE)
+    qk_norm: bool = key(False, MODEL, "apply RMSNorm to each head's queries and keys", idle_if=idle.NO_ATTENTION)
+    rope_theta: float = key(500_000.0, MODEL, "base of the rotary position embedding", low=1, idle_if=idle.NO_ATTENTION)
+    tie_embeddings: bool = key(False, MODEL, "use the embedding matrix as the output head", idle_if=idle.HUGGING_FACE)
     mup_base_width: int | None = key(
-        None, MODEL, "use muP, with the d_model at which nothing is scaled", low=1, idle_if=idle.HUGGING_FACE)
-    mup_input_mult: float = key(1.0, MODEL, "multiplies the embedding's output", idle_if=idle.HUGGING_FACE)
-    mup_output_mult: float = key(1.0, MODEL, "multiplies the logits", idle_if=idle.HUGGING_FACE)
+        None, MODEL, "turn on muP, with this d_model as the width at which nothing is scaled", low=1,
+        idle_if=idle.HUGGING_FACE)
+    mup_input_mult: float = key(1.0, MODEL, "factor on the embedding's output", idle_if=idle.HUGGING_FACE)
+    mup_output_mult: float = key(1.0, MODEL, "factor on the logits", idle_if=idle.HUGGING_FACE)
     dropout: float = key(
         0.0, TRAINING, "dropout on the embedding and on each residual branch", high=0.999, idle_if=idle.HUGGING_FACE)
 
-    mode: Literal["pretrain", "amortize"] = key("pretrain", MODEL, "amortize trains a memory for a frozen model")
+    # Memory (docs/memory.md)
+    mode: Literal["pretrain", "amortize"] = key(
+        "pretrain", MODEL, "pretrain trains a language model; amortize trains a memory for a frozen one")
     base: str | None = key(
         None, EXECUTION, "amortize: the frozen model, as a run, checkpoint or Hugging Face name",
         idle_if=idle.PRETRAINING)
     encoder: str = key(
         "google-t5/t5-small", MODEL, "amortize: the T5 model that both encoders start from", idle_if=idle.PRETRAINING)
-    memory_slots: int = key(12, MODEL, "amortize: vectors that stand for a document", low=1, idle_if=idle.PRETRAINING)
+    memory_slots: int = key(
+        12, MODEL, "amortize: number of vectors that represent a document", low=1, idle_if=idle.PRETRAINING)
     prefix_length: int = key(
         2, MODEL, "amortize: positions put in front of each of the base's layers", low=1, idle_if=idle.PRETRAINING)
     document_tokens: int = key(
-        512, MODEL, "amortize: the encoder reads at most so many tokens of a text", low=2, idle_if=idle.PRETRAINING)
+        512, MODEL, "amortize: the most tokens of a text that the encoder reads", low=2, idle_if=idle.PRETRAINING)
     bank_size: int = key(16, TRAINING, "amortize: documents in an episode", low=1, idle_if=idle.PRETRAINING)
     backprop_dropout: float = key(
-        0.0, TRAINING, "amortize: share of a bank encoded without gradient", high=1 - 1e-9, idle_if=idle.PRETRAINING)
+        0.0, TRAINING, "amortize: fraction of a bank that is encoded without gradients", high=BELOW_ONE,
+        idle_if=idle.PRETRAINING)
 
+    # Length and batch
     steps_budget: int | None = key(
-        None, TRAINING, "the run's length in updates", low=1, idle_if=idle.COOLDOWN_SETS_LENGTH)
+        None, TRAINING, "length of the run in steps (optimizer updates)", low=1, idle_if=idle.COOLDOWN_SETS_LENGTH)
     tokens_budget: int | None = key(
-        None, TRAINING, "or in tokens, rounded down to whole updates", low=1, idle_if=idle.COOLDOWN_SETS_LENGTH)
+        None, TRAINING, "length of the run in tokens, rounded down to whole steps", low=1,
+        idle_if=idle.COOLDOWN_SETS_LENGTH)
     epochs: float | None = key(
-        None, TRAINING, "or in passes over the data, rounded down to whole updates", idle_if=idle.COOLDOWN_SETS_LENGTH)
-    micro_batch_size: int = key(8, EXECUTION, "most rows in one forward pass of one process", low=1, high=1 << 30)
+        None, TRAINING, "length of the run in passes over the data, rounded down to whole steps",
+        idle_if=idle.COOLDOWN_SETS_LENGTH)
+    micro_batch_size: int = key(8, EXECUTION, "the most rows in one forward pass of one process", low=1, high=1 << 30)
     grad_accumulation_steps: int | None = key(
-        None, TRAINING, "micro-batches an update on each process", low=1, high=1 << 30)
-    batch_size: int | None = key(None, TRAINING, "or rows an update over all processes", low=1, high=1 << 30)
+        None, TRAINING, "micro-batches per step on each process; an alternative to batch_size", low=1, high=1 << 30)
+    batch_size: int | None = key(None, TRAINING, "global batch: rows per step over all processes", low=1, high=1 << 30)
     batch_size_start: int | None = key(
-        None, TRAINING, "rows of the first updates, which double until they reach the batch", low=1, high=1 << 30)
-    batch_ramp_steps: Steps | None = key(None, TRAINING, "the step from which the batch is whole")
+        None, TRAINING, "global batch of the first steps, which doubles until it reaches the full size", low=1,
+        high=1 << 30)
+    batch_ramp_steps: Steps | None = key(None, TRAINING, "step at which the global batch reaches its full size")
 
-    optim: str = key("adamw", MODEL, "one of docs/optimizers.md, a plugin's, or package.Class", names="optimizer")
+    # Optimizer
+    optim: str = key("adamw", MODEL, "the optimizer, or package.Class for an installed one", names="optimizer")
     optim_args: dict[str, Any] | None = key(
-        None, TRAINING, "arguments of a package.Class; optim_args.NAME sets one", idle_if=idle.optimizer_ignores)
+        None, TRAINING, "arguments for an optimizer given as package.Class; optim_args.NAME sets one",
+        idle_if=idle.optimizer_ignores)
     rest_optim: str | None = key(
-        None, MODEL, "keeps optim to the hidden matrices and takes the rest; adamw beside muon", names="optimizer")
-    lr: float = key(1e-3, TRAINING, "the peak learning rate", high=MAX_RATE)
-    embedding_lr: float | None = key(None, TRAINING, "the embedding's own peak rate; null uses lr", high=MAX_RATE)
+        None, MODEL, "optimizer for everything except the hidden matrices; null uses optim, or adamw with muon",
+        names="optimizer")
+    lr: float = key(1e-3, TRAINING, "peak learning rate", high=MAX_LR)
+    embedding_lr: float | None = key(None, TRAINING, "peak learning rate of the embedding; null uses lr", high=MAX_LR)
     head_lr: float | None = key(
-        None, TRAINING, "the untied head's own peak rate; null uses lr", high=MAX_RATE, idle_if=idle.TIED)
-    vector_lr: float | None = key(None, TRAINING, "the norms' own peak rate; null uses lr", high=MAX_RATE)
+        None, TRAINING, "peak learning rate of an untied head; null uses lr", high=MAX_LR, idle_if=idle.TIED)
+    vector_lr: float | None = key(
+        None, TRAINING, "peak learning rate of norms and other vectors; null uses lr", high=MAX_LR)
     table_lr: float | None = key(
-        None, TRAINING, "that of the addons' tables; null uses embedding_lr", high=MAX_RATE,
+        None, TRAINING, "peak learning rate of the addons' lookup tables; null uses embedding_lr", high=MAX_LR,
         idle_if=idle.NO_ADDONS)
     weight_decay: float = key(
-        Default(0.1), TRAINING, "on all parameters but norms; 0 by default if the optimizer can't decouple it",
-        high=MAX_RATE)
+        Default(0.1), TRAINING,
+        "weight decay on everything except vectors; the default is 0 if the optimizer can't decouple it", high=MAX_LR)
     beta1: float = key(
-        0.9, TRAINING, "decay of the first moment; momentum for sgd and signSGD", high=1 - 1e-9,
+        0.9, TRAINING, "decay of Adam's first moment, or the momentum of sgd and signSGD", high=BELOW_ONE,
         idle_if=idle.optimizer_ignores)
-    beta2: float = key(0.95, TRAINING, "decay of the second moment", high=1 - 1e-9, idle_if=idle.optimizer_ignores)
+    beta2: float = key(0.95, TRAINING, "decay of Adam's second moment", high=BELOW_ONE, idle_if=idle.optimizer_ignores)
     eps: float = key(1e-8, TRAINING, "added to Adam's denominator", idle_if=idle.optimizer_ignores)
     dampening: float = key(
         0.0, TRAINING, "dampening of the momentum of sgd and signSGD", high=1, idle_if=idle.optimizer_ignores)
     muon_momentum: float = key(
-        0.95, TRAINING, "Muon's Nesterov momentum", high=1 - 1e-9, idle_if=idle.optimizer_ignores)
-    grad_clip: float | None = key(1.0, TRAINING, "largest norm of an update's gradient; null or 0 doesn't clip")
+        0.95, TRAINING, "Muon's Nesterov momentum", high=BELOW_ONE, idle_if=idle.optimizer_ignores)
+    grad_clip: float | None = key(1.0, TRAINING, "largest global norm of the gradient; null or 0 turns clipping off")
     ema_decay: float | None = key(
-        None, TRAINING, "keep a moving average of the weights, for valid/ema_loss and weights=ema", high=1 - 1e-9)
+        None, TRAINING, "decay of a moving average of the weights, for valid/ema_loss and weights=ema", high=BELOW_ONE)
     fused_optim: bool = key(True, EXECUTION, "use the optimizer's fused kernel")
 
+    # Learning rate schedule
     scheduler: str | None = key(
-        "warmup_cosine", TRAINING, "one of docs/training.md, or a plugin's; null keeps lr throughout", names="schedule")
+        "warmup_cosine", TRAINING, "learning rate schedule; null keeps lr constant", names="schedule")
     warmup_steps: Steps | None = key(
-        None, TRAINING, "length of the linear warm-up",
+        None, TRAINING, "length of the linear warm-up, in steps or as a fraction of the run",
         idle_if=(idle.schedule_ignores, idle.WARM_UP_IS_OVER, idle.ROUNDED_AWAY))
     cooldown_steps: Steps | None = key(
-        None, TRAINING, "length of the decay of wsd and linear_cooldown",
+        None, TRAINING, "length of the decay of wsd and linear_cooldown, in steps or as a fraction",
         idle_if=(idle.schedule_ignores, idle.ROUNDED_AWAY))
     cooldown_ratio: float | None = key(
-        None, TRAINING, "or that length as a share of the whole run", high=1 - 1e-9,
+        None, TRAINING, "length of that decay as a fraction of the whole run, including the decay", high=BELOW_ONE,
         idle_if=(idle.schedule_ignores, idle.ROUNDED_AWAY))
     cooldown_shape: Literal["linear", "cosine", "sqrt"] = key(
-        "linear", TRAINING, "the shape of that decay", idle_if=idle.schedule_ignores)
+        "linear", TRAINING, "shape of that decay: linear, cosine or sqrt", idle_if=idle.schedule_ignores)
     lr_start: float | None = key(
-        None, TRAINING, "the rate at which warm-up starts; null is 0", high=MAX_RATE,
+        None, TRAINING, "learning rate at the start of the warm-up; null is 0", high=MAX_LR,
         idle_if=(idle.schedule_ignores, idle.NO_WARM_UP, idle.WARM_UP_IS_OVER))
     lr_end: float | None = key(
-        None, TRAINING, "the rate at which a decay ends", high=MAX_RATE, idle_if=idle.schedule_ignores)
+        None, TRAINING, "learning rate at the end of the decay", high=MAX_LR, idle_if=idle.schedule_ignores)
     lr_end_pct: float | None = key(
-        None, TRAINING, "or that rate as a share of lr; with both null it is 0", high=1,
+        None, TRAINING, "lr_end as a fraction of lr; if both are null, the decay ends at 0", high=1,
         idle_if=(idle.schedule_ignores, idle.BESIDE_LR_END))
 
+    # Hardware and numerics
     seed: int = key(0, TRAINING, "seed of the initial weights and of dropout")
     deterministic: bool = key(False, EXECUTION, "use only deterministic kernels")
-    device: Literal["auto", "cpu", "cuda", "mps"] = key("auto", EXECUTION, "auto takes CUDA, then MPS, then the CPU")
+    device: Literal["auto", "cpu", "cuda", "mps"] = key(
+        "auto", EXECUTION, "cpu, cuda or mps; auto prefers CUDA, then MPS")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = key(
-        "auto", EXECUTION, "precision of matrix products; auto is the 16 bits that the hardware has, else float32")
+        "auto", EXECUTION,
+        "precision of matrix products; auto uses a 16-bit type if the hardware has one, else float32")
     torch_compile: bool = key(True, EXECUTION, "compile the blocks and the loss")
-    activation_checkpointing: bool = key(False, EXECUTION, "save memory by running each block again in backward")
+    activation_checkpointing: bool = key(False, EXECUTION, "save memory by recomputing each block in the backward pass")
     parallel: Literal["ddp", "fsdp"] = key(
-        "ddp", EXECUTION, "under torchrun, copy the model to each rank or shard it", idle_if=idle.ONE_PROCESS)
+        "ddp", EXECUTION, "under torchrun, ddp copies the model to each process, and fsdp shards it",
+        idle_if=idle.ONE_PROCESS)
     shard_within_node: bool = key(
-        False, EXECUTION, "with fsdp, give each node a copy, sharded over its own ranks",
+        False, EXECUTION, "with fsdp, shard within each node and replicate across nodes",
         idle_if=(idle.DDP, idle.ONE_PROCESS))
     fsdp_keep_gathered: bool = key(
-        False, EXECUTION, "gather weights once an update, and hold them whole meanwhile",
+        False, EXECUTION, "with fsdp, gather the weights once per step and keep them until it ends",
         idle_if=(idle.DDP, idle.ONE_PROCESS))
     cuda_matmul_allow_tf32: bool = key(
         False, EXECUTION, "let float32 matrix products use TF32 on CUDA", idle_if=idle.NO_CUDA)
     cudnn_allow_tf32: bool = key(True, EXECUTION, "let cuDNN use TF32", idle_if=idle.NO_CUDA)
     set_memory_fraction: float | None = key(
-        None, EXECUTION, "share of the GPU's memory that may be used", high=1, idle_if=idle.NO_CUDA)
+        None, EXECUTION, "fraction of the GPU's memory that the run may use", high=1, idle_if=idle.NO_CUDA)
 
-    eval: bool | None = key(None, EXECUTION, "compute the validation loss; null does if there is a validset_path")
+    # Validation
+    eval: bool | None = key(None, EXECUTION, "compute the validation loss; null does so if there is a validset_path")
     eval_every_steps: Steps | None = key(
-        None, EXECUTION, "interval of validation; the last step always has one", idle_if=idle.NOTHING_SCORED)
-    eval_tasks: str | None = key(None, EXECUTION, "JSONL files or lm-eval's tasks to score then, with commas between")
+        None, EXECUTION, "steps between validations; the last step is always validated", idle_if=idle.NOTHING_SCORED)
+    eval_tasks: str | None = key(
+        None, EXECUTION, "JSONL files or lm-eval tasks to score at each validation, separated by commas")
     valid_tokens: int | None = key(
-        None, EXECUTION, "score only the first so many validation tokens", low=1, idle_if=idle.NO_VALIDATION)
+        None, EXECUTION, "validate on only this many tokens, from the start of the set", low=1,
+        idle_if=idle.NO_VALIDATION)
 
-    log_every_steps: Steps | None = key(Steps(1), EXECUTION, "interval of metrics; the last step is always logged")
-    log_norms: bool = key(False, EXECUTION, "log each layer's weight, gradient and update norms too")
+    # Logging
+    log_every_steps: Steps | None = key(
+        Steps(1), EXECUTION, "steps between logged metrics; the last step is always logged")
+    log_norms: bool = key(False, EXECUTION, "also log the norms of each layer's weights, gradients and updates")
     print_progress: bool = key(True, EXECUTION, "show a progress bar, or plain lines when not on a terminal")
-    print_parameters: bool = key(False, EXECUTION, "print each parameter's shape, role, mean, std and rate")
+    print_parameters: bool = key(False, EXECUTION, "print each parameter's shape, role, mean, std and learning rate")
     sample_tokens: int = key(
-        0, EXECUTION, "print a sample of so many tokens when the run finishes",
+        0, EXECUTION, "print a sample of this many tokens when the run finishes",
         idle_if=(idle.SHARDED, idle.NO_TOKENIZER))
-    profile_steps: int = key(0, EXECUTION, "write a profiler trace of so many steps, after the first three")
-    use_wandb: bool = key(False, EXECUTION, "send the metrics to Weights & Biases too")
+    profile_steps: int = key(0, EXECUTION, "write a profiler trace of this many steps, after the first three")
+    use_wandb: bool = key(False, EXECUTION, "also send the metrics to Weights & Biases")
     wandb_project: str | None = key("kilnlm", EXECUTION, "the wandb project", idle_if=idle.NO_WANDB)
     wandb_dir: str | None = key(
         None, EXECUTION, "where wandb keeps its files; null uses the run folder", idle_if=idle.NO_WANDB)
     wandb_run_name: str | None = key(
         None, EXECUTION, "the run's name in wandb; null uses exp_name", idle_if=idle.NO_WANDB)
     check_existing_wandb_run: bool = key(
-        False, EXECUTION, "refuse to start what wandb has as a finished run", idle_if=idle.NO_WANDB)
+        False, EXECUTION, "refuse to start a run that wandb already has as finished", idle_if=idle.NO_WANDB)
 
-    out_dir: str = key("runs", EXECUTION, "the folder that holds run folders")
-    exp_name: str = key("run", EXECUTION, "this run's folder below out_dir")
+    # Run folders and checkpoints
+    out_dir: str = key("runs", EXECUTION, "folder that holds the run folders")
+    exp_name: str = key("run", EXECUTION, "name of this run's folder below out_dir")
     over_write: bool = key(
-        False, EXECUTION, "start afresh; old runs are kept, as <exp_name>.previous, .2.previous and so on",
+        False, EXECUTION, "start afresh, and keep old runs as <exp_name>.previous, .2.previous and so on",
         idle_if=idle.RESUMING)
-    resume: bool = key(False, EXECUTION, "insist on an earlier run: this one, or resume_exp_name")
+    resume: bool = key(False, EXECUTION, "require an earlier run to continue from: this one, or resume_exp_name")
     resume_exp_name: str | None = key(None, EXECUTION, "the run below out_dir to branch from")
-    resume_step: int | None = key(None, EXECUTION, "the checkpoint to go on from; null takes the newest", low=1)
-    save_last_checkpoint: bool = key(True, EXECUTION, "save when the run finishes")
-    save_intermediate_checkpoints: bool = key(True, EXECUTION, "save while the run trains")
-    save_every_steps: Steps | None = key(None, EXECUTION, "interval of checkpoints", idle_if=idle.NO_PERIODIC_SAVES)
+    resume_step: int | None = key(
+        None, EXECUTION, "step of the checkpoint to continue from; null takes the newest", low=1)
+    save_last_checkpoint: bool = key(True, EXECUTION, "save a checkpoint when the run finishes")
+    save_intermediate_checkpoints: bool = key(True, EXECUTION, "save checkpoints while the run trains")
+    save_every_steps: Steps | None = key(None, EXECUTION, "steps between checkpoints", idle_if=idle.NO_PERIODIC_SAVES)
     save_every_minutes: float | None = key(
-        20.0, EXECUTION, "also save after so long without a checkpoint, and keep the newest such one",
+        20.0, EXECUTION, "also save after this long without a checkpoint; only the newest of these is kept",
         idle_if=idle.NO_INTERMEDIATE_SAVES)
-    save_optim: bool = key(True, EXECUTION, "save the optimizer's moments; a checkpoint without them can't be resumed")
+    save_optim: bool = key(True, EXECUTION, "save the optimizer's state; a checkpoint without it can't be resumed")
     keep_checkpoints: int | None = key(
-        None, EXECUTION, "how many to keep, beside that of save_every_minutes; null keeps all", low=1,
+        None, EXECUTION, "how many checkpoints to keep, besides that of save_every_minutes; null keeps all", low=1,
         idle_if=(*idle.NO_PERIODIC_SAVES, idle.NOTHING_TO_KEEP))
     stop_at_step: int | None = key(None, EXECUTION, "save and stop at this step", low=1)
-    max_minutes: float | None = key(None, EXECUTION, "save and stop this long after this start")
+    max_minutes: float | None = key(None, EXECUTION, "save and stop after this many minutes, counted from each start")
 
-    own: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)  # the values of plugins' keys
-    # The format version under which this run, or the run that it branches from, began. It is no key. Where a release
-    # corrects a default, the runs that began before it go on as they began.
+    # The last two fields are not settings. `own` holds the values of the settings that plugins declare.
+    own: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    # The format version under which this run, or the run that it branches from, began. When a release corrects a
+    # default, this lets a run that began earlier continue with the old one.
     began_in_format: int = FORMAT_VERSION
 # fmt: on
 
     def __getattr__(self, name: str) -> Any:
+        """Look up the setting of a plugin."""
         if name in ("own", "plugins") or name.startswith("__"):
             raise AttributeError(name)
         if name in self.own:
             return self.own[name]
-        if name in (declared := known("setting", self.plugins)):
+        declared = known("setting", self.plugins)
+        if name in declared:
             return declared[name].default
         raise AttributeError(f"there is no setting {name}: kilnlm.setting declares one")
 
@@ -277,15 +356,15 @@ class Settings:
 
     @property
     def width_ratio(self) -> float:
-        """muP's m."""
+        """The width multiplier of muP, which is 1 without muP."""
         return self.d_model / (self.mup_base_width or self.d_model)
 
     def replace(self, **changes: Any) -> Self:
-        """Like dataclasses.replace, and for plugins' keys and optim_args.NAME too."""
+        """Like dataclasses.replace, but it also takes plugins' settings and optim_args.NAME."""
         return type(self).from_dict(self.to_dict() | changes, self.began_in_format)
 
     def to_dict(self, dotted: bool = False) -> dict[str, Any]:
-        """One flat mapping, as files have it. With `dotted`, each of optim_args is a key."""
+        """One flat mapping, as files store it. With `dotted`, each optim_args.NAME is an entry of its own."""
         values = {name: getattr(self, name) for name in KEYS} | self.own
         if dotted:
             values |= {f"{OPTIM_ARGS}.{name}": value for name, value in (values.pop(OPTIM_ARGS) or {}).items()}
@@ -293,7 +372,7 @@ class Settings:
 
     @classmethod
     def from_dict(cls, values: dict[str, Any], began_in_format: int = FORMAT_VERSION) -> Self:
-        """Keys that aren't kilnlm's are kept as they are, known or not."""
+        """Names that aren't kilnlm's go into `own`, whether or not a plugin has declared them."""
         ours = {name: value for name, value in values.items() if name in KEYS}
         own = {name: value for name, value in values.items() if name not in KEYS}
         for name in [name for name in own if name.startswith(f"{OPTIM_ARGS}.")]:
@@ -301,10 +380,9 @@ class Settings:
         return cls(**ours, own=own, began_in_format=began_in_format)
 
 
-KEYS = {f.name: Key(f.type, f.default, **f.metadata) for f in dataclasses.fields(Settings) if f.metadata}
+KEYS = {f.name: Key(f.type, f.default, **f.metadata) for f in dataclasses.fields(Settings) if f.metadata} | LAYER_KEYS
 
-
-# Of each group, one key says it all.
+# The settings of a group say the same thing in different ways, so only one of them is given.
 ALTERNATIVES = (
     ("steps_budget", "tokens_budget", "epochs"),
     ("grad_accumulation_steps", "batch_size"),
@@ -312,16 +390,17 @@ ALTERNATIVES = (
     ("lr_end", "lr_end_pct"),
 )
 
-# What shapes kilnlm's own model.
+# The settings that shape kilnlm's own model.
 TRANSFORMER_KEYS = (
     *("d_model", "n_layers", "n_heads", "n_kv_heads", "expand", "mlp_class", "rms_norm", "qk_norm", "rope_theta"),
-    *("tie_embeddings", "mup_base_width", "mup_input_mult", "mup_output_mult", "mixers", "addons", "bigram_rows"),
-    *("attention_window", "n_memories", "memories_per_token", "n_experts", "experts_per_token", "expert_width"),
+    *("tie_embeddings", "mup_base_width", "mup_input_mult", "mup_output_mult", "mixers", "addons"),
+    *(name for name, key in LAYER_KEYS.items() if key.kind == MODEL),
 )
 
-# By files, reports and Resolved.
+# Names that a plugin's setting can't have, because config files, reports or Resolved use them.
 TAKEN = ("own", "variants", "job_numbers", "config", "job_idx", "data", "last_step", "is_due", "rows_at", "rows_in")
 
+# Settings of plainLM that are accepted and ignored, with the reason.
 PLAINLM_ONLY = {
     "resume_micro_step": "checkpoints lie between updates, and resume_step names them",
     "save_scheduler": "a schedule has no state",
@@ -331,23 +410,25 @@ PLAINLM_ONLY = {
 
 def setting(
     name: str,
-    default: bool | int | float | str,
+    default: bool | int | float | str | None,
     help: str,
     model: bool = False,
     low: float | None = None,
     high: float | None = None,
+    type: type | None = None,
 ) -> None:
-    """Declare a key, typed by its default and read as `cfg.<name>`. `model` if it shapes the parameters."""
-    if type(default) not in (bool, int, float, str):
-        raise UserError(f"the setting {name} takes its type from its default, which must be a bool, number or text")
+    """Declare a setting, which is then read as `cfg.<name>`. Pass `model=True` if it shapes the parameters.
+
+    It has the type of its default. If the default is None, `type` gives the type, and the setting may be null.
+    """
+    if importing_built_in_layer():
+        return
+    key = _declared_key(name, default, help, model, low, high, type)
     if not name.isidentifier() or keyword.iskeyword(name) or name != name.lower() or name.startswith("_"):
         raise UserError(f"a setting needs a name in lower case that can follow `cfg.`, not {name!r}")
     if name in KEYS or name in PLAINLM_ONLY or name in TAKEN or hasattr(Settings, name):
         raise UserError(f"kilnlm has the name {name} already: choose another for the setting")
-    low, high = -math.inf if low is None else low, math.inf if high is None else high
-    if not isinstance(default, str) and not low <= default <= high:
-        raise UserError(f"the default of the setting {name} lies outside its own limits")
-    register("setting", name, Key(type(default), default, MODEL if model else TRAINING, help, low, high))
+    register("setting", name, key)
 
 
 def all_keys(plugins: str | None) -> dict[str, Key]:
@@ -360,8 +441,16 @@ def keys_of_kind(*kinds: str) -> list[str]:
 
 def spell(value: Any) -> str:
     """A value as it would be typed after `key=`."""
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    if value is None:
+        return "null"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def reference(plugins: str | None = None) -> str:
-    return "\n".join(f"  {f'{name}={spell(key.default)}':<36}{key.help}" for name, key in all_keys(plugins).items())
+    """The list of settings in `--help` and docs/settings.md."""
+    lines = []
+    for name, key in all_keys(plugins).items():
+        lines.append(f"  {f'{name}={spell(key.default)}':<36}{key.help}")
+        if key.names:
+            lines.append(f"  {'':<36}choices: {', '.join(filter(None, known(key.names, plugins)))}")
+    return "\n".join(lines)

@@ -142,10 +142,12 @@ class Reader:
         if not isinstance(node, yaml.ScalarNode):
             raise UserError(f"{where}: {name} takes one value, or a flat list of values to sweep")
         if node.style is None and node.value.strip().lower() in NULLS:
-            if takes_null(name):
-                return None
             key = all_keys(self.plugins)[name]
-            if node.value.strip().lower() != "none" or key.type is not str or name in all_keys(None):
+            if takes_null(key):
+                return None
+            # For a plugin's text setting, "none" may well be one of its choices.
+            is_a_word = node.value.strip().lower() == "none" and key.type is str and name not in all_keys(None)
+            if not is_a_word:
                 notice(f"note: {name} is empty, so it takes its default, {spell(key.default)}")
                 return key.default
         try:

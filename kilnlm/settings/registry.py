@@ -1,6 +1,9 @@
-"""The door for layers, optimizers and schedules, a user's and ours alike, with what the engine must know of each.
+"""The extension points: layers, optimizers and schedules are registered here by name, kilnlm's own and a user's alike.
 
-What a plugin registers holds only for settings that name that plugin. Looking a name up never imports anything.
+What a plugin registers is visible only to settings that name that plugin. Looking up a name never imports anything.
+
+A new kind of part needs a decorator like `mixer` below, a setting in keys.py with `names="<kind>"`, and its public name
+in kilnlm/__init__.py. Reading that setting, checking it and listing its choices in `--help` then follow.
 """
 
 import importlib
@@ -12,25 +15,33 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 from kilnlm.messages import UserError
+from kilnlm.settings import layer_files
 
 F = TypeVar("F", bound=Callable[..., Any])
-Tables = dict[str, dict[Any, Any]]  # by kind, then by name
-# The embedding's output, each block's input, the normed inputs of its mixer and MLP, attention's keys and values,
-# and the head's normed input.
-PLACES = ("embedding", "block", "mixer", "mlp", "keys", "values", "head")
-COOLDOWN = "linear_cooldown"  # The schedule of a cooldown branch. See Settings.is_cooldown.
-TABLES_NAME = "__kilnlm_tables__"  # among the globals of a plugin, and of the user's modules that it imports
+Check = Callable[[Any], object]  # Takes the settings, and returns a message if something is wrong with them.
+Tables = dict[str, dict[Any, Any]]  # by kind ("mixer", "setting" and so on), then by name
 
-SHARED: Tables = defaultdict(dict)  # ours, and what was registered in a script, a notebook or an installed package
+# Where an addon can act: the embedding's output, each block's input, the normed inputs of its mixer and its MLP,
+# attention's keys and values, and the head's normed input.
+PLACES = ("embedding", "block", "mixer", "mlp", "keys", "values", "head")
+LAYER_SETTINGS = {"mixer": "mixers", "mlp": "mlp_class", "addon": "addons"}  # the setting that chooses each kind
+COOLDOWN = "linear_cooldown"  # The schedule of a cooldown branch. See Settings.is_cooldown.
+TABLES_NAME = "__kilnlm_tables__"  # A global of each module of a plugin, which holds what that module registered.
+
+SHARED: Tables = defaultdict(dict)  # kilnlm's own parts, and those of a script, a notebook or an installed package
 OF_PLUGIN: dict[str, Tables] = {}  # by the name in `plugins`
-RESERVED: set[tuple[str, Any]] = set()
+RESERVED: set[tuple[str, Any]] = set()  # the kinds and names of kilnlm's own parts
 
 
 @dataclass(frozen=True)
 class Part:
+    """Something registered. Calling it builds the layer or the optimizer, or computes the learning rate."""
+
     build: Callable[..., Any]
-    reads: str | None = None  # of the keys that belong to optimizers or schedules, with spaces between; None is unknown
-    check: Callable[[Any], object] | None = None  # from the settings to what is wrong with them, if anything
+    # The settings that it reads, of those that only some parts of its kind read, separated by spaces. The others get
+    # a note that they have no effect. None means that it may read any.
+    reads: str | None = None
+    check: Check | None = None
 
     def __call__(self, *arguments: Any) -> Any:
         return self.build(*arguments)
@@ -57,29 +68,30 @@ class SchedulePart(Part):
     extends: bool = False
 
 
-def mixer(name: str) -> Callable[[F], F]:
+def mixer(name: str, *, reads: str | None = None, check: Check | None = None) -> Callable[[F], F]:
     """Register an nn.Module with `__init__(cfg, layer_index)` and `forward(x, context)` for `mixers`."""
-    return _registering("mixer", name, Part)
+    return _decorator("mixer", name, lambda build: Part(build, reads, check))
 
 
-def mlp(name: str) -> Callable[[F], F]:
+def mlp(name: str, *, reads: str | None = None, check: Check | None = None) -> Callable[[F], F]:
     """Register an nn.Module with `__init__(cfg, layer_index)` and `forward(x, context)` for `mlp_class`."""
-    return _registering("mlp", name, Part)
+    return _decorator("mlp", name, lambda build: Part(build, reads, check))
 
 
-def addon(name: str, at: str) -> Callable[[F], F]:
-    """Register an nn.Module like a mixer's for `addons`, to change the tensor `at` some of PLACES, with commas between.
+def addon(name: str, at: str, *, reads: str | None = None, check: Check | None = None) -> Callable[[F], F]:
+    """Register an nn.Module like a mixer for `addons`. It changes the tensor `at` some of PLACES, separated by commas.
 
     Several modules may share a name, each for its own places.
     """
     if not listed(at) or set(listed(at)) - set(PLACES):
         raise UserError(f"the addon {name} has at={at!r}, and the places are {', '.join(PLACES)}")
 
-    def describe(build: Callable[..., Any]) -> Part:
-        others = _tables()["addon"][name].places if name in _tables()["addon"] else {}
-        return AddonPart(build, places=others | dict.fromkeys(listed(at), build))
+    def make_part(build: Callable[..., Any]) -> Part:
+        earlier = _running_module().get(TABLES_NAME, SHARED)["addon"].get(name, AddonPart(build))
+        places = earlier.places | dict.fromkeys(listed(at), build)
+        return AddonPart(build, reads or earlier.reads, check or earlier.check, places)
 
-    return _registering("addon", name, describe)
+    return _decorator("addon", name, make_part)
 
 
 def optimizer(
@@ -89,18 +101,16 @@ def optimizer(
     mup: Literal["adam", "spectral"] | None = None,
     sharded: bool | None = None,
     reads: str | None = None,
-    check: Callable[[Any], object] | None = None,
+    check: Check | None = None,
 ) -> Callable[[F], F]:
     """Register a function from `(groups, cfg)` to a torch optimizer for `optim`.
 
-    `mup` is "adam" if each entry of a step has about the size of the rate, and "spectral" if the step's
-    spectral norm has. `sharded` says whether it is right on FSDP2's shards; None has that probed.
+    `mup` is "adam" if each entry of a step has about the size of the learning rate, and "spectral" if the step's
+    spectral norm has. `sharded` says whether it is correct on FSDP2's shards. With None, kilnlm tests that.
     """
     if mup not in (None, "adam", "spectral"):
         raise UserError(f"the optimizer {name} has mup={mup!r}, and the rules are 'adam' and 'spectral'")
-    return _registering(
-        "optimizer", name, lambda build: OptimizerPart(build, reads, check, matrices_only, mup, sharded)
-    )
+    return _decorator("optimizer", name, lambda build: OptimizerPart(build, reads, check, matrices_only, mup, sharded))
 
 
 def schedule(
@@ -109,48 +119,61 @@ def schedule(
     warm_up: bool = False,
     extends: bool = False,
     reads: str | None = None,
-    check: Callable[[Any], object] | None = None,
+    check: Check | None = None,
 ) -> Callable[[F], F]:
-    """Register a function from `(cfg, step)` to the rate for `scheduler`.
+    """Register a function from `(cfg, step)` to the learning rate for `scheduler`.
 
     With `warm_up`, kilnlm's linear warm-up comes first. With `extends`, a run's budget may grow, because
-    no rate before the last cooldown_steps depends on it.
+    no learning rate before the last cooldown_steps depends on it.
     """
-    return _registering("schedule", name, lambda rate: SchedulePart(rate, reads, check, warm_up, extends))
+    return _decorator("schedule", name, lambda function: SchedulePart(function, reads, check, warm_up, extends))
 
 
 def register(kind: str, name: str, value: Any) -> None:
-    if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]*", name) or name.lower() in ("null", "none"):
-        raise UserError(f'a {kind} needs a name of letters, digits and _, as in kilnlm.{kind}("name"), not {name!r}')
+    """Add a part or a setting to the tables of the plugin that is running, or else to the shared ones."""
+    _check_name(kind, name)
+    if importing_built_in_layer():
+        return
     if (kind, name) in RESERVED:
         raise UserError(f"kilnlm has the {kind} {name} already: choose another name")
-    _tables()[kind][name] = value
+    _running_module().get(TABLES_NAME, SHARED)[kind][name] = value
 
 
-def _tables() -> Tables:
-    """Those of the file that is being run."""
+def importing_built_in_layer() -> bool:
+    """Whether the caller is a file in kilnlm/layers/, whose declarations layer_files.py has read already."""
+    return _running_module().get("__name__", "").startswith("kilnlm.layers.")
+
+
+def _running_module() -> dict[str, Any]:
+    """The globals of the module whose top level is being run."""
     frame = inspect.currentframe()
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
-    return frame.f_globals.get(TABLES_NAME, SHARED) if frame else SHARED
+    return frame.f_globals if frame else {}
 
 
-def _registering(kind: str, name: str, describe: Callable[[Any], Part]) -> Callable[[F], F]:
-    if not isinstance(name, str):  # The decorator was used bare, and would register nothing.
-        register(kind, name, None)
+def _check_name(kind: str, name: str) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w-]*", name) or name.lower() in ("null", "none"):
+        raise UserError(f'a {kind} needs a name of letters, digits and _, as in kilnlm.{kind}("name"), not {name!r}')
+
+
+def _decorator(kind: str, name: str, make_part: Callable[[Any], Part]) -> Callable[[F], F]:
+    _check_name(kind, name)  # A decorator that is used without its parentheses never gets as far as `register`.
 
     def decorate(build: F) -> F:
-        register(kind, name, describe(build))
+        register(kind, name, make_part(build))
         return build
 
     return decorate
 
 
 def listed(text: str | None) -> list[str]:
+    """The items of a comma-separated setting."""
     return [item.strip() for item in (text or "").split(",") if item.strip()]
 
 
 def known(kind: str, plugins: str | None) -> dict[Any, Any]:
+    """Everything of one kind that settings with these plugins can use, by name."""
     tables = [SHARED, *(OF_PLUGIN[name] for name in listed(plugins) if name in OF_PLUGIN)]
     return {name: value for table in tables for name, value in table[kind].items()}
 
@@ -158,17 +181,16 @@ def known(kind: str, plugins: str | None) -> dict[Any, Any]:
 def find(kind: str, name: str | None, plugins: str | None) -> Any:
     if kind == "optimizer" and name and "." in name:
         return OptimizerPart(_later("kilnlm.optim.installed", "build", name), "optim_args", mup=None)
-    if name not in (parts := known(kind, plugins)):
+    parts = known(kind, plugins)
+    if name not in parts:
         choices = ", ".join(filter(None, parts))
         raise UserError(f"there is no {kind} {name}: choose one of {choices}, or set plugins to the file that has it")
-    part = parts[name]
-    # A bare function that was put into OPTIMIZERS or SCHEDULES takes the defaults.
-    return part if isinstance(part, Part) else {"optimizer": OptimizerPart, "schedule": SchedulePart}[kind](part)
+    return parts[name]
 
 
 def layer_names(cfg: Any) -> list[tuple[str, str]]:
-    named = {"mixer": cfg.mixers, "mlp": cfg.mlp_class, "addon": cfg.addons}
-    return [(kind, name) for kind, names in named.items() for name in listed(names)]
+    """The kind and the name of each layer that the settings choose."""
+    return [(kind, name) for kind, key in LAYER_SETTINGS.items() for name in listed(getattr(cfg, key))]
 
 
 def mixer_of_each_layer(cfg: Any) -> list[str]:
@@ -177,13 +199,13 @@ def mixer_of_each_layer(cfg: Any) -> list[str]:
 
 
 def optimizer_names(cfg: Any) -> tuple[str, str]:
-    """Of the hidden matrices, and of the rest."""
-    split = find("optimizer", cfg.optim, cfg.plugins).matrices_only
-    return cfg.optim, cfg.rest_optim or ("adamw" if split else cfg.optim)
+    """The optimizer of the hidden matrices, and that of all other parameters."""
+    matrices_only = find("optimizer", cfg.optim, cfg.plugins).matrices_only
+    return cfg.optim, cfg.rest_optim or ("adamw" if matrices_only else cfg.optim)
 
 
 def _later(module: str, name: str, *first: Any) -> Callable[..., Any]:
-    """A function that is imported when it is called, so that checking settings needs no torch."""
+    """Stand in for a function or class, and import it only when it is called. So checking settings needs no torch."""
     return lambda *arguments: getattr(importlib.import_module(module), name)(*first, *arguments)
 
 
@@ -202,23 +224,17 @@ def _register_ours() -> None:
         optimizer(name, sharded=sharded, reads=reads, **traits)(_later("kilnlm.optim.optimizers", function))
 
     def our_schedule(name: str, function: str, reads: str, warm_up: bool = True, **traits: Any) -> None:
-        reads += " warmup_steps lr_start" * warm_up
+        if warm_up:
+            reads += " warmup_steps lr_start"
         schedule(name, warm_up=warm_up, reads=reads, **traits)(_later("kilnlm.optim.schedules", function))
 
     mixer("attention")(_later("kilnlm.layers.attention", "Attention"))
-    mixer("window")(_later("kilnlm.layers.window", "Window"))
-    mixer("deltanet")(_later("kilnlm.layers.deltanet", "DeltaNet"))
-    mixer("mom")(_later("kilnlm.layers.mom", "MixtureOfMemories"))
-    mlp("moe")(_later("kilnlm.layers.moe", "MixtureOfExperts"))
     for name in ("glu", "mlp", "mlp_relu_sq"):
         mlp(name)(_later("kilnlm.layers.mlp", "feed_forward", name))
-    addon("short_conv", at="mixer,mlp")(_later("kilnlm.layers.short_conv", "ShortConv"))
-    addon("bigrams", at="embedding")(_later("kilnlm.layers.bigrams", "BigramTable"))
-    addon("bigrams", at="block")(_later("kilnlm.layers.bigrams", "AddBigrams"))
-    addon("value_embeddings", at="embedding")(_later("kilnlm.layers.value_embeddings", "ValueTable"))
-    addon("value_embeddings", at="values")(_later("kilnlm.layers.value_embeddings", "AddValues"))
-    addon("ngram_copy", at="embedding")(_later("kilnlm.layers.ngram_copy", "FindMatches"))
-    addon("ngram_copy", at="head")(_later("kilnlm.layers.ngram_copy", "CopyMatches"))
+    for layer in layer_files.declarations():
+        if layer.kind != "setting":  # keys.py takes those.
+            decorator = globals()[layer.kind](*layer.args, **layer.kwargs)
+            decorator(_later(layer.module, layer.decorated))
 
     our_optimizer("adamw", "adamw", "beta1 beta2 eps", mup="adam")
     our_optimizer("nadamw", "nadamw", "beta1 beta2 eps", mup="adam")

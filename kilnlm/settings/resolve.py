@@ -4,9 +4,11 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from fractions import Fraction
-from typing import Any
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict
 
 from kilnlm.messages import UserError
 from kilnlm.settings.keys import Settings, Steps
@@ -42,6 +44,13 @@ class Resolved(Settings):
 
     def rows_in(self, first: int, end: int) -> int:
         return _rows_in(first, end, self.batch_size, self.batch_size_start, int(self.batch_ramp_steps or 0))
+
+
+# The schema of the settings in a run's files. An earlier release stored fewer of them, but always these four.
+_ALWAYS_STORED = ("exp_name", "scheduler", "steps_budget", "batch_size")
+StoredSettings = TypedDict(  # type: ignore[misc]
+    "StoredSettings", {f.name: f.type if f.name in _ALWAYS_STORED else NotRequired[f.type] for f in fields(Resolved)}
+)
 
 
 def _rows_in(first: int, end: int, batch_size: int, start_size: int | None, ramp: int) -> int:

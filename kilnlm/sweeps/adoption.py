@@ -1,4 +1,4 @@
-"""Jobs that no manifest knows, as in a sweep of an earlier release, read from their runs and their frozen files."""
+"""Rebuild a missing manifest, as for a sweep of an earlier release, from the sweep's runs and frozen files."""
 
 import json
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ from kilnlm.settings.keys import KEYS, Settings
 from kilnlm.settings.reading import NUMBERS, VARIANTS
 from kilnlm.sweeps.manifest import Manifest, Values, read_manifest
 
-OLD_FROZEN = f"{'?' * 8}/{FROZEN}"  # Since there are manifests, these folders have longer names.
+OLD_FROZEN = f"{'?' * 8}/{FROZEN}"  # Only releases without a manifest used 8 characters for this folder.
 
 
 def known_jobs(folder: Path, frozen_in: Path | None = None) -> Manifest:
-    """The folder's manifest, with every run that it lacks. Nothing is written, and no plugin is imported.
+    """Return the folder's manifest, completed with any run that it lacks. Nothing is written, and no plugin is imported.
 
     A sweep that never had a manifest may also have jobs in a queue, and their numbers are in `frozen_in`.
     """
@@ -38,7 +38,7 @@ def known_jobs(folder: Path, frozen_in: Path | None = None) -> Manifest:
 
 
 def as_written(summary: dict[str, Any]) -> Values:
-    """A run's settings, with those that were filled in when it started left open again, as far as that is known."""
+    """Reconstruct what the user wrote for a run, by leaving out the values that were filled in at its start."""
     used = Settings.from_dict(summary["settings"]).to_dict(dotted=True)
     written = used | {"grad_accumulation_steps": summary["given_accumulation"], "warmup_steps": summary["given_warmup"]}
     filled_in = {
@@ -57,7 +57,7 @@ def as_written(summary: dict[str, Any]) -> Values:
 
 
 def _first_micro_batches(summary: dict[str, Any]) -> int:
-    """Rows in one micro-batch on each process, at the run's first start."""
+    """Count the rows in one micro-batch of all processes together, at the run's first start."""
     changes = [start["changes"] for start in summary["starts"]]
     earlier = (change["micro_batch_size"][0] for change in changes[1:] if "micro_batch_size" in change)
     hardware = next((start["hardware"] for start in summary["starts"] if "hardware" in start), summary["hardware"])
@@ -65,7 +65,7 @@ def _first_micro_batches(summary: dict[str, Any]) -> int:
 
 
 def _frozen_sweeps(frozen_in: Path) -> Iterator[Sweep]:
-    """The newest first. Each line is a key and its value in JSON, so no plugin is needed to read it."""
+    """Read the frozen files, newest first. Each line is a key and a JSON value, so no plugin is needed."""
     for path in sorted(frozen_in.glob(OLD_FROZEN), key=lambda path: -path.stat().st_mtime):
         try:
             lines = (line.partition(": ") for line in path.read_text("utf-8-sig").split("\n") if line.strip())
@@ -77,6 +77,7 @@ def _frozen_sweeps(frozen_in: Path) -> Iterator[Sweep]:
 
 
 def _axis(name: str, value: Any) -> list[Any]:
+    """Undo what `Sweep.to_yaml` does to a key's list of values."""
     items = value if isinstance(value, list) else [value]
     if name == VARIANTS:
         return [{key: _axis(key, one)[0] for key, one in variant.items()} for variant in items]

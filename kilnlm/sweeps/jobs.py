@@ -1,4 +1,4 @@
-"""A sweep's jobs against what is on disk: the parent of each branch, and how far each has got."""
+"""From a job's number to its checked settings."""
 
 import dataclasses
 import functools
@@ -6,11 +6,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from kilnlm.experiment.checkpoint_folder import checkpoint_steps, pth_steps
-from kilnlm.experiment.record import DataFacts, Job, Record
-from kilnlm.experiment.resume import check_same_run, name_cooldown_branch
+from kilnlm.experiment.record import Job
+from kilnlm.experiment.resume import name_branch
 from kilnlm.experiment.run_files import read_summary, run_path
-from kilnlm.experiment.status import current_status, is_running
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.config_file import Sweep, folder_of
 from kilnlm.settings.keys import Settings, spell
@@ -18,33 +16,47 @@ from kilnlm.sweeps.adoption import known_jobs
 from kilnlm.sweeps.numbering import check_frozen_job, number_jobs
 from kilnlm.sweeps.parents import Parents
 
-UNFINISHED = ("pending", "stopped", "interrupted", "failed")
+
+def describe(values: dict[str, Any]) -> str:
+    """Write values as they would be typed on the command line."""
+    return " ".join(f"{name}={spell(value)}" for name, value in values.items())
 
 
-def choose_in_sweep(
-    written: Sweep, index: int | None, cluster: str | None = None, record: bool = True
-) -> tuple[Settings, Job]:
-    """One job's checked settings. With `record`, the manifest holds the sweep's numbers before the job starts."""
-    if index is None:
-        index = _only_job(written)
-    if index is None:
-        return job_planner(written)(None), Job(cluster)
+def job_arguments(frozen: Path) -> list[str]:
+    """Return train.py's arguments for any job of a frozen sweep file, except --job_idx."""
+    return ["--config", str(frozen), "over_write=false"]
+
+
+def choose_in_sweep(written: Sweep, number: int | None, cluster: str | None, record: bool) -> tuple[Settings, Job]:
+    """Do the work of `choose_job` for a sweep's job or a branch."""
+    if number is None:
+        number = _only_job(written)
+    if number is None:
+        return settings_by_number(written)(None), Job(cluster)
+
     numbering = number_jobs(written)
     sweep = numbering.sweep
-    cfg = job_planner(sweep)(index)  # A job that is refused leaves no trace.
-    if written.numbers:
-        check_frozen_job(sweep.chosen(index), index)
-    elif record and (final := numbering.record()) != sweep:
-        sweep, cfg = final, job_planner(final)(index)
-    if not written.numbers and sweep.numbers.index(index) != index and sweep.axes:
-        notice(f"note: jobs keep their numbers when a sweep changes, so job {index} is {describe(sweep.swept(index))}")
-    return cfg, Job(cluster, sweep.swept(index), sweep.size(index))
+    cfg = settings_by_number(sweep)(number)  # This comes before any writing, so a refused job leaves no trace.
+    is_frozen = bool(written.numbers)
+    if is_frozen:
+        check_frozen_job(sweep.chosen(number), number)
+    elif record:
+        sweep = numbering.record()
+        if sweep != numbering.sweep:  # Another process has just taken some of the numbers.
+            cfg = settings_by_number(sweep)(number)
+    swept = sweep.swept(number)
+    if not is_frozen and swept and sweep.numbers.index(number) != number:
+        notice(f"note: jobs keep their numbers when a sweep changes, so job {number} is {describe(swept)}")
+    return cfg, Job(cluster, swept, sweep.size(number))
 
 
 def _only_job(written: Sweep) -> int | None:
-    """A sweep that has shrunk to one job needs no --job_idx. Any other single job is a run of its own."""
-    folder = folder_of(written.chosen(0)) if written.n_jobs == 1 and not written.numbers else None
-    if not folder or read_summary(folder) or not (earlier := known_jobs(folder).jobs):
+    """A sweep that has shrunk to one job needs no --job_idx. Return None if the settings are a run of their own."""
+    folder = folder_of(written.chosen(None))
+    if folder is None or written.numbers or read_summary(folder):
+        return None
+    earlier = known_jobs(folder).jobs
+    if not earlier:
         return None
     (number,) = number_jobs(written).sweep.numbers
     if number not in earlier:
@@ -55,57 +67,31 @@ def _only_job(written: Sweep) -> int | None:
     return number
 
 
-def job_planner(sweep: Sweep) -> Callable[[int | None], Settings]:
-    """From a number to checked settings, in which exp_name and resume_exp_name each name one run."""
-    parents_in = functools.cache(Parents)
-    return lambda index: name_cooldown_branch(_with_parent(sweep, index, parents_in))
+def settings_by_number(sweep: Sweep) -> Callable[[int | None], Settings]:
+    """Return a function that gives a job's settings, in which exp_name and resume_exp_name each name one run."""
+    parents_in = functools.cache(Parents)  # Each folder of parents is read once for all jobs.
+    return lambda number: name_branch(_with_parent(sweep, number, parents_in))
 
 
-def _with_parent(sweep: Sweep, index: int | None, parents_in: Callable[[Path], Parents]) -> Settings:
-    cfg = sweep.job(index)
-    if not cfg.resume_exp_name and cfg.scheduler != "linear_cooldown":
+def _with_parent(sweep: Sweep, number: int | None, parents_in: Callable[[Path], Parents]) -> Settings:
+    """If a branch names a whole sweep as its parent, name the one job of it that has the branch's values."""
+    cfg = sweep.job(number)
+    if cfg.resume_exp_name:
+        key, parent = "resume_exp_name", cfg.resume_exp_name
+    elif cfg.scheduler == "linear_cooldown":
+        key, parent = "exp_name", cfg.exp_name if number is None else str(Path(cfg.exp_name).parent)
+    else:
         return cfg
-    family = cfg.resume_exp_name or (cfg.exp_name if index is None else str(Path(cfg.exp_name).parent))
-    parents = parents_in(run_path(cfg, family))
+
+    parents = parents_in(run_path(cfg, parent))
     if parents.candidates:
-        matches = parents.matching(cfg, sweep.chosen(index))
+        matches = parents.matching(cfg, sweep.chosen(number))
         if len(matches) != 1:
-            several = f"{len(matches)} jobs of {family} ({', '.join(matches[:4])}) have"
+            several = f"{len(matches)} jobs of {parent} ({', '.join(matches[:4])}) have"
             raise UserError(
-                f"{several if matches else f'no job of {family} has'} the values of "
-                f"{describe(sweep.swept(index)) or 'these settings'}. A branch needs one parent: "
+                f"{several if matches else f'no job of {parent} has'} the values of "
+                f"{describe(sweep.swept(number)) or 'these settings'}. A branch needs one parent: "
                 "give it the parent's settings, and each key that the parents sweep"
             )
-        family += f"/{matches[0]}"
-    if cfg.resume_exp_name:
-        return dataclasses.replace(cfg, resume_exp_name=family)
-    return dataclasses.replace(cfg, exp_name=family)
-
-
-def describe(values: dict[str, Any]) -> str:
-    return " ".join(f"{name}={spell(value)}" for name, value in values.items())
-
-
-def job_status(cfg: Settings, data_weights: Callable[[Settings], dict[str, float] | DataFacts]) -> tuple[str, int]:
-    """The status and the step. Raises what starting the job would raise about its folder or its parent."""
-    path = run_path(cfg)
-    summary = read_summary(path)
-    if cfg.resume_exp_name and not checkpoint_steps(path):
-        steps = checkpoint_steps(parent := run_path(cfg, cfg.resume_exp_name)) or pth_steps(parent)
-        if not (cfg.resume_step in steps if cfg.resume_step else steps) and not summary:
-            raise UserError(f"{parent} has no checkpoint at step {cfg.resume_step} to branch from")
-    if not summary or not (summary["step"] or checkpoint_steps(path) or summary["status"] == "diverged"):
-        return "running" if is_running(path) else "pending", 0
-    old = Record.from_json(summary)
-    cfg = dataclasses.replace(cfg, began_in_format=old.settings.began_in_format)
-    try:
-        found = data_weights(cfg)
-    except UserError:  # The data may be on a disk that only the jobs' own nodes have.
-        if cfg.trainset_path != old.settings.trainset_path:
-            raise
-        found = old.data
-    weights, digests = (found.weights, found.digests) if isinstance(found, DataFacts) else (found, {})
-    data = dataclasses.replace(old.data, weights=weights, digests=digests)
-    extended = check_same_run(old, cfg, data, summary["hardware"]["processes"], path).last_shared_step is not None
-    status = current_status(path, summary)
-    return "stopped" if extended and status == "finished" else status, summary["step"]
+        parent = f"{parent}/{matches[0]}"
+    return cfg.replace(**{key: parent})

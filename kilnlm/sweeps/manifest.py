@@ -1,4 +1,4 @@
-"""A sweep's manifest: the settings that each job number stands for. A number is given once, and never taken back."""
+"""A sweep's manifest, sweep.json: the settings that each job number stands for. No number is ever reused."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,13 +16,13 @@ Values = dict[str, Any]
 
 @dataclass(frozen=True)
 class Manifest:
-    jobs: dict[int, Values] = field(default_factory=dict)  # every job there has been, with its settings as written
-    current: list[int] = field(default_factory=list)  # the jobs of the sweep as it was last started
-    axes: list[str] = field(default_factory=list)  # every key that has been swept
+    jobs: dict[int, Values] = field(default_factory=dict)  # Every job so far, with its settings as written.
+    current: list[int] = field(default_factory=list)  # The jobs of the sweep as it was last started.
+    axes: list[str] = field(default_factory=list)  # Every key that has ever been swept.
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """Of the folder that holds the job_idx_N folders. None if it has none, like a sweep of an earlier release."""
+    """Read the manifest beside the job_idx_N folders. A new sweep, or one of an earlier release, has none."""
     try:
         content = files.read_json(folder / MANIFEST, MANIFEST_VERSION, SHAPE)
         jobs = {int(number): content["shared"] | own for number, own in content["jobs"].items()}
@@ -55,7 +55,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 def lock_manifest(folder: Path) -> Lock:
-    """Readers need no lock, because the file is replaced whole."""
+    """Take the lock for writing. Readers need none, because the file is replaced in one step."""
     try:
         (folder / LOCKS).mkdir(parents=True, exist_ok=True)
         return Lock(folder / LOCKS, wait=True)

@@ -13,7 +13,8 @@ from helpers import ROOT, TINY, snapshot
 import train
 from kilnlm import library
 from kilnlm.cli import parse_train_command
-from kilnlm.commands import sweep
+from kilnlm.sweeps import launch
+from kilnlm.sweeps.jobs import job_arguments
 from kilnlm.messages import UserError
 from kilnlm.report.results import collect
 from kilnlm.settings.config_file import read_sweep
@@ -37,10 +38,10 @@ def queue(monkeypatch):
     """`sweep --local` leaves its jobs' commands here, as a scheduler would, to be run in this process."""
     commands = []
 
-    def hold(jobs, arguments, folder):
-        commands.extend([f"--job_idx={number}", *arguments] for number in jobs)
+    def hold(jobs, frozen):
+        commands.extend([f"--job_idx={number}", *job_arguments(frozen)] for number in jobs)
 
-    monkeypatch.setattr(sweep, "run_locally", hold)
+    monkeypatch.setattr(launch, "run_locally", hold)
     return commands
 
 

@@ -13,6 +13,9 @@ from kilnlm.commands import sweep as command
 from kilnlm.experiment.status import attempt, failure_cause
 from kilnlm.messages import RunError, UserError
 from kilnlm.settings.config_file import Sweep, read_sweep
+from kilnlm.settings.keys import Settings
+from kilnlm.sweeps import launch, local
+from kilnlm.sweeps.plan import check_jobs
 from kilnlm.sweeps.numbering import number_jobs
 from kilnlm.sweeps.parents import Parents
 
@@ -91,7 +94,7 @@ def test_a_signal_stops_the_jobs_cleanly(lab, sweep):
 def test_each_gpu_gets_one_job(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in command.local_slots([command.Settings()] * 3)] == ["5", "7"]
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in local.worker_environments([Settings()] * 3)] == ["5", "7"]
 
 
 @pytest.mark.slow
@@ -111,7 +114,7 @@ def test_a_job_that_another_process_has_is_skipped(lab, capsys):
     lab.write_config(lr=[0.01, 0.02], exp_name="s")
     cfg = read_sweep(str(lab.config), []).job(0)
     with attempt(lab.out / "s" / "job_idx_0"):
-        command.run_locally({0: cfg}, [], lab.root)
+        local.run_locally({0: cfg}, lab.config)
         lab.run("s", "--job_idx=0", code=2)
     messages = capsys.readouterr().err
     assert "job 0 is skipped" in messages and "job_idx_0 is in use" in messages
@@ -164,7 +167,7 @@ def test_a_small_file_of_many_jobs_freezes_to_a_file_that_they_can_read(lab):
     shared = {"weight_decay": 0.01, "warmup_steps": 2, "grad_clip": 0.5, "qk_norm": True, "tie_embeddings": True}
     lab.write_config(variants=[{"optim": optim} | inside | shared for optim in ("adamw", "nadamw")], exp_name="s")
     written = number_jobs(read_sweep(str(lab.config), [])).record()
-    frozen = command.freeze(written) / "sweep.yaml"
+    frozen = launch.freeze(written)
     cfg, _ = parse_train_command([f"--config={frozen}", "--job_idx=9599"])
     assert (cfg.optim, cfg.lr, cfg.beta1, cfg.seed, cfg.exp_name) == ("nadamw", 0.02, 0.19, 11, "s/job_idx_9599")
     assert frozen.stat().st_size < 100_000
@@ -191,12 +194,14 @@ def test_freezing_keeps_any_variants_and_their_order(tmp_path, variants):
 
 def test_any_list_of_settings_gets_its_numbers(lab, monkeypatch):
     started = []
-    monkeypatch.setattr(command, "run_locally", lambda jobs, *_: started.append(list(jobs)))
+    monkeypatch.setattr(launch, "run_locally", lambda jobs, *_: started.append(list(jobs)))
     lab.write_config(exp_name="s", steps_budget=1)
     base = read_sweep(str(lab.config), [])
 
     def start(*jobs):
-        return command.start_unfinished(Sweep("rounds", base.values | {"variants": list(jobs)}))
+        written = Sweep("rounds", base.values | {"variants": list(jobs)})
+        launch.start_unfinished(written)
+        return number_jobs(written).sweep.numbers
 
     assert start({"lr": 0.1}, {"lr": 0.2}) == (0, 1)
     lab.run("s", "--job_idx=1", lr=0.2)
@@ -276,4 +281,4 @@ def test_a_long_list_in_a_variant_is_not_read_again_for_each_job(lab, monkeypatc
     lab.write_config(variants=[{"optim": "adamw", "lr": [index / 1000 for index in range(1, 101)]}])
     sweep = read_sweep(str(lab.config), [])
     sweep.values["variants"] = Counted(sweep.values["variants"])
-    assert len(command.check_jobs(sweep)) == 100 and Counted.passes < 5
+    assert len(check_jobs(sweep)) == 100 and Counted.passes < 5

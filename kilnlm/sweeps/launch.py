@@ -1,0 +1,50 @@
+"""Start the jobs of a sweep that have work left."""
+
+import hashlib
+from pathlib import Path
+
+from kilnlm import files
+from kilnlm.locks import Lock
+from kilnlm.messages import UserError, notice
+from kilnlm.settings.config_file import FROZEN, Sweep, frozen_folder
+from kilnlm.settings.reading import MAX_FILE_BYTES
+from kilnlm.sweeps.local import run_locally
+from kilnlm.sweeps.numbering import number_jobs
+from kilnlm.sweeps.plan import check_jobs
+from kilnlm.sweeps.slurm import check_sbatch, submit_arrays
+
+
+def start_unfinished(written: Sweep, sbatch_options: list[str] | None = None) -> None:
+    """Run the jobs on this machine or, if `sbatch_options` is a list, submit them to SLURM."""
+    numbering = number_jobs(written)
+    jobs = check_jobs(numbering.sweep)
+    if sbatch_options is not None:
+        check_sbatch(sbatch_options)
+    sweep = numbering.record()
+    if sweep != numbering.sweep:  # Another process has just taken some of the numbers.
+        jobs = check_jobs(sweep)
+    if any(job.cfg.over_write for job in jobs.values()):
+        notice("note: a sweep continues its jobs, so over_write has no effect")
+
+    unfinished = {number: job.cfg for number, job in jobs.items() if job.has_work_left}
+    if not unfinished:
+        notice(f"nothing to start: all {len(jobs)} job(s) are finished, diverged or running")
+        return
+    frozen = freeze(sweep)
+    notice(f"the frozen settings and the logs are in {frozen.parent}")
+    if sbatch_options is None:
+        run_locally(unfinished, frozen.resolve())
+    else:
+        submit_arrays(list(unfinished), frozen.resolve(), sbatch_options)
+
+
+def freeze(sweep: Sweep) -> Path:
+    """Write the copy of the settings that jobs read. Its folder is named after its checksum, so it never changes."""
+    content = sweep.to_yaml().encode()
+    if len(content) > MAX_FILE_BYTES:
+        raise UserError(f"written out, {sweep.name} is over 1 MB, which its jobs would refuse: start it in parts")
+    folder = frozen_folder(sweep.chosen(sweep.indices[0])) / hashlib.sha256(content).hexdigest()[:12]
+    folder.mkdir(parents=True, exist_ok=True)
+    with Lock(folder, wait=True):
+        files.write_bytes(folder / FROZEN, content)
+    return folder / FROZEN

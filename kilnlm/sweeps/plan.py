@@ -1,0 +1,110 @@
+"""Check every job of a sweep before any starts, and find how far each has got."""
+
+import contextlib
+import dataclasses
+import io
+from dataclasses import dataclass
+from pathlib import Path
+
+from kilnlm.corpus.datasets import open_datasets
+from kilnlm.experiment.checkpoint_folder import checkpoint_steps
+from kilnlm.experiment.plainlm_folder import pth_steps
+from kilnlm.experiment.record import DataFacts, Record
+from kilnlm.experiment.resume import compare
+from kilnlm.experiment.run_files import read_summary, run_path
+from kilnlm.experiment.status import current_status, failure_cause, is_running
+from kilnlm.memory.records import fingerprint, read_documents
+from kilnlm.messages import UserError, notice
+from kilnlm.settings.checks import refuse_idle_axes
+from kilnlm.settings.config_file import Sweep
+from kilnlm.settings.keys import Settings
+from kilnlm.sweeps.jobs import settings_by_number
+
+# These keys decide which tokens a job trains on.
+DATA_KEYS = ("trainset_path", "validset_path", "eval", "token_dtype", "tokenizer", "init_from", "began_in_format")
+
+
+@dataclass(frozen=True)
+class JobState:
+    cfg: Settings
+    status: str
+    step: int
+    cause: str | None  # Why its last start failed.
+
+    @property
+    def has_work_left(self) -> bool:
+        return self.status in ("pending", "stopped", "interrupted", "failed")
+
+
+def check_jobs(sweep: Sweep) -> dict[int, JobState]:
+    """Return each job's state by its number, or raise the first error that starting a job would raise."""
+    jobs, settings_of = {}, settings_by_number(sweep)
+    data_cache: dict[str, DataFacts] = {}
+    with contextlib.redirect_stderr(io.StringIO()) as notes:
+        for number in sweep.indices:
+            try:
+                jobs[number] = job_state(settings_of(number), data_cache)
+            except UserError as error:
+                raise UserError(f"job {number}: {error}") from None
+    for line in dict.fromkeys(notes.getvalue().splitlines()):  # Most notes are the same for every job.
+        notice(line)
+
+    paths = {run_path(job.cfg) for job in jobs.values()}
+    if len(paths) < len(jobs):
+        raise UserError("some of these cooldowns would share a folder: set exp_name, and the parent as resume_exp_name")
+    # If jobs have already begun along an axis that has no effect, it must stay possible to finish them.
+    begun_axes = {name for path in paths for name in (read_summary(path) or {}).get("swept", {})}
+    refuse_idle_axes([name for name in sweep.axes if name not in begun_axes], [job.cfg for job in jobs.values()])
+    return jobs
+
+
+def job_state(cfg: Settings, data_cache: dict[str, DataFacts]) -> JobState:
+    """`data_cache` keeps what has been read of the data, so that jobs that share their data read it once."""
+    path = run_path(cfg)
+    summary = read_summary(path)
+    has_checkpoint = bool(checkpoint_steps(path))
+    if cfg.resume_exp_name and not summary and not has_checkpoint:
+        _check_parent(cfg)
+
+    if summary and (summary["step"] or has_checkpoint or summary["status"] == "diverged"):
+        status, step = current_status(path, summary), summary["step"]
+        is_extended = _check_resume(cfg, path, Record.from_json(summary), summary["hardware"]["processes"], data_cache)
+        if is_extended and status == "finished":
+            status = "stopped"
+    else:
+        status, step = "running" if is_running(path) else "pending", 0
+    cause = failure_cause(path, summary)
+    return JobState(cfg, "failed" if cause and status != "diverged" else status, step, cause)
+
+
+def _check_parent(cfg: Settings) -> None:
+    parent = run_path(cfg, cfg.resume_exp_name)
+    steps = checkpoint_steps(parent) or pth_steps(parent)
+    if not steps or (cfg.resume_step and cfg.resume_step not in steps):
+        raise UserError(f"{parent} has no checkpoint at step {cfg.resume_step} to branch from")
+
+
+def _check_resume(cfg: Settings, path: Path, old: Record, processes: int, data_cache: dict[str, DataFacts]) -> bool:
+    """Raise if these settings can't resume the run. Return whether they give it a longer budget."""
+    cfg = dataclasses.replace(cfg, began_in_format=old.settings.began_in_format)
+    key = repr([getattr(cfg, name) for name in DATA_KEYS])
+    try:
+        if key not in data_cache:
+            data_cache[key] = _data_on_disk(cfg, old.data)
+        data = dataclasses.replace(old.data, weights=data_cache[key].weights, digests=data_cache[key].digests)
+    except UserError:  # The data may be on a disk that only the compute nodes have.
+        if cfg.trainset_path != old.settings.trainset_path:
+            raise
+        data = old.data
+    _, _, last_shared_step = compare(old, cfg, data, processes, path)
+    return last_shared_step is not None
+
+
+def _data_on_disk(cfg: Settings, recorded: DataFacts) -> DataFacts:
+    """Open the data as it is now. The run's own vocabulary is used, so that no model has to be loaded."""
+    if cfg.mode == "amortize":
+        weights = {fingerprint(read_documents(str(cfg.trainset_path))): 1.0}
+        return dataclasses.replace(recorded, weights=weights, digests={})
+    cfg = cfg.replace(intra_doc_masking=False, vocab_size=recorded.vocab_size)
+    datasets = open_datasets(cfg, lambda: (recorded.tokenizer or {}).get("name"))
+    return datasets.with_digests(datasets.facts)

@@ -8,8 +8,8 @@ max_restarts=50
 job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
 job=${job:-$SLURM_JOB_ID}
 
-# A script's own --gres wins over the options --gpus*, without a word from SLURM.
-count() { awk -v RS=, -F: '{ sum += $NF } END { print sum + 0 }' <<<"$1"; } # of [type:]N,...
+# The script's own --gres silently wins over any --gpus* option, so check that the job got what was asked for.
+count() { awk -v RS=, -F: '{ sum += $NF } END { print sum + 0 }' <<<"$1"; } # Adds up [type:]N,...
 gpus=${SLURM_GPUS_ON_NODE:-1}
 for asked in "$(count "${SLURM_GPUS_PER_NODE:-}")" "$(count "${SLURM_GPUS_PER_TASK:-}")" \
   "$(count "${SLURM_GPUS_PER_SOCKET:-}")" $((($(count "${SLURM_GPUS:-}") - 1) / SLURM_JOB_NUM_NODES + 1)); do
@@ -24,7 +24,7 @@ warned='' cancelled='' folder=''
 # torchrun dies of USR1, so the warning reaches the workers as a stop file.
 stop() { [[ -z $folder ]] || { mkdir -p -- "$folder" && touch -- "$folder/STOP"; }; }
 trap 'warned=1; stop' USR1
-trap 'cancelled=1' TERM # The workers get it too. Stay, while they save.
+trap 'cancelled=1' TERM # The workers get it too. This shell must outlive them while they save.
 
 folder=$("$python" "$root/slurm/run_folder.py" "$@") || exit
 [[ ${SLURM_RESTART_COUNT:-0} == 0 ]] || rm -f -- "$folder/STOP"
@@ -33,14 +33,14 @@ before=$(cat -- "$folder/summary.json" 2>/dev/null)
 
 if ((SLURM_JOB_NUM_NODES > 1)); then
   host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-  meet=(--nnodes="$SLURM_JOB_NUM_NODES" --rdzv_backend=c10d --rdzv_id="$job"
+  rendezvous=(--nnodes="$SLURM_JOB_NUM_NODES" --rdzv_backend=c10d --rdzv_id="$job"
     --rdzv_endpoint="$host:$((15000 + SLURM_JOB_ID % 15000))")
 else
-  meet=(--standalone --local_addr=127.0.0.1) # It takes a free port, so jobs can share a node.
+  rendezvous=(--standalone --local_addr=127.0.0.1) # It takes a free port, so jobs can share a node.
 fi
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-300}
 srun --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 \
-  "$python" -m torch.distributed.run "${meet[@]}" --nproc_per_node="$gpus" "$root/train.py" "$@" &
+  "$python" -m torch.distributed.run "${rendezvous[@]}" --nproc_per_node="$gpus" "$root/train.py" "$@" &
 step=$!
 while kill -0 $step 2>/dev/null; do wait $step; done # A trapped signal ends a wait early.
 wait $step

@@ -17,7 +17,7 @@ OLD_FROZEN = f"{'?' * 8}/{FROZEN}"  # Only releases without a manifest used 8 ch
 
 
 def known_jobs(folder: Path, frozen_in: Path | None = None) -> Manifest:
-    """Return the folder's manifest, completed with any run that it lacks. Nothing is written, and no plugin is imported.
+    """Return the folder's manifest, completed with any run that it lacks. This writes nothing and imports no plugin.
 
     A sweep that never had a manifest may also have jobs in a queue, and their numbers are in `frozen_in`.
     """

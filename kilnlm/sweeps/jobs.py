@@ -1,13 +1,12 @@
 """From a job's number to its checked settings."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from kilnlm.experiment.record import Job
-from kilnlm.experiment.resume import name_branch
+from kilnlm.experiment.resume import name_cooldown_branch
 from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.config_file import Sweep, folder_of
@@ -70,7 +69,7 @@ def _only_job(written: Sweep) -> int | None:
 def settings_by_number(sweep: Sweep) -> Callable[[int | None], Settings]:
     """Return a function that gives a job's settings, in which exp_name and resume_exp_name each name one run."""
     parents_in = functools.cache(Parents)  # Each folder of parents is read once for all jobs.
-    return lambda number: name_branch(_with_parent(sweep, number, parents_in))
+    return lambda number: name_cooldown_branch(_with_parent(sweep, number, parents_in))
 
 
 def _with_parent(sweep: Sweep, number: int | None, parents_in: Callable[[Path], Parents]) -> Settings:
@@ -78,7 +77,7 @@ def _with_parent(sweep: Sweep, number: int | None, parents_in: Callable[[Path], 
     cfg = sweep.job(number)
     if cfg.resume_exp_name:
         key, parent = "resume_exp_name", cfg.resume_exp_name
-    elif cfg.scheduler == "linear_cooldown":
+    elif cfg.is_cooldown:
         key, parent = "exp_name", cfg.exp_name if number is None else str(Path(cfg.exp_name).parent)
     else:
         return cfg

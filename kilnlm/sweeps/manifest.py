@@ -4,14 +4,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import TypedDict
+
 from kilnlm import files
 from kilnlm.experiment.jobs import LOCKS, MANIFEST
 from kilnlm.locks import Lock
 from kilnlm.messages import UserError
 
 MANIFEST_VERSION = 1
-SHAPE = {"axes": list[str], "current": list[int], "shared": dict, "jobs": dict[str, dict]}
 Values = dict[str, Any]
+
+
+class StoredManifest(TypedDict):
+    axes: list[str]
+    current: list[int]
+    shared: Values
+    jobs: dict[str, Values]
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,7 @@ class Manifest:
 def read_manifest(folder: Path) -> Manifest | None:
     """Read the manifest beside the job_idx_N folders. A new sweep, or one of an earlier release, has none."""
     try:
-        content = files.read_json(folder / MANIFEST, MANIFEST_VERSION, SHAPE)
+        content = files.read_json(folder / MANIFEST, MANIFEST_VERSION, StoredManifest)
         jobs = {int(number): content["shared"] | own for number, own in content["jobs"].items()}
         if not set(content["current"]) <= set(jobs):
             raise ValueError("it lists a job that has no settings")
@@ -61,5 +69,3 @@ def lock_manifest(folder: Path) -> Lock:
         return Lock(folder / LOCKS, wait=True)
     except OSError as error:
         raise UserError(f"cannot write to {folder} ({error.strerror}): choose another out_dir or exp_name") from None
-
-

@@ -94,7 +94,7 @@ def _resolves_to(job: Values, summary: dict[str, Any] | None, key: JobKey) -> bo
         cfg = resolve(Settings.from_dict(job), run.data.vocab_size, run.data.n_rows, processes, run.inherited)
     except UserError:
         return False
-    from_parent = ("lr_start", "resume_exp_name") if cfg.scheduler == "linear_cooldown" else ("resume_exp_name",)
+    from_parent = ("lr_start", "resume_exp_name") if cfg.is_cooldown else ("resume_exp_name",)
     return key(cfg.to_dict(), from_parent) == key(run.settings.to_dict(), from_parent)
 
 

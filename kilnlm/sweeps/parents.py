@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kilnlm.experiment import plainlm_folder
+from kilnlm.experiment.checkpoint_folder import pth_steps
 from kilnlm.experiment.jobs import job_folders
 from kilnlm.experiment.run_files import read_summary
 from kilnlm.settings.keys import MODEL, Settings, all_keys
@@ -41,7 +42,7 @@ class Parents:
                 used = Settings.from_dict(summary["settings"]).to_dict(dotted=True)
                 written = used | manifest.jobs.get(number, {})
                 self.candidates.append(Candidate(path.name, used, written, number in current))
-            elif plainlm_folder.pth_steps(path):
+            elif pth_steps(path):
                 used = plainlm_folder.read_settings(path).to_dict()
                 plainlm_jobs.append(used)
                 self.candidates.append(Candidate(path.name, used, used, False))
@@ -59,7 +60,7 @@ class Parents:
             found += runs[hashable([given[name] for name in names])]
 
         fixed = [name for name, key in all_keys(cfg.plugins).items() if key.kind == MODEL]
-        if cfg.scheduler == "linear_cooldown":
+        if cfg.is_cooldown:
             fixed.append("lr")
         inherited = {name: given[name] for name in fixed if given.get(name) is not None and name not in self.axes}
         found = [run for run in found if all(run.used.get(name, value) == value for name, value in inherited.items())]

@@ -1,20 +1,17 @@
 """Check every job of a sweep before any starts, and find how far each has got."""
 
-import contextlib
 import dataclasses
-import io
 from dataclasses import dataclass
 from pathlib import Path
 
 from kilnlm.corpus.datasets import open_datasets
-from kilnlm.experiment.checkpoint_folder import checkpoint_steps
-from kilnlm.experiment.plainlm_folder import pth_steps
+from kilnlm.experiment.checkpoint_folder import checkpoint_steps, pth_steps
 from kilnlm.experiment.record import DataFacts, Record
-from kilnlm.experiment.resume import compare
+from kilnlm.experiment.resume import check_same_run
 from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.experiment.status import current_status, failure_cause, is_running
 from kilnlm.memory.records import fingerprint, read_documents
-from kilnlm.messages import UserError, notice
+from kilnlm.messages import UserError, collect_notices, notice
 from kilnlm.settings.checks import refuse_idle_axes
 from kilnlm.settings.config_file import Sweep
 from kilnlm.settings.keys import Settings
@@ -40,13 +37,13 @@ def check_jobs(sweep: Sweep) -> dict[int, JobState]:
     """Return each job's state by its number, or raise the first error that starting a job would raise."""
     jobs, settings_of = {}, settings_by_number(sweep)
     data_cache: dict[str, DataFacts] = {}
-    with contextlib.redirect_stderr(io.StringIO()) as notes:
+    with collect_notices() as notes:
         for number in sweep.indices:
             try:
                 jobs[number] = job_state(settings_of(number), data_cache)
             except UserError as error:
                 raise UserError(f"job {number}: {error}") from None
-    for line in dict.fromkeys(notes.getvalue().splitlines()):  # Most notes are the same for every job.
+    for line in dict.fromkeys(notes):  # Most notes are the same for every job.
         notice(line)
 
     paths = {run_path(job.cfg) for job in jobs.values()}
@@ -96,8 +93,7 @@ def _check_resume(cfg: Settings, path: Path, old: Record, processes: int, data_c
         if cfg.trainset_path != old.settings.trainset_path:
             raise
         data = old.data
-    _, _, last_shared_step = compare(old, cfg, data, processes, path)
-    return last_shared_step is not None
+    return check_same_run(old, cfg, data, processes, path).last_shared_step is not None
 
 
 def _data_on_disk(cfg: Settings, recorded: DataFacts) -> DataFacts:

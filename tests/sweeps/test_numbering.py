@@ -13,11 +13,11 @@ from helpers import ROOT, TINY, snapshot
 import train
 from kilnlm import library
 from kilnlm.cli import parse_train_command
-from kilnlm.sweeps import launch
-from kilnlm.sweeps.jobs import job_arguments
 from kilnlm.messages import UserError
 from kilnlm.report.results import collect
 from kilnlm.settings.config_file import read_sweep
+from kilnlm.sweeps import launch
+from kilnlm.sweeps.jobs import job_arguments
 from kilnlm.sweeps.manifest import read_manifest
 from kilnlm.sweeps.numbering import number_jobs
 

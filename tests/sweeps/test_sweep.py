@@ -15,9 +15,9 @@ from kilnlm.messages import RunError, UserError
 from kilnlm.settings.config_file import Sweep, read_sweep
 from kilnlm.settings.keys import Settings
 from kilnlm.sweeps import launch, local
-from kilnlm.sweeps.plan import check_jobs
 from kilnlm.sweeps.numbering import number_jobs
 from kilnlm.sweeps.parents import Parents
+from kilnlm.sweeps.plan import check_jobs
 
 WSD = {"scheduler": "wsd", "cooldown_steps": 2, "steps_budget": 8, "save_every_steps": 2}
 COOLDOWN = ["scheduler=linear_cooldown", "resume=true", "resume_step=[2,4]"]
@@ -89,6 +89,21 @@ def test_a_signal_stops_the_jobs_cleanly(lab, sweep):
         process.send_signal(signal.SIGTERM)
         process.communicate(timeout=60)
     assert sweep("--list")[0] == "stopped" and lab.steps("s/job_idx_0")
+
+
+PATCHES_GELU = "import torch\ntorch.nn.functional.silu = torch.nn.functional.gelu\n"
+
+
+@pytest.mark.slow
+def test_forked_jobs_have_the_losses_of_separate_runs_and_share_no_plugin(lab):
+    (lab.root / "gelu.py").write_text(PATCHES_GELU)
+    lab.write_config(plugins=[str(lab.root / "gelu.py"), None], dropout=0.1, exp_name="s")
+    one_worker = "import os; os.sched_getaffinity = lambda _: {0}; from kilnlm.__main__ import main; main()"
+    result = call("-c", one_worker, "sweep", "--config", lab.config, "--local", cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+    lab.launch("alone", plugins=None)
+    lab.assert_identical("s/job_idx_1", "alone")
+    assert lab.summary("s/job_idx_0")["train/loss"] != lab.summary("alone")["train/loss"]
 
 
 def test_each_gpu_gets_one_job(monkeypatch):

@@ -72,8 +72,9 @@ def answer(connection):
     finally:
         try:
             atexit._run_exitfuncs()
-            sys.stdout.flush()
-            sys.stderr.flush()
+            for stream in (sys.stdout, sys.stderr):
+                if not stream.closed:
+                    stream.flush()
             connection.sendall(b"%d\n" % code)
         finally:
             os._exit(0)

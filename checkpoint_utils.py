@@ -1,21 +1,32 @@
 """Saving, loading and pruning checkpoints.
 
-Tensors go into safetensors files, which hold no code and which torch.distributed.checkpoint's
-HuggingFaceStorageReader opens. Its writer is not used: it serialises in memory and holds the GIL
-meanwhile, which would triple the memory of a save and halt training for seconds.
+A checkpoint is the folder `ckpt_step_<N>` of a run, and holds the state after N updates:
+
+- `state.safetensors` has the weights and the optimizers' state as full tensors, so it loads on any number of ranks.
+- `checkpoint.json` has the settings, the counts of steps, rows and tokens, the checksum of the tensors' file, and the
+  learning rate that the next update would use, which is where a cooldown starts from.
+
+Nothing else is needed to continue (see train.py). The folder is written under a temporary name and renamed once it is
+complete, so a kill never leaves half a checkpoint. Resuming verifies the checksum, and falls back to an older
+checkpoint if the newest is damaged.
+
+A run saves every `save_every_steps`, at its last step, when it is asked to stop, and when an error ends it while the
+weights are still good. It also saves once `save_every_minutes` have passed without a checkpoint. That one is temporary:
+the next of its kind replaces it.
+
+Safetensors files hold no code, and torch.distributed.checkpoint's HuggingFaceStorageReader opens them. Its writer is
+not used, because it serializes in memory and holds the GIL, which would triple the memory of a save and halt training.
 """
 
 import dataclasses
 import shutil
 import time
-from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import safetensors
 import safetensors.torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from engine import TorchEngine
 from kilnlm import files
@@ -32,22 +43,20 @@ from kilnlm.experiment.resume import Start
 from kilnlm.experiment.run_files import METRICS, run_path, runs_below
 from kilnlm.experiment.run_folder import RunFolder
 from kilnlm.messages import Diverged, Interrupted, RunError, UserError, first_line, notice
-from kilnlm.optim.schedules import learning_rate
 from kilnlm.optim.state import Unsavable, own_tensors, under, write_state
 from kilnlm.probes.unsaved_state import load_unsaved_state
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.registry import known
-from torch_utils import all_sum, local
 
 TENSORS = "state.safetensors"
 
 
 class CannotSave(RunError):
-    pass
+    """A checkpoint could not be written, for example because the disk is full."""
 
 
 def maybe_load_checkpoint(start: Start, engine: TorchEngine) -> Progress:
-    """Load what plan_start chose and verified, if anything."""
+    """Load the checkpoint that `plan_start` chose and verified, if any, and return the counts to continue from."""
     if start.checkpoint:
         state = read_tensors(start.checkpoint)
         check_shapes(state, engine.model, str(start.checkpoint.path))
@@ -55,27 +64,28 @@ def maybe_load_checkpoint(start: Start, engine: TorchEngine) -> Progress:
     return start.progress
 
 
+def load_weights(model: nn.Module, state: dict[str, Tensor], origin: str) -> None:
+    """Load only the model from a checkpoint's tensors. `origin` names their source in an error message."""
+    check_shapes(state, model, origin)
+    # Without the optimizer's entries, a schedule-free run gives its averaged weights and not those in training.
+    state = {key: tensor for key, tensor in state.items() if not key.startswith("optim.")}
+    write_state(model, [], state)
+    load_unsaved_state(model, state)
+
+
 def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """They are mapped, so a rank reads only its part."""
+    """The tensors are memory-mapped, so a rank reads only the part that it needs."""
     if checkpoint.reader:
         return checkpoint.reader(checkpoint)
     parts = (safetensors.torch.load_file(checkpoint.path / name) for name in checkpoint.files)
     return {key: tensor for part in parts for key, tensor in part.items()}
 
 
-def load_weights(model: nn.Module, state: dict[str, Tensor], origin: str, optimizers: Sequence[Optimizer] = ()) -> None:
-    """Copy a checkpoint's tensors into a model, and into its optimizers if training is to go on."""
-    check_shapes(state, model, origin)
-    if not optimizers:  # A schedule-free optimizer's state has the weights that it trains, which are not for use.
-        state = {key: tensor for key, tensor in state.items() if not key.startswith("optim.")}
-    write_state(model, list(optimizers), state)
-    load_unsaved_state(model, state, optimizers)
-
-
 def check_shapes(state: dict[str, Tensor], model: nn.Module, origin: str) -> None:
     saved = {name: tensor.shape for name, tensor in under(state, "model.").items()}
     built = {name: tensor.shape for name, tensor in own_tensors(model).items()}
-    if differing := sorted(name for name in saved | built if saved.get(name) != built.get(name)):
+    differing = sorted(name for name in saved | built if saved.get(name) != built.get(name))
+    if differing:
         raise UserError(f"{origin} was saved from another model: {differing[0]} doesn't match")
 
 
@@ -85,19 +95,19 @@ def save_checkpoint(state: dict[str, Tensor], checkpoint: Checkpoint) -> None:
         partial.mkdir()
         safetensors.torch.save_file(state, partial / TENSORS)
         (partial / TENSORS).chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask.
-        if (checkpoint.path.parent / METRICS).exists():  # No checkpoint may outlive the metrics that lead to it.
+        if (checkpoint.path.parent / METRICS).exists():  # The metrics up to this step must reach the disk first.
             files.sync(checkpoint.path.parent / METRICS)
-        seal(partial, checkpoint)
+        seal(partial, checkpoint)  # Adds checkpoint.json, and gives the folder its final name.
     except (OSError, safetensors.SafetensorError) as error:
         shutil.rmtree(partial, ignore_errors=True)
         raise CannotSave(
             f"cannot save {checkpoint.path}: {error}\n"
-            "Earlier checkpoints are whole: mend that and run this again, without over_write."
+            "Earlier checkpoints are intact. Fix that and run this again, without over_write."
         ) from None
 
 
 def prune_checkpoints(cfg: Settings) -> None:
-    """Keep the newest of save_every_minutes, the newest keep_checkpoints of the others, and any with a branch."""
+    """Keep the newest temporary checkpoint, the newest `keep_checkpoints` others, and any that a branch starts from."""
     run = run_path(cfg)
     steps = checkpoint_steps(run)
     temporary = [step for step in steps if is_temporary(run, step)]
@@ -108,116 +118,128 @@ def prune_checkpoints(cfg: Settings) -> None:
         out_dir = files.user_path(cfg.out_dir)
         old -= steps_branched_from(run, runs_below(out_dir), out_dir)
     for step in old:
-        try:  # It loses its name first, so that a crash leaves no half-deleted checkpoint.
+        try:  # It is renamed first, so that a crash leaves no half-deleted checkpoint.
             files.remove(checkpoint_path(run, step).rename(run / f".ckpt_step_{step}.deleting"))
         except OSError as error:
             notice(f"warning: cannot prune {checkpoint_path(run, step)} ({error.strerror})")
 
 
 class Checkpointer:
-    """Saves behind the loop's back: training waits only for a copy of the state into host memory.
+    """Decides when to save, and writes in a background thread. Training waits only for a copy into host memory.
 
-    Every rank calls it, and rank 0 alone writes. If an error ends the loop, it saves before that goes on.
+    Every rank uses it, and only rank 0 writes. If an error ends its `with` block, it first saves the last update.
     """
 
-    def __init__(self, engine: TorchEngine, record: Record, folder: RunFolder | None = None) -> None:
-        self.engine, self.record, self.cfg = engine, record, record.settings
-        self.folder = folder or RunFolder(run_path(self.cfg))
+    def __init__(self, engine: TorchEngine, record: Record, folder: RunFolder) -> None:
+        self.engine, self.record, self.folder = engine, record, folder
+        self.cfg = record.settings
         self._thread = ThreadPoolExecutor(1)
-        self._saving: Future[None] | None = None
-        self._unsaved: tuple[Progress, UpdateStats | None] | None = None
-        self._resumable_since = time.monotonic()  # when a kill would last have lost nothing
+        self._writing: Future[None] | None = None
+        self._unsaved: tuple[Progress, UpdateStats] | None = None  # The last update, if no checkpoint has it.
+        self._timer_start = time.monotonic()
 
     def __enter__(self) -> "Checkpointer":
         return self
 
-    def __exit__(self, _: object = None, error: BaseException | None = None, __: object = None) -> None:
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
             if error and self._unsaved and self._can_save_after(error):
-                self._rescue(error, *self._unsaved)
+                self._save_after_error(error, *self._unsaved)
         finally:
             self._thread.shutdown()
         self._wait()
 
-    def after_update(self, progress: Progress, stopping: bool, stats: UpdateStats | None = None) -> None:
-        cfg, last = self.cfg, progress.step == self.cfg.steps_budget
-        self._unsaved = progress, stats
-        if self._saving and self._saving.done():
-            self._wait()  # A failed save ends the run now, and not at the next one.
-        periodic = (
-            cfg.save_intermediate_checkpoints and cfg.save_every_steps and progress.step % cfg.save_every_steps == 0
-        )
-        asked_for = periodic or (cfg.save_last_checkpoint if last else stopping)
-        overdue = not last and self._is_overdue()
-        if asked_for or overdue or last:
-            self.engine.check_weights()
-        if asked_for or overdue:
-            # These two are meant for going on, whatever save_optim says.
-            with_optimizer = cfg.save_optim or overdue or (stopping and not last)
-            self._save(progress, stats, with_optimizer, temporary=not asked_for)
-
-    def _is_overdue(self) -> bool:
-        """If one rank's clock says so, it is for all."""
+    def timer_has_expired(self) -> bool:
+        """Whether save_every_minutes have passed, by this rank's clock, since the last resumable checkpoint."""
         minutes = self.cfg.save_every_minutes
         if not minutes or not self.cfg.save_intermediate_checkpoints:
             return False
-        return all_sum([time.monotonic() - self._resumable_since >= 60 * minutes], self.engine.world)[0] > 0
+        return time.monotonic() - self._timer_start >= 60 * minutes
 
-    def _can_save_after(self, error: BaseException) -> bool:
-        """A second Ctrl-C doesn't wait, and shards can be gathered only if every rank has come here."""
-        together = not self.engine.sharded or getattr(error, "on_all_ranks", False)
-        return together and self.engine.sound and not isinstance(error, Diverged | CannotSave | KeyboardInterrupt)
+    def save_if_due(self, progress: Progress, stats: UpdateStats) -> None:
+        """Call it after every update."""
+        cfg, step = self.cfg, progress.step
+        self._unsaved = progress, stats
+        if self._writing and self._writing.done():
+            self._wait()  # If the last write failed, that ends the run now and not at the next save.
 
-    def _rescue(self, error: BaseException, progress: Progress, stats: UpdateStats | None) -> None:
-        try:
-            self.engine.model.zero_grad()  # Memory may be what ran out.
-            if self.engine.sharded:
-                self.engine.check_weights()
-            elif not all(local(param).isfinite().all() for param in self.engine.params.values()):
-                return
-            self._save(progress, stats, with_optimizer=not isinstance(error, Unsavable))
-            self._wait()
-        except Exception as failure:
-            if isinstance(error, Interrupted):
-                raise
-            notice(f"warning: step {progress.step} could not be saved: {first_line(failure)}")
-        else:
-            if not isinstance(error, Interrupted):
-                notice(f"step {progress.step} is saved in {self.folder.path}; resume=true goes on from there")
+        periodic = cfg.save_intermediate_checkpoints and cfg.save_every_steps and step % cfg.save_every_steps == 0
+        if step == cfg.steps_budget:
+            self.engine.check_weights()
+            if periodic or cfg.save_last_checkpoint:
+                self._save(progress, stats, with_optimizer=cfg.save_optim)
+            return
 
-    def _save(
-        self, progress: Progress, stats: UpdateStats | None, with_optimizer: bool, temporary: bool = False
-    ) -> None:
-        if self.engine.world.rank == 0 or self.engine.sharded:
+        stopping = stats.stop or step == cfg.stop_at_step
+        if periodic or stopping or stats.save:
+            self.engine.check_weights()
+            # A stop or the timer saves in order to resume, so it needs the optimizer's state whatever save_optim says.
+            with_optimizer = cfg.save_optim or stopping or stats.save
+            self._save(progress, stats, with_optimizer, temporary=not (periodic or stopping))
+
+    def _save(self, progress: Progress, stats: UpdateStats, with_optimizer: bool, temporary: bool = False) -> None:
+        if self.engine.world.rank == 0 or self.engine.sharded:  # Shards are gathered by all ranks together.
             self._wait()
             state = self.engine.state_dict(with_optimizer)
-            # A plugin's schedule is never asked for a step past its budget.
-            past = progress.step >= self.cfg.steps_budget and self.cfg.scheduler not in known("schedule", None)
-            try:
-                rate = learning_rate(self.cfg, progress.step - past)
-            except Exception:  # The loop will meet this itself, and it must not cost the checkpoint.
-                rate = 0.0
-            checkpoint = Checkpoint(
-                Path(), self.record, progress, rate, with_optimizer, stats=stats, temporary=temporary
-            )
-            self._saving = self._thread.submit(self._write, state, checkpoint) if state else None
+            if self.engine.world.rank == 0:
+                next_lr = self._next_lr(progress.step)
+                checkpoint = Checkpoint(
+                    Path(), self.record, progress, next_lr, with_optimizer, stats=stats, temporary=temporary
+                )
+                self._writing = self._thread.submit(self._write, state, checkpoint)
         self._unsaved = None
         if with_optimizer:
-            self._resumable_since = time.monotonic()
+            self._timer_start = time.monotonic()
+
+    def _next_lr(self, step: int) -> float:
+        if step >= self.cfg.steps_budget and self.cfg.scheduler not in known("schedule", None):
+            step -= 1  # A plugin's schedule is never asked for a step past its budget.
+        try:
+            return self.engine.learning_rate(step)
+        except Exception:  # The next update will report a broken schedule, which must not cost this checkpoint.
+            return 0.0
 
     def _write(self, state: dict[str, Tensor], checkpoint: Checkpoint) -> None:
-        run = self.folder.path
+        """Runs in the background thread."""
+        run, step = self.folder.path, checkpoint.progress.step
         try:
-            save_checkpoint(state, dataclasses.replace(checkpoint, path=checkpoint_path(run, checkpoint.progress.step)))
+            save_checkpoint(state, dataclasses.replace(checkpoint, path=checkpoint_path(run, step)))
         except CannotSave:
             if self.folder.path == run:
                 raise
-            files.remove(self.folder.path / f".ckpt_step_{checkpoint.progress.step}.partial")
-            self._write(state, checkpoint)  # The folder was moved meanwhile.
+            # The run's folder was moved during the write, so start again in its new place.
+            files.remove(self.folder.path / f".ckpt_step_{step}.partial")
+            self._write(state, checkpoint)
         if self.folder.path == self.folder.first_path:
             prune_checkpoints(self.cfg)
 
     def _wait(self) -> None:
-        saving, self._saving = self._saving, None
-        if saving:
-            saving.result()
+        """Wait for the background write, and raise its error if it failed."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _can_save_after(self, error: BaseException) -> bool:
+        if isinstance(error, Diverged | CannotSave | KeyboardInterrupt):  # The last is a second Ctrl-C: don't wait.
+            return False
+        if self.engine.sharded and not getattr(error, "on_all_ranks", False):
+            return False  # Gathering the shards would wait forever for ranks that didn't get this error.
+        return not self.engine.in_optimizer_step
+
+    def _save_after_error(self, error: BaseException, progress: Progress, stats: UpdateStats) -> None:
+        is_stop = isinstance(error, Interrupted)  # A request to stop that came during validation.
+        try:
+            self.engine.model.zero_grad()  # Memory may be what ran out.
+            if self.engine.sharded:
+                self.engine.check_weights()
+            elif not all(param.isfinite().all() for param in self.engine.params.values()):
+                return  # check_weights would wait for the other ranks, which may be gone.
+            self._save(progress, stats, with_optimizer=not isinstance(error, Unsavable))
+            self._wait()
+        except Exception as failure:
+            if is_stop:
+                raise
+            notice(f"warning: step {progress.step} could not be saved: {first_line(failure)}")
+            return
+        if not is_stop:
+            notice(f"step {progress.step} is saved in {self.folder.path}; resume=true goes on from there")

@@ -1,7 +1,12 @@
-"""Memmapped tokens -> rows -> batches.
+"""From memory-mapped token files to micro-batches.
 
-An update reads positions [rows_seen, rows_seen + batch_size) of one global stream. Ranks and
-micro-batches only cut that range up, so there is no iterator state to save or to get wrong.
+The tokens are cut into rows of `seq_len` inputs, and each target is the token after its input. The training rows form
+one endless stream, in which the row at any position can be computed directly: each epoch is a permutation that depends
+only on the seed and the epoch's number, and several sources are interleaved in a fixed pattern.
+
+An update reads the positions [rows_seen, rows_seen + batch_size) of that stream, which are its global batch. Ranks and
+micro-batches only divide that range among themselves. So the one integer `rows_seen` says where a resumed run or a
+branch continues, with any number of ranks, and the loader has no state to save.
 """
 
 import math
@@ -16,130 +21,147 @@ from torch import Tensor
 
 from kilnlm.corpus.datasets import Datasets
 from kilnlm.corpus.order import Mixture, rows_read, shuffled
-from kilnlm.corpus.plainlm_order import plainlm_order
 from kilnlm.corpus.stream import TokenStream
 from kilnlm.experiment.record import Record
 from kilnlm.layers.loss import IGNORE
 from kilnlm.settings.resolve import Resolved
 from torch_utils import World, derive_seed
 
-Row = tuple[TokenStream, int]
+Row = tuple[TokenStream, int]  # a source, and the number of a row in it
 
 
 @dataclass(frozen=True)
 class Batch:
-    inputs: Tensor
-    targets: Tensor
-    positions: Tensor | None = None  # of each token in its document, with intra_doc_masking
-    seed: int = 0  # for dropout; it depends on the batch's place in the run, and not on the rank
-    targets_per_row: float | None = None  # the whole update's mean, where labels leave tokens out
+    """One micro-batch. A target of IGNORE is not scored."""
+
+    inputs: Tensor  # [rows, seq_len]
+    targets: Tensor  # [rows, seq_len]
+    positions: Tensor | None = None  # Each token's position in its document, with intra_doc_masking.
+    seed: int = 0  # For dropout. It depends on the batch's place in the stream, and not on the rank.
+    targets_per_row: float | None = None  # The global batch's mean, if the data has labels that mask some targets.
 
     def arguments(self, device: torch.device) -> list[Any]:
-        """For the model's forward."""
+        """The arguments of the model's forward."""
         return [x.to(device, non_blocking=True) for x in (self.inputs, self.targets, self.positions) if x is not None]
 
 
 class Layout:
-    """How an update's rows are cut up among ranks and micro-batches, and in what order they come."""
+    """How a global batch is divided among ranks and micro-batches, and in what order a source's rows come."""
 
-    def __init__(self, cfg: Resolved, world: World) -> None:
+    def __init__(self, cfg: Resolved, world: World, batch_size: int | None = None) -> None:
         self.cfg, self.world = cfg, world
-        # Every rank runs the same number of micro-batches, even where the batch doesn't divide evenly.
-        self.n_micro = math.ceil(cfg.batch_size / (world.size * cfg.micro_batch_size))
-        self.micro_rows = math.ceil(cfg.batch_size / (world.size * self.n_micro))
+        self.batch_size = batch_size or cfg.batch_size
+        # Every rank must run the same number of micro-batches. If the batch doesn't divide evenly, the last are padded.
+        self.accumulation_steps = math.ceil(self.batch_size / (world.size * cfg.micro_batch_size))
+        self.micro_batch_size = math.ceil(self.batch_size / (world.size * self.accumulation_steps))
 
     def shares(self, rows_seen: int) -> Iterator[range]:
-        """The stream's positions in each of this rank's micro-batches."""
-        for micro in range(self.n_micro):
-            first = rows_seen + (micro * self.world.size + self.world.rank) * self.micro_rows
-            yield range(first, min(first + self.micro_rows, rows_seen + self.cfg.batch_size))
+        """For each of this rank's micro-batches, the positions in the stream that it reads."""
+        for index in range(self.accumulation_steps):
+            first = rows_seen + (index * self.world.size + self.world.rank) * self.micro_batch_size
+            yield range(first, min(first + self.micro_batch_size, rows_seen + self.batch_size))
 
     def row_at(self, n_taken: int, n_rows: int) -> int:
+        """The row that a source of `n_rows` rows gives next, after `n_taken` have been taken from it."""
         epoch, row = divmod(n_taken, n_rows)
         return shuffled(row, n_rows, f"{self.cfg.sampler_seed} {epoch}") if self.cfg.sampler == "random" else row
 
 
-class Loader(Layout):
-    def __init__(self, datasets: Datasets, cfg: Resolved, world: World) -> None:
-        super().__init__(cfg, world)
-        self.datasets = datasets
-
-    def collate(self, rows: list[Row], seed: int = 0, n_targets: int | None = None) -> Batch:
-        """Missing rows and tokens are padded and not scored, so that compiled code sees one shape."""
-        cfg, shape = self.cfg, (self.micro_rows, self.cfg.seq_len)
-        inputs, targets, starts = np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64), np.zeros(shape, np.int64)
-        for i, (source, row) in enumerate(rows):
-            tokens = source.row(row, cfg.seq_len, cfg.vocab_size)
-            inputs[i, : len(tokens) - 1] = tokens[:-1]
-            targets[i, : len(tokens) - 1] = source.labels(row, tokens, cfg.vocab_size)[1:]
-            if cfg.intra_doc_masking:
-                found = source.document_starts(row, tokens, self.datasets.separator_id)
-                starts[i, found[found < cfg.seq_len]] = found[found < cfg.seq_len]
-        if n_targets is not None:
-            targets.flat[n_targets:] = IGNORE
-        positions = None
-        if cfg.intra_doc_masking:
-            positions = self._tensor(np.arange(cfg.seq_len) - np.maximum.accumulate(starts, axis=1))
-        return Batch(self._tensor(inputs), self._tensor(targets), positions, seed)
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        if self.world.device.type != "cuda":
-            return torch.from_numpy(array)
-        with torch.cuda.device(self.world.device):  # A new thread would otherwise open a context on GPU 0.
-            return torch.from_numpy(array).pin_memory()
-
-
-class TrainLoader(Loader):
+class TrainLoader:
     def __init__(self, datasets: Datasets, record: Record, world: World) -> None:
-        super().__init__(datasets, record.settings, world)
+        self.datasets, self.cfg, self.world = datasets, record.settings, world
         self._mixture = Mixture(record.data.weights.values())
-        # A branch with another mixture goes on in each source where its ancestors left off.
-        self._inherited = rows_read(record, 0)
-        self._offsets = [self._inherited[fingerprint] for fingerprint in record.data.weights]
-        self._plainlm = record.plainlm_shuffle  # A branch of its run finishes its epoch in its order.
+        # A branch that changes the data counts rows_seen from 0 again. In each source it then continues after the
+        # rows that its ancestors have read. For any other run these counts are 0.
+        inherited = rows_read(record, 0)
+        self._rows_inherited = inherited.total()
+        self._source_offsets = [inherited[source] for source in record.data.weights]
+        self._plainlm_shuffle = record.plainlm_shuffle
         self._pool = ThreadPoolExecutor(self.cfg.num_workers) if self.cfg.num_workers else None
-        self._ahead: dict[int, Future[list[Batch]]] = {}
+        self._prefetched: dict[tuple[int, int], Future[list[Batch]]] = {}
 
-    def micro_batches(self, rows_seen: int) -> list[Batch]:
-        """This rank's share of the update that follows rows_seen."""
+    def micro_batches(self, rows_seen: int, batch_size: int | None = None) -> list[Batch]:
+        """This rank's part of the global batch that starts at `rows_seen`. Threads read the next few ahead."""
+        size = batch_size or self.cfg.batch_size
         if self._pool is None:
-            return self._read(rows_seen)
-        wanted = (rows_seen + i * self.cfg.batch_size for i in range(self.cfg.num_workers + 1))
-        self._ahead = {start: self._ahead.get(start) or self._pool.submit(self._read, start) for start in wanted}
-        return self._ahead.pop(rows_seen).result()
+            return self._read(rows_seen, size)
+        wanted = [(rows_seen + ahead * size, size) for ahead in range(self.cfg.num_workers + 1)]
+        self._prefetched = {key: self._prefetched.get(key) or self._pool.submit(self._read, *key) for key in wanted}
+        return self._prefetched.pop((rows_seen, size)).result()
 
-    def _read(self, rows_seen: int) -> list[Batch]:
-        batches, scored = [], None
+    def _read(self, rows_seen: int, batch_size: int) -> list[Batch]:
+        layout = Layout(self.cfg, self.world, batch_size)
+        targets_per_row = None
         if any(source.is_labelled for source in self.datasets.train):
-            rows = map(self._locate, range(rows_seen, rows_seen + self.cfg.batch_size))
-            scored = sum(source.n_scored(row, self.cfg.seq_len) for source, row in rows) / self.cfg.batch_size
-        for share in self.shares(rows_seen):
-            seed = derive_seed(self.cfg.seed, self._inherited.total() + share.start)
-            batches.append(replace(self.collate(list(map(self._locate, share)), seed), targets_per_row=scored))
+            all_rows = (self._locate(position, layout) for position in range(rows_seen, rows_seen + batch_size))
+            targets_per_row = sum(source.n_scored(row, self.cfg.seq_len) for source, row in all_rows) / batch_size
+        batches = []
+        for share in layout.shares(rows_seen):
+            batch = collate([self._locate(position, layout) for position in share], self.datasets, layout)
+            seed = derive_seed(self.cfg.seed, self._rows_inherited + share.start)
+            batches.append(replace(batch, seed=seed, targets_per_row=targets_per_row))
         return batches
 
-    def _locate(self, position: int) -> Row:
-        index, taken = self._mixture.locate(position)
+    def _locate(self, position: int, layout: Layout) -> Row:
+        """The row at a position of the stream."""
+        index, n_taken = self._mixture.locate(position)
+        n_taken += self._source_offsets[index]
         source = self.datasets.train[index]
-        taken, n_rows = self._offsets[index] + taken, source.n_rows(self.cfg.seq_len)
-        if self._plainlm and self._plainlm[2] == source.fingerprint() and taken < n_rows:
-            return source, plainlm_order(n_rows, *self._plainlm[:2])[taken].item()
-        return source, self.row_at(taken, n_rows)
+        n_rows = source.n_rows(self.cfg.seq_len)
+        if self._plainlm_shuffle:  # A branch of a plainLM run finishes the first epoch in plainLM's order.
+            from kilnlm.corpus.plainlm_order import plainlm_order
+
+            seed, n_ranks, shuffled_source = self._plainlm_shuffle
+            if shuffled_source == source.fingerprint() and n_taken < n_rows:
+                return source, plainlm_order(n_rows, seed, n_ranks)[n_taken].item()
+        return source, layout.row_at(n_taken, n_rows)
 
 
-class ValidLoader(Loader):
+class ValidLoader:
+    def __init__(self, datasets: Datasets, cfg: Resolved, world: World) -> None:
+        self.datasets, self.cfg, self.world = datasets, cfg, world
+
     def __iter__(self) -> Iterator[Batch]:
-        """This rank's share. Over all ranks each token is a target once, those of a last, short row too."""
-        stream, seq_len, size = self.datasets.valid, self.cfg.seq_len, self.micro_rows
+        """This rank's batches. Over all ranks each token is a target once, including those of a short last row."""
+        stream, seq_len = self.datasets.valid, self.cfg.seq_len
         assert stream
+        layout = Layout(self.cfg, self.world)
+        size = layout.micro_batch_size
         n_targets = self.datasets.n_valid_targets(self.cfg)
         n_rows = math.ceil(n_targets / seq_len)
-        for start in range(0, n_rows, self.world.size * size):  # As many on every rank, if empty, for FSDP2.
+        # Every rank gets the same number of batches, even if some are empty, or FSDP2 would hang.
+        for start in range(0, n_rows, self.world.size * size):
             first = start + self.world.rank * size
             rows = [(stream, row) for row in range(first, min(first + size, n_rows))]
-            yield self.collate(rows, n_targets=max(n_targets - first * seq_len, 0))
+            yield collate(rows, self.datasets, layout, max_targets=max(n_targets - first * seq_len, 0))
 
 
-def get_dataloaders(record: Record, datasets: Datasets, world: World) -> tuple[TrainLoader, ValidLoader | None]:
-    valid = ValidLoader(datasets, record.settings, world) if datasets.valid else None
-    return TrainLoader(datasets, record, world), valid
+def collate(rows: list[Row], datasets: Datasets, layout: Layout, max_targets: int | None = None) -> Batch:
+    """Read rows into a micro-batch. What is missing is padded and not scored, so that compiled code sees one shape."""
+    cfg, device = layout.cfg, layout.world.device
+    shape = (layout.micro_batch_size, cfg.seq_len)
+    inputs = np.zeros(shape, np.int64)
+    targets = np.full(shape, IGNORE, np.int64)
+    document_starts = np.zeros(shape, np.int64)  # Holds its own column's number where a document starts.
+    for i, (source, row) in enumerate(rows):
+        tokens = source.row(row, cfg.seq_len, cfg.vocab_size)
+        inputs[i, : len(tokens) - 1] = tokens[:-1]
+        targets[i, : len(tokens) - 1] = source.labels(row, tokens, cfg.vocab_size)[1:]
+        if cfg.intra_doc_masking:
+            starts = source.document_starts(row, tokens, datasets.separator_id)
+            starts = starts[starts < cfg.seq_len]
+            document_starts[i, starts] = starts
+    if max_targets is not None:
+        targets.flat[max_targets:] = IGNORE
+    positions = None
+    if cfg.intra_doc_masking:
+        positions = _to_tensor(np.arange(cfg.seq_len) - np.maximum.accumulate(document_starts, axis=1), device)
+    return Batch(_to_tensor(inputs, device), _to_tensor(targets, device), positions)
+
+
+def _to_tensor(array: np.ndarray, device: torch.device) -> Tensor:
+    """A tensor in host memory, which is pinned if it is going to a GPU."""
+    if device.type != "cuda":
+        return torch.from_numpy(array)
+    with torch.cuda.device(device):  # A new thread would otherwise open a context on GPU 0.
+        return torch.from_numpy(array).pin_memory()

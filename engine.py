@@ -1,10 +1,18 @@
-"""TorchEngine: the model, its optimizers and schedule, precision, DDP or FSDP2, and compilation."""
+"""TorchEngine holds the model and its optimizers, and turns micro-batches into updates of the weights.
+
+`step` runs one micro-batch forward and backward, and its gradients accumulate. `update` then makes them the gradient
+of the mean loss over all scored tokens of the global batch, clips that once, sets the learning rate from the schedule,
+and steps the optimizers. The result doesn't depend on how the batch was split among micro-batches and ranks.
+
+Weights are float32, and the forward pass runs under autocast. Several ranks use DDP. The options that a first reading
+can skip are FSDP2 (`sharded`), the loss scaler of float16, the moving average (`ema`) and `log_norms`.
+"""
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,174 +23,271 @@ from kilnlm.experiment.overview import RunFacts
 from kilnlm.experiment.record import UpdateStats
 from kilnlm.layers.loss import IGNORE
 from kilnlm.layers.metrics import LayerMetrics
+from kilnlm.layers.roles import Role, idle_params, parameter_roles
 from kilnlm.layers.snapshot import Snapshot
-from kilnlm.messages import Diverged
-from kilnlm.optim import tables
+from kilnlm.messages import Diverged, UserError, table
 from kilnlm.optim.ema import EMA
 from kilnlm.optim.norms import Norms
-from kilnlm.optim.optimizers import all_evaluation_weights, construct_optimizers, wrap_optimizer_errors
-from kilnlm.optim.schedules import learning_rate
+from kilnlm.optim.optimizers import construct_optimizers, evaluation_weights, explain_optimizer_error
 from kilnlm.optim.state import read_state, under, write_state
-from kilnlm.parallel.sharding import reshard, shard
 from kilnlm.parallel.unused import UnusedParameters
 from kilnlm.probes.unsaved_state import UnsavedStateCheck, load_unsaved_state
+from kilnlm.settings.registry import find
 from kilnlm.settings.resolve import Resolved
 from models import LanguageModel, Transformer
-from torch_utils import World, all_sum, can_compile, derive_seed, local, reseed
+from torch_utils import World, all_sum, can_compile, derive_seed, full_tensor, local, reseed
 
-RANKS_COMPARED_EVERY = 100  # updates
+COMPARE_RANKS_EVERY_STEPS = 100
+
+
+def learning_rate_schedule(cfg: Resolved) -> Callable[[int], float]:
+    """The learning rate as a pure function of the step, counted from 0: a linear warm-up, then `cfg.scheduler`.
+
+    The built-in schedules are in kilnlm/optim/schedules.py. A branch keeps counting from its parent's step.
+    """
+    schedule = find("schedule", cfg.scheduler, cfg.plugins)
+
+    def learning_rate(step: int) -> float:
+        if schedule.warm_up and step < cfg.warmup_steps:
+            return cfg.lr_start + (cfg.lr - cfg.lr_start) * step / cfg.warmup_steps
+        lr = schedule.build(cfg, step)
+        if not hasattr(lr, "__float__") or not 0 <= lr < math.inf:
+            raise UserError(f"scheduler={cfg.scheduler} gives the learning rate {lr} at step {step}")
+        return float(lr)
+
+    return learning_rate
+
+
+class Totals(NamedTuple):
+    """What the ranks add up in an update, all in one all-reduce."""
+
+    loss: Any  # summed over tokens
+    squared_grad_norm: Any
+    tokens: float  # that were scored
+    rows: float  # that had a scored token
+    stop_requests: float
+    save_requests: float
+    layer_metrics: float  # how many the layers logged
+    unused_parameters: float
 
 
 class TorchEngine:
     def __init__(self, model: LanguageModel, cfg: Resolved, world: World) -> None:
         self.cfg, self.world, self.model = cfg, world, model
         self.sharded = cfg.parallel == "fsdp" and world.size > 1
-        # Weights come first. A model on the meta device makes its blocks now, so that no rank ever holds them all.
-        blocks: Any = getattr(model, "layers", ())
-        if isinstance(model, Transformer) and model.head_weight.is_meta:
-            blocks = model.build()
-        self._shard_group_size = 1
-        if self.sharded:
-            self._shard_group_size = shard(model, blocks, world, cfg.shard_within_node, cfg.fsdp_keep_gathered)
-        else:
-            for block in blocks:
-                block.to(world.device)
-        self.params = dict(model.to(world.device).named_parameters())
+        shard_group_size = self._place_model()  # This replaces the parameters, so it comes before all that holds them.
+        self._holds_first_copy = world.rank < shard_group_size
+        self.params = dict(model.named_parameters())
 
-        # All the rest refers to the parameters as they now are.
+        # By default this is one torch.optim.AdamW, with weight decay on everything except vectors such as the norms.
         self.optimizers = construct_optimizers(model, cfg)
+        self.learning_rate = learning_rate_schedule(cfg)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
         self.ema = EMA(self.params, cfg.ema_decay) if cfg.ema_decay else None
+
         self.compiled = cfg.torch_compile and can_compile(world.device)
         if self.compiled:
             model.compile_parts(world.device)
-        self.replica: Any = model
+        self.replica: Any = model  # What training calls: the model itself, or its DDP wrapper.
         if world.size > 1 and not self.sharded:
             self.replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
+
         self._unused = UnusedParameters(model, model.layers if self.sharded else None) if world.size > 1 else None
-        self._watch = UnsavedStateCheck(model, self.optimizers, strict=cfg.began_in_format >= 3)
-        self._settled, self._has_updated = world.size < 3 or self.sharded, False
-        self.sound = True  # not in the middle of an update
-        self._clear()
+        self._unsaved_state = UnsavedStateCheck(model, self.optimizers, strict=cfg.began_in_format >= 3)
+        self._ddp_needs_warm_up = world.size >= 3 and not self.sharded
+        self._has_updated = False
+        self.in_optimizer_step = False  # While this is true, the weights are half updated and must not be saved.
+
+        # What `step` accumulates besides the gradients.
+        self._losses: list[Tensor] = []
+        self._tokens, self._rows = 0, 0
+        self._layer_metrics = LayerMetrics()
+
+    # Training
 
     def step(self, batch: Batch, last: bool = True) -> None:
-        """Add one micro-batch's gradients. They cross between copies of the model only with the update's last."""
+        """Accumulate one micro-batch's gradients. With the update's `last` one they are averaged over the ranks."""
         self.replica.train()
-        self._metrics.targets_per_row = batch.targets_per_row
-        if not self._settled:
-            self._settle_buckets(batch)
-        if self.sharded:  # Within a copy they are scattered each time, or every rank would hold them whole.
-            self.replica.set_requires_all_reduce(last)
-            self.replica.set_reshard_after_backward(last or not self.cfg.fsdp_keep_gathered)
-        with contextlib.nullcontext() if last or self.replica is self.model else self.replica.no_sync():
-            loss = self._forward(self.replica, batch, self._metrics)
-            # Gradients are averaged over ranks. update() corrects for tokens that turn out not to be scored.
-            self.scaler.scale(loss * (self.world.size / self._full_update)).backward()
+        self._layer_metrics.targets_per_row = batch.targets_per_row
+        if self._ddp_needs_warm_up:
+            self._warm_up_ddp(batch)
+        with self._gradient_sync(last):
+            loss = self._forward(batch, self._layer_metrics)  # This is a sum over the scored tokens.
+            # Divide by the tokens of a full batch for now, and undo DDP's averaging. `update` corrects the count.
+            self.scaler.scale(loss * (self.world.size / self._full_batch_tokens)).backward()
+        scored = batch.targets != IGNORE
         self._losses.append(loss.detach())
-        self._tokens += int((batch.targets != IGNORE).sum())
-        self._rows += int((batch.targets != IGNORE).any(-1).sum())
+        self._tokens += int(scored.sum())
+        self._rows += int(scored.any(-1).sum())
 
-    def update(self, step: int, stop: bool = False) -> UpdateStats:
-        """Apply update number `step`, from 0. If any rank passes `stop`, all get it back."""
+    def update(self, step: int, stop: bool = False, save: bool = False) -> UpdateStats:
+        """Apply the accumulated gradients as update number `step`, counted from 0.
+
+        `stop` and `save` are this rank's requests. If any rank makes one, it is set in the result on every rank.
+        """
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
         grads = [local(param.grad) for param in self.params.values() if param.grad is not None]
-        # All ranks take the first copy's norm, so they clip alike. A NaN elsewhere survives being multiplied by 0.
-        own = total_norm(grads).square() * (self.world.rank < self._shard_group_size)
-        idle: float = self._unused.count() if self._unused else 0
-        parts: Any = [
-            torch.stack(self._losses).sum(),
-            own,
-            self._tokens,
-            self._rows,
-            stop,
-            len(self._metrics.sums),
-            idle,
-        ]
-        loss, squares, tokens, rows, stops, notes, idle = all_sum(parts, self.world)
-        numbers = self._metrics.means(max(rows, 1), self.world) if notes else {}
-        if self._unused:
-            self._unused.forget(idle > 0, self.world.device)
-        self._clear()
-        correction = self._full_update / max(tokens, 1)
-        loss, norm = loss / max(tokens, 1), math.sqrt(squares) * correction
+        totals, metrics = self._reduce_totals(grads, stop, save)
 
-        # Overflow is how the float16 scaler finds its scale. At a scale of 1 it is no longer to blame.
-        overflow = not math.isfinite(norm)
-        if not math.isfinite(loss) or (overflow and self.scaler.get_scale() <= 1):
-            name = self._first_non_finite({name: param.grad for name, param in self.params.items()})
-            raise Diverged(
-                f"diverged in step {step + 1}, before its update: loss {loss:.4g}, gradient norm {norm:.4g}"
-                + (f"; the first non-finite gradient is that of {name}" if name else "")
-            )
+        # Only now is it known how many tokens were scored on all ranks together.
+        tokens = max(totals.tokens, 1)
+        correction = self._full_batch_tokens / tokens
+        loss = totals.loss / tokens
+        grad_norm = math.sqrt(totals.squared_grad_norm) * correction
+        self._raise_if_diverged(loss, grad_norm, step)
+        if not self._has_updated or self.cfg.is_due(step + 1, COMPARE_RANKS_EVERY_STEPS):
+            self._unsaved_state.check_ranks_agree(self.world)
 
-        if not self._has_updated or self.cfg.is_due(step + 1, RANKS_COMPARED_EVERY):
-            self._watch.check_ranks_agree(self.world)
-
-        lr = learning_rate(self.cfg, step)
-        if not overflow:
-            measured = self.cfg.log_norms and self.cfg.is_due(step + 1, self.cfg.log_every_steps)
-            norms = Norms(self.params, correction, self.world.rank < self._shard_group_size) if measured else None
-            if self.cfg.grad_clip and norm > self.cfg.grad_clip:
-                correction *= self.cfg.grad_clip / norm
-            if correction != 1:
-                torch._foreach_mul_(grads, correction)
-            self._apply(step, lr)
-            numbers |= norms.read(self.world) if norms else {}
+        lr = self.learning_rate(step)
+        overflowed = not math.isfinite(grad_norm)  # Only float16 gets here with that, and it skips the update.
+        if not overflowed:
+            with self._logging_norms(step, correction, metrics):
+                self._normalize_and_clip(grads, correction, grad_norm)
+                self._step_optimizers(step, lr)
         self.scaler.update()
         self.model.zero_grad()
-        return UpdateStats(loss, round(tokens), lr, None if overflow else norm, stops > 0, numbers)
+        return UpdateStats(
+            loss=loss,
+            tokens=round(totals.tokens),
+            lr=lr,
+            grad_norm=None if overflowed else grad_norm,
+            stop=totals.stop_requests > 0,
+            save=totals.save_requests > 0,
+            numbers=metrics,
+        )
+
+    def _forward(self, batch: Batch, layer_metrics: LayerMetrics | None = None) -> Tensor:
+        reseed(batch.seed)  # Dropout and other random draws depend only on the batch's place in the run.
+        with self.autocast():
+            loss = self.replica(*batch.arguments(self.world.device), metrics=layer_metrics)
+        return self._unused.touch_all(loss) if self._unused else loss
+
+    def _reduce_totals(self, grads: list[Tensor], stop: bool, save: bool) -> tuple[Totals, dict[str, float | None]]:
+        """Sum what `step` accumulated over the ranks, and reset it. Also returns the means of the layers' metrics."""
+        squared_grad_norm = total_norm(grads).square()
+        if not self._holds_first_copy:
+            # Every copy of the model has the same gradients, so only the first counts. A NaN survives this product.
+            squared_grad_norm = 0 * squared_grad_norm
+        own = Totals(
+            loss=torch.stack(self._losses).sum(),
+            squared_grad_norm=squared_grad_norm,
+            tokens=self._tokens,
+            rows=self._rows,
+            stop_requests=stop,
+            save_requests=save,
+            layer_metrics=len(self._layer_metrics.sums),
+            unused_parameters=self._unused.count() if self._unused else 0,
+        )
+        totals = Totals(*all_sum(own, self.world))
+        self._losses, self._tokens, self._rows = [], 0, 0
+
+        metrics = {}
+        if totals.layer_metrics:
+            metrics = self._layer_metrics.means(max(totals.rows, 1), self.world)
+            self._layer_metrics = LayerMetrics()
+        if self._unused:
+            self._unused.drop_zero_grads(totals.unused_parameters > 0, self.world.device)
+        return totals, metrics
+
+    def _normalize_and_clip(self, grads: list[Tensor], correction: float, grad_norm: float) -> None:
+        factor = correction
+        if self.cfg.grad_clip and grad_norm > self.cfg.grad_clip:
+            factor *= self.cfg.grad_clip / grad_norm
+        if factor != 1:
+            torch._foreach_mul_(grads, factor)
+
+    def _step_optimizers(self, step: int, lr: float) -> None:
+        reseed(derive_seed(self.cfg.seed, "update", step))  # An optimizer's random draws must agree on all ranks.
+        self.in_optimizer_step = True
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr * group["lr_scale"]  # The scale is 1 unless a setting such as head_lr changes it.
+            try:
+                optimizer.step()
+            except Exception as error:
+                explain_optimizer_error(error, getattr(optimizer, "kilnlm_name", ""), f"update {step + 1}")
+                raise
+        if self.ema:
+            self.ema.update()
+        if not self._has_updated:  # State that can't be saved is refused now, and not hours later at the first save.
+            self._unsaved_state.check()
+            self._has_updated = True
+        self.in_optimizer_step = False
 
     @contextlib.contextmanager
-    def evaluating(self, average: EMA | None = None) -> Iterator[None]:
+    def _logging_norms(self, step: int, correction: float, metrics: dict[str, float | None]) -> Iterator[None]:
+        """With log_norms, add the norms of each layer's weights, gradient and update to `metrics`."""
+        if not self.cfg.log_norms or not self.cfg.is_due(step + 1, self.cfg.log_every_steps):
+            yield
+            return
+        norms = Norms(self.params, correction, self._holds_first_copy)
+        yield
+        metrics.update(norms.read(self.world))
+
+    @property
+    def _full_batch_tokens(self) -> int:
+        return self.cfg.batch_size * self.cfg.seq_len
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        return autocast(self.world)
+
+    # Divergence
+
+    def _raise_if_diverged(self, loss: float, grad_norm: float, step: int) -> None:
+        # The float16 scaler finds its scale by overflowing. At a scale of 1 it can no longer be the cause.
+        if math.isfinite(loss) and (math.isfinite(grad_norm) or self.scaler.get_scale() > 1):
+            return
+        message = f"diverged in step {step + 1}, before its update: loss {loss:.4g}, gradient norm {grad_norm:.4g}"
+        name = self._first_non_finite({name: param.grad for name, param in self.params.items()})
+        raise Diverged(f"{message}; the first non-finite gradient is that of {name}" if name else message)
+
+    def check_weights(self) -> None:
+        """Called before a save, because finite gradients can still make an update overflow."""
+        name = self._first_non_finite(dict(self.params))
+        if name:
+            raise Diverged(f"diverged: the last update left {name} non-finite")
+
+    def _first_non_finite(self, tensors: dict[str, Tensor | None]) -> str | None:
+        flags = all_sum([0 if t is None else ~local(t).isfinite().all() for t in tensors.values()], self.world)
+        return next((name for name, flag in zip(tensors, flags, strict=True) if flag), None)
+
+    # Evaluation
+
+    @contextlib.contextmanager
+    def evaluating(self, ema: EMA | None = None) -> Iterator[None]:
+        """Put the model in eval mode with the weights to evaluate, and afterwards undo whatever that changed."""
         self.model.eval()
         before = Snapshot(self.model.modules() if self.cfg.began_in_format >= 3 else ())
-        with torch.no_grad(), average.in_place() if average else all_evaluation_weights(self.optimizers):
+        with torch.no_grad(), ema.in_place() if ema else evaluation_weights(self.optimizers):
             try:
                 yield
             finally:
                 if self.sharded:
-                    reshard(self.model)  # What was gathered would wait for a backward that won't come.
+                    from kilnlm.parallel.sharding import reshard
+
+                    reshard(self.model)  # FSDP2 would keep the gathered weights for a backward pass that won't come.
                 before.restore()  # How often a run is validated must not change its training.
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        device, dtype = self.world.device, self.world.dtype
-        return torch.autocast(device.type, dtype) if dtype != torch.float32 else contextlib.nullcontext()
+    def evaluate(self, batches: Iterable[Batch], ema: EMA | None = None) -> float:
+        with self.evaluating(ema):
+            return mean_loss(self.model, batches, self.world)
 
-    def evaluate(self, batches: Iterable[Batch], average: EMA | None = None) -> float:
-        """The mean loss of a token over all ranks' batches. Under FSDP2 each rank must have as many, or it hangs."""
-        losses, tokens = [], 0
-        with self.evaluating(average):
-            for batch in batches:
-                losses.append(self._forward(self.model, batch))
-                tokens += int((batch.targets != IGNORE).sum())
-        loss, count = all_sum([math.fsum(torch.stack(losses).tolist()) if losses else 0, tokens], self.world)
-        if not math.isfinite(loss):
-            raise Diverged(f"diverged: the validation loss is {loss}")
-        return loss / count
-
-    def facts(self) -> RunFacts:
-        return tables.run_facts(self)
-
-    def parameter_table(self) -> str:
-        return tables.parameter_table(self)
-
-    def check_weights(self) -> None:
-        """Finite gradients can still make an update overflow, and the next step would be too late to tell."""
-        if name := self._first_non_finite(dict(self.params)):
-            raise Diverged(f"diverged: the last update left {name} non-finite")
+    # Saving and loading
 
     def state_dict(self, with_optimizer: bool = True) -> dict[str, Tensor]:
-        """A copy in host memory, on rank 0; empty on the others. Under FSDP2 every rank must call it."""
-        tensors = chain(read_state(self.model, self.optimizers, with_optimizer), self._watch.tensors(with_optimizer))
-        if self.ema:
-            tensors = chain(tensors, self.ema.tensors())
-        state = {
-            key: tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-            for key, tensor in tensors
-            if self.world.rank == 0
-        }
-        if state and with_optimizer and (scaler := self.scaler.state_dict()):
+        """A copy in host memory on rank 0, and empty on the other ranks. Under FSDP2 every rank must call it."""
+        tensors = chain(
+            read_state(self.model, self.optimizers, with_optimizer),
+            self._unsaved_state.tensors(with_optimizer),
+            self.ema.tensors() if self.ema else (),
+        )
+        state = {}
+        for key, tensor in tensors:
+            if self.world.rank == 0:
+                state[key] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if state and with_optimizer and self.scaler.is_enabled():
+            scaler = self.scaler.state_dict()
             state |= {f"scaler.{slot}": torch.tensor(scaler[slot]) for slot in ("scale", "_growth_tracker")}
         return state
 
@@ -194,51 +299,104 @@ class TorchEngine:
         scaler = {slot: value.item() for slot, value in under(state, "scaler.").items()}
         self.scaler.load_state_dict(self.scaler.state_dict() | scaler)
 
-    @property
-    def _full_update(self) -> int:
-        return self.cfg.batch_size * self.cfg.seq_len
+    # Several ranks
 
-    def _clear(self) -> None:
-        self._losses: list[Tensor] = []
-        self._tokens, self._rows, self._metrics = 0, 0, LayerMetrics()
+    def _place_model(self) -> int:
+        """Move the model to the device, or shard it. Returns how many consecutive ranks share one copy of it."""
+        cfg, model = self.cfg, self.model
+        blocks: Any = getattr(model, "layers", ())
+        if isinstance(model, Transformer) and model.head_weight.is_meta:
+            blocks = model.build()  # This makes one block at a time, so that no rank ever holds them all.
+        shard_group_size = 1
+        if self.sharded:
+            from kilnlm.parallel.sharding import shard
 
-    def _forward(self, model: nn.Module, batch: Batch, metrics: LayerMetrics | None = None) -> Tensor:
-        reseed(batch.seed)  # Whatever a layer draws depends on the batch's place in the run alone.
-        with self.autocast():
-            loss = model(*batch.arguments(self.world.device), metrics=metrics)
-        return self._unused.tie(loss) if self._unused and model.training else loss
+            shard_group_size = shard(model, blocks, self.world, cfg.shard_within_node, cfg.fsdp_keep_gathered)
+        else:
+            for block in blocks:
+                block.to(self.world.device)
+        model.to(self.world.device)
+        return shard_group_size
 
-    def _apply(self, step: int, lr: float) -> None:
-        reseed(derive_seed(self.cfg.seed, "update", step))  # All ranks alike, or their weights would part.
-        self.sound = False
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr * group["lr_scale"]
-            with wrap_optimizer_errors(getattr(optimizer, "kilnlm_name", ""), f"update {step + 1}"):
-                optimizer.step()
-        if self.ema:
-            self.ema.update()
-        if not self._has_updated:  # Now there is state, and what can't be saved shouldn't wait for the first save.
-            self._watch.check()
-            self._has_updated = True
-        self.sound = True
+    def _gradient_sync(self, last: bool) -> contextlib.AbstractContextManager[Any]:
+        """Gradients are exchanged between the copies of the model only in the last micro-batch of an update."""
+        if self.sharded:  # Within one copy they are scattered every time, or each rank would hold all of them.
+            self.replica.set_requires_all_reduce(last)
+            self.replica.set_reshard_after_backward(last or not self.cfg.fsdp_keep_gathered)
+        elif self.world.size > 1 and not last:
+            return self.replica.no_sync()
+        return contextlib.nullcontext()
 
-    def _first_non_finite(self, tensors: dict[str, Tensor | None]) -> str | None:
-        flags = all_sum([0 if t is None else ~local(t).isfinite().all() for t in tensors.values()], self.world)
-        return next((name for name, flag in zip(tensors, flags, strict=True) if flag), None)
+    def _warm_up_ddp(self, batch: Batch) -> None:
+        """Run one backward pass and discard it.
 
-    def _settle_buckets(self, batch: Batch) -> None:
-        """DDP regroups its buckets after its first backward, and that changes the order in which three
-        or more ranks' gradients are summed. Get it done now, or the step after a resume would differ."""
+        DDP regroups its buckets after its first backward pass, which changes the order in which the gradients of
+        three or more ranks are summed. Without this, the first step after a resume would round differently.
+        """
         before = Snapshot(self.model.modules())
-        self._forward(self.replica, batch).backward()
+        self._forward(batch).backward()
         self.model.zero_grad()
         before.restore()
-        self._settled = True
+        self._ddp_needs_warm_up = False
+
+    # What is printed and recorded at the start of a run
+
+    def facts(self) -> RunFacts:
+        world, params = self.world, self.params
+        roles, flops = parameter_roles(self.model), self.model.flops_per_token()
+        return RunFacts(
+            hardware={
+                "device": world.device_name,
+                "processes": world.size,
+                "parallel": self.cfg.parallel if world.size > 1 else None,
+                "dtype": str(world.dtype).removeprefix("torch."),
+                "compiled": self.compiled,
+            },
+            n_params=sum(param.numel() for param in params.values()) + getattr(self.model, "n_frozen_params", 0),
+            n_trainable_params=sum(param.numel() for param in params.values() if param.requires_grad),
+            n_body_params=sum(p.numel() for name, p in params.items() if roles[name] in (Role.HIDDEN, Role.VECTOR)),
+            peak_tokens_per_s=world.peak_flops / flops if world.peak_flops and flops else None,
+            n_idle_params=idle_params(self.model),
+            flops_per_token=flops or getattr(self.model, "rough_flops_per_token", None),
+        )
+
+    def parameter_table(self) -> str:
+        """Every rank must call it."""
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        peak_lrs = {param: self.cfg.lr * group["lr_scale"] for group in groups for param in group["params"]}
+        rows = [["parameter", "shape", "role", "mean", "std", "peak lr"]]
+        for name, role in parameter_roles(self.model).items():
+            weight = full_tensor(self.params[name].detach()).float()
+            figures = (weight.mean(), weight.std() if weight.numel() > 1 else 0, peak_lrs.get(self.params[name], 0))
+            rows.append([name, " x ".join(map(str, weight.shape)), role.value, *(f"{x:.3g}" for x in figures)])
+        return table(rows)
+
+
+def mean_loss(model: nn.Module, batches: Iterable[Batch], world: World) -> float:
+    """The mean loss per scored token over the batches of all ranks. The model should be in eval mode.
+
+    Under FSDP2 every rank must have the same number of batches, or it hangs.
+    """
+    losses, tokens = [], 0
+    for batch in batches:
+        reseed(batch.seed)
+        with torch.no_grad(), autocast(world):
+            losses.append(model(*batch.arguments(world.device)))
+        tokens += int((batch.targets != IGNORE).sum())
+    loss, count = all_sum([math.fsum(torch.stack(losses).tolist()) if losses else 0, tokens], world)
+    if not math.isfinite(loss):
+        raise Diverged(f"diverged: the validation loss is {loss}")
+    return loss / count
+
+
+def autocast(world: World) -> contextlib.AbstractContextManager[Any]:
+    if world.dtype == torch.float32:
+        return contextlib.nullcontext()
+    return torch.autocast(world.device.type, world.dtype)
 
 
 def total_norm(grads: list[Tensor]) -> Tensor:
     if grads[0].device.type == "cpu":
-        # By rows first: the CPU kernel sums in float32, which is off by 0.05% over an embedding matrix.
+        # Take the rows' norms first. The CPU kernel sums in float32, which is off by 0.05% over an embedding matrix.
         grads = [torch.linalg.vector_norm(grad, dim=-1) for grad in grads]
     return nn.utils.get_total_norm(grads)

@@ -1,4 +1,7 @@
-"""The device, the process group, seeds, collectives and the stop flag."""
+"""What training needs from the machine: the device, the ranks, seeds, timing, and requests to stop.
+
+A rank is one process of a run. Under torchrun there is one for each GPU, and otherwise there is only rank 0.
+"""
 
 import contextlib
 import ctypes
@@ -27,8 +30,8 @@ from kilnlm.messages import Interrupted, RunError, UserError, first_line, is_ran
 from kilnlm.settings.keys import Settings
 
 T = TypeVar("T")
-PATIENCE = datetime.timedelta(hours=1)  # Ranks wait while rank 0 hashes or writes a large checkpoint.
-SHORT_VALIDATION_SECONDS = 1.0
+COLLECTIVE_TIMEOUT = datetime.timedelta(hours=1)  # Ranks wait while rank 0 verifies or writes a large checkpoint.
+SHORT_VALIDATION_SECONDS = 1.0  # A validation this short is finished even if the run has been asked to stop.
 
 # Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first entry found in the device's name counts.
 PEAK_TFLOPS = {
@@ -44,6 +47,8 @@ PEAK_TFLOPS = {
 
 @dataclass(frozen=True)
 class World:
+    """This process's device and precision, its rank, and the number of ranks."""
+
     device: torch.device
     dtype: torch.dtype = torch.float32
     rank: int = 0
@@ -57,13 +62,14 @@ class World:
 
     @property
     def peak_flops(self) -> float | None:
-        """Of all ranks together; None where it isn't known."""
+        """The peak FLOP/s of all ranks together, or None if it isn't known."""
         peak = next((tflops for name, tflops in PEAK_TFLOPS.items() if name in self.device_name), None)
         whole_device = "MIG" not in self.device_name
         return peak * 1e12 * self.size if peak and whole_device and self.dtype != torch.float32 else None
 
 
 def pytorch_setup(cfg: Settings) -> World:
+    """Choose the device and the precision, and join the other ranks if there are any."""
     device = _device(cfg)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -73,8 +79,9 @@ def pytorch_setup(cfg: Settings) -> World:
             torch.cuda.set_per_process_memory_fraction(cfg.set_memory_fraction, device)
     if device.type == "cpu":
         keep_freed_memory()
-        if (neighbours := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > 1 and torch.get_num_threads() == 1:
-            torch.set_num_threads(max(usable_cores() // neighbours, 1))  # torchrun leaves each rank one thread.
+        ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        if ranks_here > 1 and torch.get_num_threads() == 1:  # torchrun gives each rank only one thread.
+            torch.set_num_threads(max(usable_cores() // ranks_here, 1))
     if cfg.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -85,15 +92,17 @@ def pytorch_setup(cfg: Settings) -> World:
         notice(f"warning: this {device.type} has no native bfloat16, so dtype=auto would be much faster")
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         return World(device, dtype)
-    cuda = device.type == "cuda"
-    dist.init_process_group("nccl" if cuda else "gloo", timeout=PATIENCE, device_id=device if cuda else None)
+    if device.type == "cuda":
+        dist.init_process_group("nccl", timeout=COLLECTIVE_TIMEOUT, device_id=device)
+    else:
+        dist.init_process_group("gloo", timeout=COLLECTIVE_TIMEOUT)
     return World(device, dtype, dist.get_rank(), dist.get_world_size())
 
 
 def destroy_ddp() -> None:
     if dist.is_initialized():
         if dist.get_backend() == "gloo":
-            # Its threads need the GIL to let go of the last tensor, and abort the process if Python is exiting by then.
+            # Gloo's threads need the GIL to release their last tensor, and abort if Python is already exiting.
             dist.barrier()
         gc.collect()
         dist.destroy_process_group()
@@ -103,8 +112,8 @@ def _device(cfg: Settings) -> torch.device:
     alone = int(os.environ.get("WORLD_SIZE", 1)) == 1
     usable = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() and alone, "cpu": True}
     kind = next(kind for kind in usable if usable[kind]) if cfg.device == "auto" else cfg.device
-    given = torch.cuda.device_count() or os.environ.get("SLURM_GPUS_ON_NODE", "0") not in ("", "0")
-    if not usable["cuda"] and (cfg.device == "cuda" or (cfg.device == "auto" and given)):
+    has_gpus = torch.cuda.device_count() or os.environ.get("SLURM_GPUS_ON_NODE", "0") not in ("", "0")
+    if not usable["cuda"] and (cfg.device == "cuda" or (cfg.device == "auto" and has_gpus)):
         raise UserError(
             f"torch {torch.__version__} (CUDA {torch.version.cuda or 'none'}) can't use a GPU here. "
             "If the driver is older than that build needs, install torch's wheel for CUDA 12.6. "
@@ -121,52 +130,52 @@ def _device(cfg: Settings) -> torch.device:
 
 
 def best_dtype(device: torch.device) -> torch.dtype:
+    """What dtype=auto means: a 16-bit type if the hardware is fast at one, and otherwise float32."""
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         if not native and torch.cuda.get_device_capability(device)[0] >= 7:
-            return torch.float16  # A V100's or T4's tensor cores take nothing else.
+            return torch.float16  # The tensor cores of a V100 or T4 support only float16.
     elif device.type == "mps":
         native = torch.backends.mps.is_macos_or_newer(14, 0)
     else:
         has = torch.cpu.get_capabilities()
-        # torch's fast bfloat16 products on a CPU are oneDNN's.
+        # On a CPU, torch needs oneDNN for fast matrix products in bfloat16.
         native = torch.backends.mkldnn.is_available() and any(map(has.get, ("avx512_bf16", "amx_bf16", "bf16")))
     return torch.bfloat16 if native else torch.float32
 
 
 def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, and each step then faults them in again page by page."""
+    """Stop glibc from returning large blocks to the kernel, since each step would fault them in again page by page."""
     if platform.libc_ver()[0] == "glibc":
         m_mxfast, m_trim_threshold, m_mmap_max = 1, -1, -4
-        # Without fast bins, the scraps left by aligning a tensor merge again, and its place can be reused.
+        # With fast bins off, the small gaps around an aligned tensor merge again, so its memory can be reused.
         for option, value in ((m_mmap_max, 0), (m_trim_threshold, -1), (m_mxfast, 0)):
             ctypes.CDLL(None).mallopt(option, value)
 
 
 def can_compile(device: torch.device) -> bool:
-    """Try it: a compiler, Python's headers and, on a GPU, Triton all have to be there."""
+    """Compile a tiny function, because a C++ compiler, Python's headers and, on a GPU, Triton must all work."""
     try:
         torch.compile(lambda x: x + 1)(torch.zeros(8, device=device))
     except Exception as error:
         reason = first_line(error)[:200]
         notice(f"warning: running eagerly, which is slower. torch.compile needs a working C++ compiler ({reason})")
         return False
-    torch._dynamo.config.optimize_ddp = False  # Reduction already overlaps between compiled blocks.
-    # Each kind of block takes a graph for training and one for validation, and so does each that reads its index.
+    torch._dynamo.config.optimize_ddp = False  # Blocks are compiled one by one, so DDP already overlaps with them.
+    # Each kind of block needs one graph for training and one for validation, as does each block that reads its index.
     torch._dynamo.config.recompile_limit = 256
     return True
 
 
 class Stopwatch:
-    """Tells compiling apart from the rest, since its time depends on what earlier runs left in the cache."""
+    """Times a step. Compiling is counted separately, since its time depends on what earlier runs left in the cache."""
 
     def __init__(self) -> None:
         self._began, self._compiled_before = time.perf_counter(), self._total_compile_seconds()
 
-    def read(self) -> tuple[float, float]:
-        """The seconds since it was made that did not go into compiling, and those that did."""
+    def read(self) -> dict[str, Any]:
         compiling = self._total_compile_seconds() - self._compiled_before
-        return max(time.perf_counter() - self._began - compiling, 0.0), compiling
+        return {"seconds": max(time.perf_counter() - self._began - compiling, 0.0), "compile_seconds": compiling}
 
     @staticmethod
     def _total_compile_seconds() -> float:
@@ -189,11 +198,12 @@ def profiler(n_steps: int, path: Path, world: World) -> Iterator[Callable[[], No
 
 
 def derive_seed(*parts: object) -> int:
+    """A seed that is the same in every process for the same parts, such as the run's seed and a step."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little")
 
 
 def reseed(seed: int) -> None:
-    """Every global generator that a layer or an optimizer might draw from."""
+    """Seed every global generator that a layer or an optimizer might draw from."""
     torch.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
@@ -201,7 +211,7 @@ def reseed(seed: int) -> None:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """The host's generators are left as they were."""
+    """Seed the generators for a block of code, and afterwards restore those of the CPU."""
     states = torch.get_rng_state(), np.random.get_state(), random.getstate()
     reseed(seed)
     try:
@@ -219,7 +229,7 @@ def all_gather(value: T, world: World) -> list[T]:
     return values
 
 
-def all_sum(values: list[Tensor | float], world: World) -> list[float]:
+def all_sum(values: Iterable[Tensor | float], world: World) -> list[float]:
     """Sum each scalar over the ranks. This is where the host waits for the device."""
     dtype = torch.float32 if world.device.type == "mps" else torch.float64
     stacked = torch.stack(
@@ -231,7 +241,7 @@ def all_sum(values: list[Tensor | float], world: World) -> list[float]:
 
 
 def on_all_ranks(world: World, work: Callable[..., T], *arguments: Any) -> T:
-    """Work that needs no other rank. If it fails on one, all raise its error here, and can still save together."""
+    """Run `work` on every rank. If it fails on one, all ranks raise that error, so they can still save together."""
     if world.size == 1:
         return work(*arguments)
     failure: Any = None
@@ -240,18 +250,18 @@ def on_all_ranks(world: World, work: Callable[..., T], *arguments: Any) -> T:
     except (UserError, RunError, OSError) as error:
         failure = error
     if all_sum([failure is not None], world)[0]:
-        raise shared(next(filter(None, all_gather(failure, world))))
+        raise raised_on_all_ranks(next(filter(None, all_gather(failure, world))))
     return result
 
 
-def shared(error: Any) -> Any:
-    """Mark an error that every rank raises at the same point."""
+def raised_on_all_ranks(error: Any) -> Any:
+    """Mark an error that every rank raises at the same point. After such an error, FSDP2's shards can be saved."""
     error.on_all_ranks = True
     return error
 
 
 def from_rank_zero(work: Callable[[], T], world: World) -> T:
-    """Run `work` once. Every rank gets its result or its error, so none waits for one that has left."""
+    """Run `work` on rank 0 only. Every rank gets its result or its error, so none waits for a rank that has left."""
     outcome: list[Any] = [None]
     if world.rank == 0:
         try:
@@ -272,11 +282,8 @@ def explain_failures() -> Iterator[None]:
         yield
     except (RuntimeError, MemoryError) as error:
         text = first_line(error)
-        if (
-            isinstance(error, MemoryError | torch.OutOfMemoryError)
-            or "allocate memory" in text
-            or "out of memory" in text
-        ):
+        says_so = "allocate memory" in text or "out of memory" in text
+        if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError):
             raise RunError(
                 f"out of memory: lower micro_batch_size (a resumed run keeps its batch), or the model's size.\n{text}"
             ) from None
@@ -290,27 +297,40 @@ def explain_failures() -> Iterator[None]:
 
 
 class StopFlag:
-    """Whether this process has been asked to stop. TorchEngine.update makes the ranks agree."""
+    """Whether this process has been asked to stop, by a signal, a time limit or a stop file.
+
+    Asking interrupts nothing. The loop passes the request to `TorchEngine.update`, where the ranks agree on it. They
+    then finish that step, save and exit.
+    """
 
     SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
 
-    def __init__(self, stop_file: Path | None, max_minutes: float | None, folder: Any = None) -> None:
-        self.stop_file, self.folder = stop_file, folder
-        self.deadline = None if max_minutes is None else time.monotonic() + 60 * max_minutes
-        self.launcher = os.getppid() if dist.is_torchelastic_launched() else None
+    def __init__(self, stop_file: Path, max_minutes: float | None) -> None:
         self.signal: str | None = None
+        self.conditions: dict[str, Callable[[], bool]] = {}  # The other reasons to stop, each with its test.
+        if is_rank_zero():  # Only one clock and one view of the file system should decide.
+            if max_minutes is not None:
+                deadline = time.monotonic() + 60 * max_minutes
+                self.conditions["max_minutes"] = lambda: time.monotonic() >= deadline
+            self.conditions["the stop file"] = stop_file.exists
+        if dist.is_torchelastic_launched():  # SIGUSR1 kills torchrun without being passed on to its workers.
+            launcher = os.getppid()
+            self.conditions["torchrun has gone"] = lambda: os.getppid() != launcher
 
     def __enter__(self) -> "StopFlag":
-        nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        signals = [number for number in self.SIGNALS if not (nohup and number == signal.SIGHUP)]
-        signals = signals if threading.current_thread() is threading.main_thread() else []
-        self._handlers = {number: signal.signal(number, self._catch) for number in signals}
+        self._previous_handlers = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in self.SIGNALS:
+                under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+                if not under_nohup:
+                    self._previous_handlers[number] = signal.signal(number, self._catch)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            # SLURM can send TERM several times, and a late one must not turn a clean stop into a failure.
-            signal.signal(number, signal.SIG_IGN if self.signal == number.name != "SIGINT" else handler)
+        for number, handler in self._previous_handlers.items():
+            # SLURM can send SIGTERM several times, and a late one must not turn a clean stop into a failure.
+            may_come_again = number.name == self.signal and number != signal.SIGINT
+            signal.signal(number, signal.SIG_IGN if may_come_again else handler)
 
     def _catch(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT and self.signal == "SIGINT":
@@ -318,48 +338,45 @@ class StopFlag:
         self.signal = signal.Signals(number).name
 
     def reason(self) -> str | None:
-        if self.signal:
-            return self.signal
-        # One clock and one view of the folder decide: those of the rank that reports the reason.
-        if is_rank_zero() and self.deadline is not None and time.monotonic() >= self.deadline:
-            return "max_minutes"
-        if is_rank_zero() and self.stop_file and self.stop_file.exists():
-            return "the stop file"
-        if self.folder and self.folder.path != self.folder.first_path:
-            return "its folder was moved or deleted"
-        # SIGUSR1 kills torchrun without being passed on to its workers.
-        return "torchrun has gone" if self.launcher not in (None, os.getppid()) else None
+        """Why this process should stop, or None."""
+        return self.signal or next((reason for reason, holds in self.conditions.items() if holds()), None)
+
+    def agreed_reason(self) -> str:
+        """The reason to report once the ranks have agreed to stop."""
+        return self.reason() or "asked by another rank"
 
     def watching(self, items: Iterable[T], world: World) -> Iterator[T]:
-        """The items of a validation. If that is long and a stop is asked for, all ranks raise Interrupted together."""
+        """Yield a validation's items. If a stop is requested during a long one, all ranks raise Interrupted."""
         began, iterator = time.monotonic(), iter(items)
         while True:
             item = on_all_ranks(world, next, iterator, None)
-            reason = self.reason() if time.monotonic() - began > SHORT_VALIDATION_SECONDS else None
-            left, stops = all_sum([item is not None, bool(reason)], world)
-            if not left:
+            wants_stop = time.monotonic() - began > SHORT_VALIDATION_SECONDS and bool(self.reason())
+            ranks_with_items, stop_requests = all_sum([item is not None, wants_stop], world)
+            if not ranks_with_items:
                 return
-            if stops:
-                raise shared(Interrupted(self.reason() or "asked by another rank"))
+            if stop_requests:
+                raise raised_on_all_ranks(Interrupted(self.agreed_reason()))
             if item is not None:
                 yield item
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")  # Importing DTensor would slow every start.
+    """Whether FSDP2 has split the tensor among the ranks. The three functions below pass other tensors through."""
+    return hasattr(tensor, "device_mesh")  # Importing DTensor for isinstance would slow every start.
 
 
 def local(tensor: Any) -> Tensor:
+    """This rank's shard."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def full_tensor(tensor: Any) -> Tensor:
-    """Every rank must call this, in the same order."""
+    """Gather the shards. Every rank must call this, in the same order."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def shard_like(tensor: Tensor, param: Any) -> Tensor:
-    """This rank's part of a tensor that every rank has whole."""
+    """Shard a full tensor, which every rank has, in the same way as `param`."""
     if not is_sharded(param) or tensor.shape != param.shape:
         return tensor
     from torch.distributed.tensor import distribute_tensor

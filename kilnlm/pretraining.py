@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from data import Batch, TrainLoader, ValidLoader
+from data import TrainLoader, ValidLoader
 from engine import TorchEngine
 from kilnlm.corpus.datasets import Datasets, open_datasets
 from kilnlm.corpus.tokenizers import load_tokenizer, located
@@ -86,12 +86,6 @@ class Pretraining:
 
     def describe(self, progress: Progress) -> list[tuple[str, str]]:
         return self.datasets.describe(self.record, progress)
-
-    def micro_batches(self, rows_seen: int, rows: int | None = None) -> list[Batch]:
-        if rows not in (None, self.train_data.cfg.batch_size):  # The batch is growing.
-            record = dataclasses.replace(self.record, settings=self.record.settings.replace(batch_size=rows))
-            self.train_data = TrainLoader(self.datasets, record, self.train_data.world)
-        return self.train_data.micro_batches(rows_seen)
 
     def validate(self, engine: TorchEngine, stop: StopFlag | None = None) -> dict[str, float | None]:
         def watching(items: Iterable[Any]) -> Iterable[Any]:

@@ -17,7 +17,7 @@ fault, at = sys.argv[1].split(":")
 update, seal = TorchEngine.update, checkpoint_utils.seal
 
 
-def faulty_update(engine, step, stop=False):
+def faulty_update(engine, step, **requests):
     """`step` updates are done, and the gradients of the next are made."""
     last_rank = engine.world.rank == engine.world.size - 1
     if fault == "nan" and step + 2 == int(at) and last_rank:
@@ -28,7 +28,7 @@ def faulty_update(engine, step, stop=False):
         os.kill(os.getpid(), signal.SIGKILL)
     if fault == "quota" and step == int(at):
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
-    return update(engine, step, stop)
+    return update(engine, step, **requests)
 
 
 def faulty_seal(partial, checkpoint):

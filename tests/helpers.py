@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import train
-from data import get_dataloaders
+from data import TrainLoader, ValidLoader
 from kilnlm.cli import run_command
 from kilnlm.corpus.datasets import open_datasets
 from kilnlm.corpus.shards import Counts, ShardWriter
@@ -43,9 +43,9 @@ def tiny(vocab_size=64, train_rows=1000, world_size=1, **changes):
 
 def open_loaders(cfg, rank=0, size=1):
     datasets = open_datasets(cfg)
-    return get_dataloaders(
-        Record.new(cfg, cfg, datasets.facts), datasets, World(torch.device("cpu"), rank=rank, size=size)
-    )
+    world = World(torch.device("cpu"), rank=rank, size=size)
+    valid = ValidLoader(datasets, cfg, world) if datasets.valid else None
+    return TrainLoader(datasets, Record.new(cfg, cfg, datasets.facts), world), valid
 
 
 def write_tokens(folder, ids, vocab_size=None, shard_tokens=1 << 20, name="test", eot_id=0, n_bytes=0):

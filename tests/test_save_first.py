@@ -264,14 +264,14 @@ def test_a_token_file_that_changes_under_a_run(lab, capsys, monkeypatch, change)
 
     path, update = raw(lab, "tokens", 200_000), TorchEngine.update
 
-    def meddling(engine, step, stop):
+    def meddling(engine, step, **requests):
         if step == 8 and change == "cut short":
             os.truncate(path, 0)
         if step == 8 and change == "has changed":
             np.save(path, np.full(200_000, 7, np.uint16))
         if step == 8 and change == "touched":
             os.utime(path, (1, 1))
-        return update(engine, step, stop)
+        return update(engine, step, **requests)
 
     monkeypatch.setattr(TorchEngine, "update", meddling)
     lab.run(code=0 if change == "touched" else 2, trainset_path=path)

@@ -16,16 +16,19 @@ from kilnlm.settings.keys import Settings, spell
 
 @dataclass(frozen=True)
 class RunFacts:
+    """The size of the model, and the hardware that it trains on."""
+
     hardware: dict[str, Any]
     n_params: int
     n_trainable_params: int
-    n_body_params: int
+    n_body_params: int  # without the embeddings and the head
     peak_tokens_per_s: float | None  # at an MFU of 1
-    n_idle_params: int | None = 0  # that a token doesn't use; None where they can't be counted
+    n_idle_params: int | None = 0  # those that a token doesn't use, or None if they can't be counted
     flops_per_token: int | None = None
 
 
-def note_circumstances(given: Settings, start: Start, device: str, processes: int, dtypes: Collection[str]) -> None:
+def note_unused_settings(given: Settings, start: Start, device: str, processes: int, dtypes: Collection[str]) -> None:
+    """Print a note for each setting that has no effect with this hardware, data and model."""
     record, data = start.record, start.record.data
     step = record.parent.step if record.parent else 0
     has = (data.hf_config is not None, data.tokenizer is not None)
@@ -41,9 +44,10 @@ def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, st
     )
     if facts.n_idle_params:
         parameters += f", {facts.n_params - facts.n_idle_params:,} active for a token"
+    device = f"{hardware['processes']} x {hardware['device']}"
     lines = [
         ("run", str(run_path(cfg))),
-        ("device", f"{hardware['processes']} x {hardware['device']}" + ", sharded" * (hardware["parallel"] == "fsdp")),
+        ("device", f"{device}, sharded" if hardware["parallel"] == "fsdp" else device),
         ("precision", f"{hardware['dtype']}, {'compiled' if hardware['compiled'] else 'eager'}"),
         ("parameters", parameters),
         ("budget", f"{cfg.steps_budget:,} steps"),
@@ -57,19 +61,20 @@ def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, st
     notice("\n".join(f"{label:<12}{text}" for label, text in lines))
 
 
-def print_ending(given: Settings, log: Any, folder: Path) -> None:
+def print_ending(given: Settings, step: int, finished: bool, stop_reason: str | None, folder: Path) -> None:
+    """Say how the run ended and, if it only stopped, how to continue it."""
     if not is_rank_zero():
         return
-    if log.finished:
-        say(f"finished at step {log.progress.step}. The loss curves are in {folder / PLOT}", sys.stdout)
+    if finished:
+        say(f"finished at step {step}. The loss curves are in {folder / PLOT}", sys.stdout)
         return
-    advice = "Run the same command" if log.stop_reason else "Raise stop_at_step or leave it out"
-    if given.over_write and not given.resume:
-        advice = (
-            "over_write would start afresh, so add resume=true"
-            if log.stop_reason
-            else f"{advice}, and add resume=true,"
-        )
+    would_start_afresh = given.over_write and not given.resume
     if folder != run_path(given):
         advice = f"It is saved in {folder}: point out_dir and exp_name there, with resume=true,"
-    notice(f"stopped at step {log.progress.step} ({log.stop_reason or 'stop_at_step'}). {advice} to go on.")
+    elif stop_reason:
+        advice = "over_write would start afresh, so add resume=true" if would_start_afresh else "Run the same command"
+    elif would_start_afresh:
+        advice = "Raise stop_at_step or leave it out, and add resume=true,"
+    else:
+        advice = "Raise stop_at_step or leave it out"
+    notice(f"stopped at step {step} ({stop_reason or 'stop_at_step'}). {advice} to go on.")

@@ -61,10 +61,6 @@ class Progress:
     seconds: float = dataclasses.field(default=0.0, compare=False)  # of training so far; it is only reported
     compile_seconds: float = dataclasses.field(default=0.0, compare=False)  # which `seconds` leaves out
 
-    def advance(self, rows: int, stats: "UpdateStats") -> "Progress":
-        times = self.seconds + stats.seconds, self.compile_seconds + stats.compile_seconds
-        return Progress(self.step + 1, self.rows_seen + rows, self.tokens_seen + stats.tokens, *times)
-
 
 @dataclass(frozen=True)
 class UpdateStats:

@@ -61,6 +61,7 @@ class Amortizing:
 
     def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
         self.record, self.cfg, self.layout = record, record.settings, Layout(record.settings, world)
+        self.train_data = self
         self._inherited = rows_read(record, 0)[self.fingerprint]
         return TorchEngine(self.model, self.cfg, world)  # type: ignore[arg-type]
 

@@ -1,4 +1,7 @@
-"""Our optimizers, which kilnlm/settings/registry.py names, and the parameter groups that any optimizer is given."""
+"""The built-in optimizers, the parameter groups that any optimizer is given, and how one is constructed.
+
+kilnlm/settings/registry.py gives the built-in ones their names for `optim`.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,17 +13,14 @@ from torch.optim import Optimizer
 
 from kilnlm.layers.roles import Role, parameter_roles
 from kilnlm.messages import UserError, first_line, import_extra
-from kilnlm.optim.muon import Muon
 from kilnlm.optim.packing import fingerprint
 from kilnlm.settings.decay import optimizers_to_try
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import passes_through_a_plugin, their_traceback
-from kilnlm.settings.registry import SHARED, find, optimizer_names
+from kilnlm.settings.registry import find, optimizer_names
 from torch_utils import derive_seed, seeded
 
 Groups = list[dict[str, Any]]
-OPTIMIZERS = SHARED["optimizer"]
-GROUP_STATE = ("k", "weight_sum", "lr_max")  # all that checkpoints of format version 1 have of a group
 
 
 def adamw(groups: Groups, cfg: Settings) -> Optimizer:
@@ -44,6 +44,8 @@ def sfo_adamw(groups: Groups, cfg: Settings) -> Optimizer:
 
 
 def muon(groups: Groups, cfg: Settings) -> Optimizer:
+    from kilnlm.optim.muon import Muon
+
     return Muon(groups, cfg.muon_momentum, together=torch.distributed.is_initialized())
 
 
@@ -88,85 +90,108 @@ def construct_optimizers(model: nn.Module, cfg: Settings) -> list[Optimizer]:
 
 
 def parameter_groups(model: nn.Module, cfg: Settings) -> dict[str, Groups]:
-    """By optimizer, a group for each role. A group trains at its `lr_scale` times the schedule's rate."""
+    """For each optimizer's name, its groups. A group's learning rate is its `lr_scale` times the schedule's."""
     main, rest = optimizer_names(cfg)
-    own_rates = {Role.EMBEDDING: cfg.embedding_lr, Role.HEAD: cfg.head_lr, Role.VECTOR: cfg.vector_lr}
     groups: dict[str, Groups] = {}
     for name, role in parameter_roles(model).items():
-        owner: Any = model.get_submodule(name.rpartition(".")[0])
         param = model.get_parameter(name)
         if not param.requires_grad:
             continue
-        # Convolutions and stacked experts are no matrices, and go with the vectors.
+        # Convolutions and stacked experts are not matrices, so they are trained like the vectors.
         optim = main if role is Role.HIDDEN and param.ndim == 2 else rest
-        rate = own_rates.get(role, cfg.vector_lr if optim != main else None)
-        if (peak_lr := _peak_lr(model, name, inherited=cfg.began_in_format >= 3)) is not None:
-            rate = peak_lr
-        if rate and not cfg.lr:
-            raise UserError(f"the peak_lr of {name} follows the schedule of lr, so lr must be above 0")
-        scale = 1.0 if rate is None else rate / (cfg.lr or 1)
-        decay = 0.0 if role is Role.VECTOR else float(cfg.weight_decay)
+        lr_scale = _lr_scale(model, name, role, cfg, with_main_optimizer=optim == main)
+        weight_decay = 0.0 if role is Role.VECTOR else float(cfg.weight_decay)
         if role is Role.HIDDEN and cfg.width_ratio != 1:
-            if not (rule := find("optimizer", optim, cfg.plugins).mup):
+            mup_rule = find("optimizer", optim, cfg.plugins).mup
+            if not mup_rule:
                 raise UserError(f"kilnlm has no muP rule for {optim}, which would train {name}: set another")
-            if rule == "adam":
-                scale, decay = scale / cfg.width_ratio, decay * cfg.width_ratio
-        transposed = optim != rest and type(owner).__name__ == "Conv1D"  # GPT-2 stores [in, out].
-        options = {"role": role.value, "lr_scale": scale, "weight_decay": decay, "transposed": transposed}
-        own = groups.setdefault(optim, [])
-        if not (group := next((group for group in own if options.items() <= group.items()), None)):
-            own.append(group := options | {"params": [], "lr": cfg.lr * scale})
+            if mup_rule == "adam":
+                lr_scale, weight_decay = lr_scale / cfg.width_ratio, weight_decay * cfg.width_ratio
+        module = model.get_submodule(name.rpartition(".")[0])
+        transposed = optim != rest and type(module).__name__ == "Conv1D"  # GPT-2 stores its matrices as [in, out].
+
+        options = {"role": role.value, "lr_scale": lr_scale, "weight_decay": weight_decay, "transposed": transposed}
+        own_groups = groups.setdefault(optim, [])
+        group = next((group for group in own_groups if options.items() <= group.items()), None)
+        if group is None:
+            group = options | {"params": [], "lr": cfg.lr * lr_scale}
+            own_groups.append(group)
         group["params"].append(param)
     return groups
 
 
-def _peak_lr(model: nn.Module, parameter: str, inherited: bool) -> float | None:
-    """That of the nearest module around the parameter which has one."""
-    path = parameter.split(".")[:-1]
-    owners = [model.get_submodule(".".join(path[:end])) for end in range(len(path), -1, -1)]
-    rates = [getattr(owner, "peak_lr", None) for owner in (owners if inherited else owners[:1])]
-    return next((rate for rate in rates if rate is not None), None)
+def _lr_scale(model: nn.Module, name: str, role: Role, cfg: Settings, with_main_optimizer: bool) -> float:
+    """A parameter's peak learning rate divided by lr.
+
+    The peak is the `peak_lr` attribute of the nearest enclosing module that has one, or else its role's setting.
+    """
+    path = name.split(".")[:-1]
+    modules = [model.get_submodule(".".join(path[:end])) for end in range(len(path), -1, -1)]
+    if cfg.began_in_format < 3:  # In such runs a module's peak_lr doesn't apply to its submodules.
+        modules = modules[:1]
+    of_role = {
+        Role.EMBEDDING: cfg.embedding_lr,
+        Role.HEAD: cfg.head_lr,
+        Role.VECTOR: cfg.vector_lr,
+        Role.HIDDEN: None if with_main_optimizer else cfg.vector_lr,
+    }
+    candidates = [*(getattr(module, "peak_lr", None) for module in modules), of_role[role]]
+    peak_lr = next((lr for lr in candidates if lr is not None), None)
+    if peak_lr and not cfg.lr:
+        raise UserError(f"the peak_lr of {name} follows the schedule of lr, so lr must be above 0")
+    return 1.0 if peak_lr is None else peak_lr / (cfg.lr or 1)
 
 
 def build_optimizer(name: str, groups: Groups, cfg: Settings) -> Optimizer:
+    """Construct an optimizer, and make sure that each of its groups has the right `lr_scale`.
+
+    A user's optimizer may sort the parameters into groups of its own, or change a group's learning rate.
+    """
     optimizer = _construct(name, groups, cfg)
-    scales = {param: group["lr_scale"] for group in groups for param in group["params"]}
-    held = getattr(optimizer, "param_groups", [])
-    if sorted(id(param) for group in held for param in group["params"]) != sorted(map(id, scales)):
+    scale_of = {param: group["lr_scale"] for group in groups for param in group["params"]}
+    its_groups = getattr(optimizer, "param_groups", [])
+    if sorted(id(param) for group in its_groups for param in group["params"]) != sorted(map(id, scale_of)):
         raise UserError(f"optim={name} must return a torch optimizer that holds each parameter of `groups` once")
-    for index, group in enumerate(held):  # It may have sorted them into groups of its own, or changed their rates.
-        given = {scales[param] for param in group["params"]}
+    for index, group in enumerate(its_groups):
+        scales = {scale_of[param] for param in group["params"]}
         if "lr_scale" not in group:
-            if len(given) != 1:
-                raise UserError(f"optim={name} puts parameters of different rates into one group: keep kilnlm's groups")
-            group["lr_scale"] = next(iter(given))
-        rate = group.get("lr")
-        if cfg.began_in_format < 3 or not cfg.lr or rate is None or rate in [cfg.lr * scale for scale in given]:
+            if len(scales) != 1:
+                raise UserError(
+                    f"optim={name} puts parameters with different learning rates into one group: keep kilnlm's groups"
+                )
+            group["lr_scale"] = next(iter(scales))
+        lr = group.get("lr")
+        if cfg.began_in_format < 3 or not cfg.lr or lr is None or lr in [cfg.lr * scale for scale in scales]:
             continue
-        if rate != getattr(optimizer, "defaults", {}).get("lr") or _follows_lr(name, groups, cfg, index, rate):
-            group["lr_scale"] = float(rate) / cfg.lr
+        # The constructor has put another learning rate here. Keep it, unless it is merely the class's default.
+        if lr != getattr(optimizer, "defaults", {}).get("lr") or _follows_lr(name, groups, cfg, index, lr):
+            group["lr_scale"] = float(lr) / cfg.lr
     optimizer.kilnlm_name = name
-    optimizer.kilnlm_configured = [{key: fingerprint(value) for key, value in group.items()} for group in held]
+    optimizer.kilnlm_configured = [{key: fingerprint(value) for key, value in group.items()} for group in its_groups]
     return optimizer
 
 
 def _construct(name: str, groups: Groups, cfg: Settings) -> Any:
     copies = [group | {"params": list(group["params"])} for group in groups]
-    with wrap_optimizer_errors(name, "its constructor"), seeded(derive_seed(cfg.seed, "optimizer")):
-        optimizer = find("optimizer", name, cfg.plugins)(copies, cfg)
-        if hasattr(optimizer, "eval"):
-            optimizer.train()
+    try:
+        with seeded(derive_seed(cfg.seed, "optimizer")):
+            optimizer = find("optimizer", name, cfg.plugins).build(copies, cfg)
+            if hasattr(optimizer, "eval"):  # A schedule-free optimizer starts in eval mode.
+                optimizer.train()
+    except Exception as error:
+        explain_optimizer_error(error, name, "its constructor")
+        raise
     return optimizer
 
 
-def _follows_lr(name: str, groups: Groups, cfg: Settings, index: int, rate: float) -> bool:
-    """Whether a group's rate was derived from lr. If not, it is only the class's default, and no choice."""
+def _follows_lr(name: str, groups: Groups, cfg: Settings, index: int, group_lr: float) -> bool:
+    """Whether the constructor derives a group's learning rate from lr, which shows when lr is doubled."""
     doubled = _construct(name, [group | {"lr": 2 * group["lr"]} for group in groups], cfg.replace(lr=2 * cfg.lr))
-    return bool(doubled.param_groups[index]["lr"] != rate)
+    return bool(doubled.param_groups[index]["lr"] != group_lr)
 
 
 def trained_group_keys(optimizer: Any) -> list[list[str]]:
-    """In each group, the keys that no longer hold what the settings gave them."""
+    """For each group, the keys that training has changed since the optimizer was constructed."""
     configured = getattr(optimizer, "kilnlm_configured", [{} for _ in optimizer.param_groups])
     return [
         [
@@ -178,38 +203,32 @@ def trained_group_keys(optimizer: Any) -> list[list[str]]:
     ]
 
 
-@contextlib.contextmanager
-def wrap_optimizer_errors(name: str, where: str) -> Iterator[None]:
-    """An installed optimizer that needs a closure, a Hessian or the model shows that by failing."""
-    try:
-        yield
-    except (UserError, MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        if "." not in name or passes_through_a_plugin(error):
-            raise
+def explain_optimizer_error(error: Exception, name: str, where: str) -> None:
+    """If the error comes from an installed optimizer class, raise a UserError in its place.
+
+    A class that needs a closure, a Hessian or the model shows that only by failing.
+    """
+    is_installed = "." in name and not passes_through_a_plugin(error)
+    if is_installed and not isinstance(error, UserError | MemoryError | torch.OutOfMemoryError):
         raise UserError(f"optim={name} failed in {where}: {first_line(error)}\n{their_traceback(error)}") from None
 
 
 @contextlib.contextmanager
-def evaluation_weights(optimizer: Any) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
-    """A schedule-free optimizer trains at one point and is evaluated at another. Yields the weights set aside."""
-    if not hasattr(optimizer, "eval"):
-        yield {}
-        return
-    kept = {param: param.detach().clone() for group in optimizer.param_groups for param in group["params"]}
-    optimizer.eval()
+def evaluation_weights(optimizers: list[Any]) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
+    """Switch to the weights to evaluate, and yield the training weights of the parameters that this changes.
+
+    Only a schedule-free optimizer, which has an `eval` method, trains at one point and is evaluated at another.
+    """
+    schedule_free = [optimizer for optimizer in optimizers if hasattr(optimizer, "eval")]
+    params = [param for optimizer in schedule_free for group in optimizer.param_groups for param in group["params"]]
+    train_weights = {param: param.detach().clone() for param in params}
+    for optimizer in schedule_free:
+        optimizer.eval()
     try:
-        yield kept
+        yield train_weights
     finally:
-        optimizer.train()
-        with torch.no_grad():  # train() gets back only to within rounding, and evaluating must not change the run.
-            for param, weight in kept.items():
+        for optimizer in schedule_free:
+            optimizer.train()
+        with torch.no_grad():  # train() restores them only up to rounding, and evaluating must not change the run.
+            for param, weight in train_weights.items():
                 param.copy_(weight)
-
-
-@contextlib.contextmanager
-def all_evaluation_weights(optimizers: list[Optimizer]) -> Iterator[dict[torch.Tensor, torch.Tensor]]:
-    with contextlib.ExitStack() as stack:
-        kept = [stack.enter_context(evaluation_weights(optimizer)) for optimizer in optimizers]
-        yield {param: weight for part in kept for param, weight in part.items()}

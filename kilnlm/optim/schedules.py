@@ -1,31 +1,23 @@
-"""The learning rate as a pure function of the step."""
+"""The built-in learning rate schedules. Each is a pure function of the settings and the step `t`, counted from 0.
+
+The warm-up comes before them, in engine.py. kilnlm/settings/registry.py gives them their names for `scheduler`.
+"""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from kilnlm.messages import UserError
-from kilnlm.settings.registry import SHARED, find
-from kilnlm.settings.resolve import Resolved
+if TYPE_CHECKING:
+    from kilnlm.settings.resolve import Resolved
 
-SCHEDULES = SHARED["schedule"]  # kilnlm/settings/registry.py names the functions below
-
-# How much of the way down is left after a share x of a decay.
+# For each shape, the fraction of the drop that remains after a fraction x of the decay.
 SHAPES: dict[str, Callable[[float], float]] = {
     "linear": lambda x: 1 - x,
     "cosine": lambda x: (1 + math.cos(math.pi * x)) / 2,
     "sqrt": lambda x: 1 - math.sqrt(x),
 }
-
-
-def learning_rate(cfg: Resolved, t: int) -> float:
-    """The rate of update t, counted from 0."""
-    schedule = find("schedule", cfg.scheduler, cfg.plugins)
-    if schedule.warm_up and t < cfg.warmup_steps:
-        return cfg.lr_start + (cfg.lr - cfg.lr_start) * t / cfg.warmup_steps
-    rate = schedule(cfg, t)
-    if not hasattr(rate, "__float__") or not 0 <= rate < math.inf:
-        raise UserError(f"scheduler={cfg.scheduler} gives the rate {rate} at step {t}")
-    return float(rate)
 
 
 def decay(cfg: Resolved, t: int, peak: float, length: float, shape: str) -> float:
@@ -57,5 +49,5 @@ def wsd(cfg: Resolved, t: int) -> float:
 
 
 def branch_cooldown(cfg: Resolved, t: int) -> float:
-    """In a cooldown branch, lr_start holds the parent's rate at resume_step."""
+    """In a cooldown branch, lr_start holds the parent's learning rate at resume_step."""
     return decay(cfg, t, cfg.lr_start, cfg.cooldown_steps, cfg.cooldown_shape)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kilnlm.messages import UserError
-from kilnlm.optim.optimizers import all_evaluation_weights, trained_group_keys
+from kilnlm.optim.optimizers import evaluation_weights, trained_group_keys
 from kilnlm.optim.packing import Unpackable, pack, unpack
 from torch_utils import full_tensor, shard_like
 
@@ -40,7 +40,7 @@ def own_tensors(model: nn.Module) -> dict[str, Tensor]:
 def read_state(model: nn.Module, optimizers: list[Optimizer], with_optimizer: bool) -> Iterator[tuple[str, Tensor]]:
     """One at a time, so that a sharded model is never whole on a device. Copy each before taking the next."""
     names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
-    with all_evaluation_weights(optimizers) as train_weights:
+    with evaluation_weights(optimizers) as train_weights:
         yield from ((f"model.{name}", full_tensor(tensor)) for name, tensor in own_tensors(model).items())
     if not with_optimizer:
         return

@@ -24,14 +24,14 @@ class UnusedParameters:
         for block in sharded_blocks or ():
             block.register_forward_pre_hook(lambda block, args: self._before_block(block, prefixes[block], args))
 
-    def tie(self, loss: Tensor) -> Tensor:
+    def touch_all(self, loss: Tensor) -> Tensor:
         """The same loss, whose backward visits every parameter. DDP takes a visit without a gradient for zeros."""
         return loss if self.sharded else _Visit.apply(loss, *self.params.values())
 
     def count(self) -> int:
         return len(self._watched.keys() - self._reached)
 
-    def forget(self, any_rank_has_some: bool, device: torch.device) -> None:
+    def drop_zero_grads(self, any_rank_has_some: bool, device: torch.device) -> None:
         if any_rank_has_some:
             names = sorted(self._watched)
             reached = torch.tensor([name in self._reached for name in names], dtype=torch.int32, device=device)

@@ -17,7 +17,7 @@ from kilnlm.layers.snapshot import own_attributes
 from kilnlm.messages import UserError
 from kilnlm.optim.packing import Unpackable, fingerprint, pack, unpack
 from kilnlm.optim.state import Unsavable, optimizer_tensors, own_tensors, under
-from torch_utils import World, all_gather, is_sharded, shared
+from torch_utils import World, all_gather, is_sharded, raised_on_all_ranks
 
 OPTIMIZERS_OWN = {"state", "param_groups", "defaults"} | {
     "_warned_capturable_if_run_uncaptured",
@@ -57,7 +57,7 @@ class UnsavedStateCheck:
         ranks = all_gather(own, world)
         for name in sorted({name for rank in ranks for name in rank}):
             if len({rank.get(name) for rank in ranks}) > 1:
-                raise shared(
+                raise raised_on_all_ranks(
                     UserError(
                         f"training changes {name} differently on each rank, so the result would depend on their "
                         "number. Update it from values summed over the ranks (torch.distributed.all_reduce), "

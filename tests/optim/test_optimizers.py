@@ -27,7 +27,7 @@ def train(engine, rows=ROWS):
         engine.update(step)
 
 
-@pytest.mark.parametrize("optim", optimizers.OPTIMIZERS)
+@pytest.mark.parametrize("optim", ["adamw", "nadamw", "sgd", "signSGD", "sfo_adamw", "muon", "adafactor"])
 def test_every_optimizer_resumes_exactly_however_often_it_is_evaluated(lab, optim):
     settings = {"optim": optim, "warmup_steps": 3, "steps_budget": 12, "embedding_lr": 0.02}
     lab.run("straight", **settings)
@@ -87,14 +87,6 @@ def test_schedule_free_is_evaluated_and_saved_at_its_average():
     assert engine.evaluate([batch]) == close(model(batch.inputs, batch.targets).item() / 64)
     expected = {f"model.{name}": weight for name, weight in model.state_dict().items()}
     assert_close(engine.state_dict(with_optimizer=False), expected)
-
-
-def test_a_function_put_into_the_table_is_an_optimizer(monkeypatch):
-    monkeypatch.setitem(optimizers.OPTIMIZERS, "rms", lambda groups, cfg: torch.optim.RMSprop(groups, alpha=0.5))
-    engine, batch = engine_for(optim="rms"), Batch(ROWS[0, :, :-1], ROWS[0, :, 1:])
-    before = engine.evaluate([batch])
-    train(engine)
-    assert engine.evaluate([batch]) < before - 0.05
 
 
 def test_activation_checkpointing_changes_nothing_and_keeps_less(lab):

@@ -130,7 +130,7 @@ def test_rest_optim_keeps_a_class_to_the_hidden_matrices(lab):
         (ODD | {"optim": "keyed_by_id"}, 2, "its keys are the id() of parameters"),
         (ODD | {"optim": "noisy", "mup_base_width": 8}, 2, "no muP rule for optim=noisy"),
         (ODD | {"scheduler": "halving", "warmup_steps": 2}, 0, "warmup_steps has no effect with scheduler=halving"),
-        (ODD | {"scheduler": "sinking"}, 2, "scheduler=sinking gives the rate -0.005 at step 3"),
+        (ODD | {"scheduler": "sinking"}, 2, "scheduler=sinking gives the learning rate -0.005 at step 3"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

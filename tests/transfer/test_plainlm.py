@@ -11,7 +11,7 @@ from helpers import shared_file, snapshot
 from rounding import assert_apart, assert_close, close
 from torch.utils.data import DistributedSampler, RandomSampler
 
-from data import TrainLoader
+import data
 
 NEXT_LOSSES = [2.631456, 2.593675, 2.599338, 2.554468, 2.511547]
 BRANCH = {"resume": True, "resume_exp_name": "glu", "resume_step": 100}
@@ -82,10 +82,8 @@ def test_a_branch_goes_on_to_plainlms_own_losses_and_cools_down(lab, capsys):
 def test_a_branch_reads_the_rows_that_plainlms_shuffle_would(lab, monkeypatch, ranks):
     change(lab.out / "glu", sampler="random", sampler_seed=5)
     (lab.out / "glu" / "metrics.json").write_text(json.dumps({"micro_step": [100], "tokens": [100 * 256 * ranks]}))
-    rows, collate, everything = [], TrainLoader.collate, range(99_999 // 32)
-    monkeypatch.setattr(
-        TrainLoader, "collate", lambda self, some, seed: rows.extend(r for _, r in some) or collate(self, some, seed)
-    )
+    rows, collate, everything = [], data.collate, range(99_999 // 32)
+    monkeypatch.setattr(data, "collate", lambda some, *rest: rows.extend(r for _, r in some) or collate(some, *rest))
     lab.run(stop_at_step=101, sampler="random", sampler_seed=5, num_workers=0, **BRANCH)
     samplers = [DistributedSampler(everything, ranks, rank, seed=5, drop_last=True) for rank in range(ranks)]
     if ranks == 1:

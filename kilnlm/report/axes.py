@@ -34,7 +34,7 @@ def values_of(summary: dict[str, Any], labels: Labels) -> Values:
     # Earlier releases left it to an installed optimizer whether its weight decay was decoupled.
     is_installed = "." in cfg.optim or "." in (cfg.rest_optim or "")
     values["decay as before format 3"] = is_installed and cfg.weight_decay > 0 and cfg.began_in_format < 3
-    for generation, ancestor in enumerate(reversed(record.ancestry or _first_start(summary, record)), 1):
+    for generation, ancestor in enumerate(reversed(record.ancestry), 1):
         theirs = {"data" if name == DATA else name: value for name, value in ancestor.items()}
         prefix = PARENT * generation  # A grandparent's is "parent's parent's ".
         values |= {prefix + name: value for name, value in theirs.items() if name not in (*SEEDS, "lr_start")}
@@ -48,7 +48,7 @@ def add_swept(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> No
         same_training[repr(sorted(values.items()))].append((summary, values))
     for name in (name for name in swept if name not in SEEDS and name != "dtype"):
         for same in same_training.values():
-            spellings = {repr(_swept(one, name)): _swept(one, name) for one, _ in same if name in one.get("swept", {})}
+            spellings = {repr(_swept(one, name)): _swept(one, name) for one, _ in same if name in one["swept"]}
             for summary, values in same:
                 values[name] = _swept(summary, name)
                 # One sweep may have written 3 warm-up steps of 6, and a later one 0.5. They are one setting.
@@ -65,8 +65,8 @@ def _swept(summary: dict[str, Any], name: str) -> Any:
         return summary["given_accumulation"]
     if name not in OPEN_KEYS or name == "steps_budget":
         return used
-    written = summary.get("swept", {}).get(name) if "given" not in summary else None
-    return next((value for value in (written, _as_written(summary, name)) if value is not None), used)
+    written = summary["given"].get(name)
+    return used if written is None else written
 
 
 def choose_axes(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> list[str]:
@@ -92,7 +92,7 @@ def choose_axes(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> 
         if name in implied_by:
             return implied_by[name] in axes
         group = next((group for group in ALTERNATIVES if name in group), (name,))
-        written = ([_as_written(summary, key) for key in group if key not in swept] for summary, _ in runs)
+        written = ([summary["given"].get(key) for key in group if key not in swept] for summary, _ in runs)
         return name in OPEN_KEYS and name not in swept and not varies(written)
 
     axes = [name for name in names if varies(values[name] for _, values in runs)]
@@ -102,17 +102,3 @@ def choose_axes(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> 
         if is_implied(name) and n_groups(fewer) == count:
             axes = fewer
     return axes
-
-
-def _as_written(summary: dict[str, Any], key: str) -> Any:
-    if "given" in summary:
-        return summary["given"].get(key)
-    return summary["given_warmup"] if key == "warmup_steps" else summary["settings"].get(key)
-
-
-def _first_start(summary: dict[str, Any], record: Record) -> list[Values]:
-    """All that a branch of format version 1 knows of its parent."""
-    if not record.parent or not summary["starts"]:
-        return []
-    changes = summary["starts"][0]["changes"].items()
-    return [{"step": record.parent.step} | {k: pair[0] for k, pair in changes if record.kind_of(k) != EXECUTION}]

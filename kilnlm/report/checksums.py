@@ -32,7 +32,7 @@ def short(fact: Any) -> str:
 
 
 def is_validated(summary: dict[str, Any]) -> bool:
-    """In format version 1, a run that was extended without validation kept its earlier loss."""
+    """Whether the run has a validation loss, or will have one when it finishes."""
     if summary["settings"].get("eval") is False or not summary["settings"].get("validset_path"):
         return False
     return summary["status"] != "finished" or summary["valid/loss"] is not None

@@ -37,7 +37,7 @@ class Sweeps:
 
 
 def read_sweeps(root: Path, runs: Summaries) -> Sweeps:
-    sweeps = Sweeps(axes=[key for summary in runs.values() for key in summary.get("swept", {})])
+    sweeps = Sweeps(axes=[key for summary in runs.values() for key in summary["swept"]])
     # A family is a sweep's jobs, or the cooldowns that have the same name inside its jobs' folders.
     families: dict[tuple[Path, Path], Summaries] = defaultdict(dict)
     for path, summary in runs.items():
@@ -113,7 +113,7 @@ def _add_manifest(sweeps: Sweeps, folder: Path, manifest: Manifest, runs: Summar
 
 def _add_recorded_sizes(sweeps: Sweeps, folder: Path, runs: Summaries, are_jobs: bool) -> None:
     """Cooldowns and sweeps of earlier releases have no manifest, so the newest run says how many seeds there are."""
-    seen = {repr([summary.get("swept", {}).get(name) for name in SEEDS]) for summary in runs.values()}
+    seen = {repr([summary["swept"].get(name) for name in SEEDS]) for summary in runs.values()}
     sizes = {path: summary.get("sweep_size") or [0, len(seen)] for path, summary in runs.items()}
     newest = max(reversed(runs), key=lambda path: [str(start.get("time")) for start in runs[path]["starts"][-1:]])
     n_jobs = sizes[newest][0]

@@ -1,4 +1,4 @@
-"""kilnlm.run and kilnlm.load: the commands' work, from Python."""
+"""`kilnlm.run` and `kilnlm.load`: train a model, or open a trained one, from Python."""
 
 import os
 import signal
@@ -19,7 +19,9 @@ from train import train
 
 
 @dataclass(frozen=True)
-class Tokenizer:
+class PromptTokenizer:
+    """The tokenizer that `load` returns. `encode` puts the start token in front, if the model expects one."""
+
     inner: tokenizers.Tokenizer
 
     @property
@@ -41,17 +43,17 @@ def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     index = settings.pop("job_idx", None)
     name = os.fspath(config) if config is not None else None if "trainset_path" in settings else "demo"
     cfg, job = choose_job(sweep_of(name, _entries(settings)), index)
-    with seeded(0):  # A loop around this call may be drawing its next settings.
+    with seeded(0):  # This restores the caller's random state, from which a search may be drawing its settings.
         train(cfg, job)
     result = Run(run_path(cfg), read_summary(run_path(cfg)) or {})
-    # The run is saved, and a loop around this call must not go on to its next.
+    # A signal stopped the run cleanly. Pass it on, or a loop around this call would start its next run.
     reason = result.summary.get("stop_reason") or ""
     if reason.startswith("SIG") and result.summary["status"] == "stopped":
         raise KeyboardInterrupt if reason == "SIGINT" else SystemExit(128 + signal.Signals[reason])
     return result
 
 
-def load(model: str | os.PathLike[str], **settings: Any) -> tuple[Any, Tokenizer | None]:
+def load(model: str | os.PathLike[str], **settings: Any) -> tuple[Any, PromptTokenizer | None]:
     """A run, a checkpoint or a Hugging Face model in evaluation mode, on the CPU unless `device` is given."""
     with seeded(0):
         source = open_with_entries(os.fspath(model), _entries(settings))
@@ -59,7 +61,7 @@ def load(model: str | os.PathLike[str], **settings: Any) -> tuple[Any, Tokenizer
         if "device" in settings:
             loaded.to(pytorch_setup(source.settings).device)
     try:
-        return loaded, Tokenizer(source.tokenizer()) if source.vocabulary else None
+        return loaded, PromptTokenizer(source.tokenizer()) if source.vocabulary else None
     except UserError as error:
         notice(f"warning: no tokenizer: {error}")
         return loaded, None

@@ -56,7 +56,7 @@ def main(argv: list[str]) -> None:
 
 
 def refuse_patched_model(cfg: Settings) -> None:
-    """Comparing logits can't show these: a patch of torch or transformers changes the stock model here too."""
+    """Refuse plugins that replace model code. Comparing logits can miss them, as they change the stock model too."""
     for plugin in code_of(cfg).values():
         for patch in plugin.patches:
             if not patch.name.startswith(ONLY_FOR_TRAINING):

@@ -19,7 +19,7 @@ from kilnlm.inference.scores import score
 from kilnlm.messages import UserError, notice
 
 REFERENCE_FIELDS = ("reference", "references", "answer", "answers")
-BATCH_ROWS, MAX_INPUT_BYTES = 16, 1 << 30
+MAX_INPUT_BYTES = 1 << 30
 
 
 def main(argv: list[str]) -> None:
@@ -34,7 +34,9 @@ def main(argv: list[str]) -> None:
     name, overrides = parse_model_command(values, argv, __doc__)
     if (values.prompt is None) == (values.input is None):
         raise UserError("generate needs one of --prompt TEXT and --input FILE")
-    temperature = (0.0 if values.input else 0.8) if values.temperature is None else values.temperature
+    temperature = values.temperature
+    if temperature is None:
+        temperature = 0.0 if values.input else 0.8
     if not (values.top_p > 0 and temperature >= 0):
         raise UserError("--top_p must be above 0, and --temperature at least 0")
     try:
@@ -55,13 +57,24 @@ def main(argv: list[str]) -> None:
     if n_long := sum(len(prompt) > source.settings.seq_len for prompt in prompts):
         notice(f"warning: {n_long} prompt(s) of over {source.settings.seq_len} tokens: the model sees only their end")
     model = source.load().to(pytorch_setup(source.settings).device)
-    chances = (temperature, values.top_k, values.top_p, values.seed)
-    how = Sampling(values.max_new_tokens, source.vocabulary.size, *chances, eot_id, BATCH_ROWS, source.stop_ids)
+    how = Sampling(
+        values.max_new_tokens,
+        n_ids=source.vocabulary.size,
+        temperature=temperature,
+        top_k=values.top_k,
+        top_p=values.top_p,
+        seed=values.seed,
+        stop_id=eot_id,
+        more_stop_ids=source.stop_ids,
+    )
     start_ids = source.vocabulary.start_ids
     answers: list[list[int]] = [[] for _ in prompts]
 
     def answer(number: int, final: bool) -> str:
-        """Decoded after the prompt's end, since some tokenizers drop a leading space. A split character waits."""
+        """The text so far, without a character that is still incomplete.
+
+        It is decoded together with the end of the prompt, since some tokenizers drop a leading space.
+        """
         context = [id for id in prompts[number][-4:] if id not in (eot_id, *start_ids)]
         raw = tokenizer.to_bytes(context + answers[number]).removeprefix(tokenizer.to_bytes(context))
         text = raw.decode(errors="replace")

@@ -1,4 +1,4 @@
-"""Continue prompts with a cache."""
+"""Generate text: sample one token after another, with a key-value cache where the model supports one."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -19,7 +19,7 @@ CACHE_TOLERANCE = 2e-4  # of the largest logit
 @dataclass(frozen=True)
 class Sampling:
     max_new_tokens: int
-    n_ids: int  # A padded vocabulary has rows that no text stands for.
+    n_ids: int  # The tokenizer's size. A model's vocabulary may be padded beyond it.
     temperature: float = 0.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -33,18 +33,24 @@ class Sampling:
         if self.temperature == 0:
             return int(logits.argmax())
         values, ids = logits.double().topk(min(self.top_k or len(logits), len(logits)))
-        chances = ((values - values[0]) / self.temperature).softmax(0)
-        chances[chances.cumsum(0) - chances >= self.top_p] = 0
-        return int(ids[torch.multinomial(chances, 1, generator=generator)])
+        probabilities = ((values - values[0]) / self.temperature).softmax(0)
+        probabilities[probabilities.cumsum(0) - probabilities >= self.top_p] = 0
+        return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
 
 
 def generate(model: LanguageModel, prompts: dict[int, list[int]], how: Sampling) -> Iterator[tuple[int, int]]:
-    """Prompts go together only where their lengths are close, since the longer ones wait for the shortest."""
+    """Yield a prompt's number and its next id, as they are sampled.
+
+    Prompts share a batch only if their lengths are close, since the longer ones wait for the shortest.
+    """
     model, context = model.eval(), model.cfg.seq_len
     problem = cache_problem(model, min(max(map(len, prompts.values())) + how.max_new_tokens, context))
     if problem:
         notice(f"note: {problem}, so each new token runs the whole text again")
-    next_logits = (lambda ids, _: (model.logits(ids)[:, -1], None)) if problem else model.next_logits
+
+    def next_logits(ids: Tensor, cache: Any) -> tuple[Tensor, Any]:
+        return (model.logits(ids)[:, -1], None) if problem else model.next_logits(ids, cache)
+
     waiting = sorted(prompts, key=lambda number: len(prompts[number]))
     while waiting:
         limit = len(prompts[waiting[0]]) + how.max_new_tokens
@@ -55,8 +61,9 @@ def generate(model: LanguageModel, prompts: dict[int, list[int]], how: Sampling)
 
 @torch.no_grad()
 def cache_problem(model: LanguageModel, length: int) -> str | None:
-    """A few steps near the start and near the end of a text, against one pass over all of it.
+    """What is wrong with decoding from the model's cache, or None if nothing is.
 
+    A few cached steps near the start and the end of a text are compared with one pass over all of it.
     That also finds a model whose early positions change as the text grows, which makes any cache stale.
     """
     ids = torch.randint(model.cfg.vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
@@ -101,7 +108,8 @@ def decode(
                 row.append(prompts[number][length] if number in active else 0)
                 continue
             row.append(how.choose(scores, generators[number]))
-            if not (ended := row[-1] == how.stop_id or row[-1] in how.more_stop_ids):
+            ended = row[-1] == how.stop_id or row[-1] in how.more_stop_ids
+            if not ended:
                 yield number, row[-1]
             if ended or len(row) == len(prompts[number]) + how.max_new_tokens:
                 active.remove(number)

@@ -27,10 +27,6 @@ class HarnessTask:
     requests: list[Request]
     digests: dict[str, str]
 
-    @property
-    def digest(self) -> str:
-        return self.digests[self.name]
-
     def score(self, scorer: Any) -> Scores:
         results = _evaluate(self.loaded, scorer, scorer.whole_texts)["results"]
         return {f"task/{name}/{key}": value for name in results for key, value in _metrics(results[name]).items()}

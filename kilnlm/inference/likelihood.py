@@ -25,13 +25,15 @@ BATCH_TOKENS, HEAD_ROWS = 2048, 256
 
 @dataclass(frozen=True)
 class Window:
+    """One row of input for the model: a request, or a part of a long one."""
+
     request: int
-    ids: Ids  # at most seq_len + 1
-    scored: int  # how many of the last ones
+    ids: Ids  # At most seq_len + 1.
+    scored: int  # How many of the last ids are scored.
 
 
 class RecordingHead:
-    """Stands in for head_loss, as kilnlm/layers/labelled.py does, and keeps each scored token's result."""
+    """A `loss_fn` for the model that keeps the result of each scored token."""
 
     def __init__(self) -> None:
         self.results: list[Tensor] = []  # rows of a log-probability, and 1 where another token was likelier
@@ -52,13 +54,13 @@ class RecordingHead:
 
 @dataclass(frozen=True)
 class Scorer:
-    """Every rank must make the same calls, with the model in eval mode."""
+    """Answers a task's requests. Every rank must make the same calls, with the model in eval mode."""
 
     model: Any
     tokenizer: Tokenizer
     seq_len: int
     world: World
-    watching: Callable[[Iterable[Any]], Iterable[Any]] = iter  # lets a request to stop through
+    watching: Callable[[Iterable[Any]], Iterable[Any]] = iter  # Wraps the batches, and may raise to interrupt.
 
     def __call__(self, requests: Sequence[Request]) -> list[Answer]:
         return self.of_ids(list(tokenized(requests, self.tokenizer, self.seq_len)))
@@ -104,7 +106,8 @@ class Scorer:
         for row, one in enumerate(batch):
             span = slice(len(one.ids) - one.scored, len(one.ids))
             targets[row, span] = ids[row, span]
-        of_training, self.model.loss_fn = self.model.loss_fn, (head := RecordingHead())
+        head = RecordingHead()
+        of_training, self.model.loss_fn = self.model.loss_fn, head
         reseed(0)
         try:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # Each length would be compiled anew.
@@ -124,8 +127,9 @@ def _windows(request: int, context: Ids, continuation: Ids, seq_len: int) -> Ite
 
 
 def _batches(windows: list[Window]) -> Iterator[list[Window]]:
-    """Of about one length each, the longest first."""
+    """Group windows of similar length, the longest first."""
     windows, start = sorted(windows, key=lambda one: -len(one.ids)), 0
     while start < len(windows):
-        yield (batch := windows[start : start + max(BATCH_TOKENS // len(windows[start].ids), 1)])
-        start += len(batch)
+        n_rows = max(BATCH_TOKENS // len(windows[start].ids), 1)
+        yield windows[start : start + n_rows]
+        start += n_rows

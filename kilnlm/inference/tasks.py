@@ -23,6 +23,8 @@ Likelihoods = Callable[[Sequence[Request]], list[Answer]]
 
 
 class Task(Protocol):
+    """What a FileTask and a HarnessTask have in common."""
+
     @property
     def name(self) -> str: ...
 
@@ -30,12 +32,8 @@ class Task(Protocol):
     def requests(self) -> list[Request]: ...
 
     @property
-    def digest(self) -> str:
-        """A checksum of its items as they are prompted, and of its metrics."""
-
-    @property
     def digests(self) -> dict[str, str]:
-        """That checksum for each name that it logs under: its own and, for a group, its members'."""
+        """A checksum of the prompted items and the metrics, for its own name and, in a group, for each member's."""
 
     def score(self, scorer: Any, /) -> Scores: ...
 
@@ -57,12 +55,8 @@ class FileTask:
         return [(item.context, f" {text}") for item in self.items for text in item.choices]
 
     @property
-    def digest(self) -> str:
-        return checksum([vars(item) for item in self.items])
-
-    @property
     def digests(self) -> dict[str, str]:
-        return {self.name: self.digest}
+        return {self.name: checksum([vars(item) for item in self.items])}
 
     def score_items(self, likelihoods: Likelihoods) -> list[dict[str, float]]:
         answers = iter(likelihoods(self.requests))

@@ -1,4 +1,4 @@
-"""The files of an export, in a form that transformers 4 and 5 both read as it was meant."""
+"""Write the files of an export, in a form that transformers 4 and 5 both read correctly."""
 
 import dataclasses
 import json
@@ -35,7 +35,8 @@ def write_export(source: Source, folder: Path, architecture: str | None = None) 
     if vocabulary and vocabulary.start_id is not None:
         for config in (model.config.get_text_config(), model.generation_config):
             config.bos_token_id = vocabulary.start_id
-    if (tokenizer := _pretrained_tokenizer(source)) is None and vocabulary:
+    tokenizer = _pretrained_tokenizer(source)
+    if tokenizer is None and vocabulary:
         tokenizer = stock_tokenizer(vocabulary)
 
     model.save_pretrained(folder)
@@ -52,13 +53,13 @@ def write_export(source: Source, folder: Path, architecture: str | None = None) 
         if loaded(SAMPLE).input_ids != tokenizer(SAMPLE).input_ids:
             only_if_named(
                 f"AutoTokenizer takes {type(loaded).__name__}, whose ids are not those of training; "
-                "only PreTrainedTokenizerFast.from_pretrained loads the tokenizer rightly"
+                "only PreTrainedTokenizerFast.from_pretrained loads the tokenizer correctly"
             )
     return model, tokenizer is not None
 
 
 def _with_balance_weight(source: Source) -> Source:
-    """A loaded model has no settings of training, but an export's config has this one, for whoever trains on."""
+    """Training settings aren't loaded with a model, but the exported config needs this one for further training."""
     if not source.checkpoint:
         return source
     weight = source.checkpoint.record.settings.balance_weight
@@ -66,8 +67,9 @@ def _with_balance_weight(source: Source) -> Source:
 
 
 def _pretrained_tokenizer(source: Source) -> Any:
-    """A model that came with a tokenizer leaves with it: its chat template, its special tokens and its habits."""
-    if not source.vocabulary or not (origin := source.pretrained_from):
+    """The original tokenizer of a pretrained model, which has its chat template and its special tokens."""
+    origin = source.pretrained_from
+    if not source.vocabulary or not origin:
         return None
     failure = None
     for name in (origin, source.vocabulary.name):
@@ -84,7 +86,7 @@ def _pretrained_tokenizer(source: Source) -> Any:
 
 
 def _expert_aliases(config: Any) -> dict[str, int]:
-    """Earlier releases read the number of experts under a name that is now only an alias, and so isn't saved."""
+    """Older transformers read the number of experts under a name that is now only an alias, and so isn't saved."""
     return {name: getattr(config, name) for name in config.attribute_map if N_EXPERTS.fullmatch(name)}
 
 
@@ -93,7 +95,7 @@ def _rewrite(path: Path, change: Any) -> None:
 
 
 def _for_version_4(config: dict[str, Any]) -> dict[str, Any]:
-    """It ignores rope_parameters, and would take each family's default base without a word."""
+    """transformers 4 ignores rope_parameters, and would silently use the family's default RoPE base."""
     config = {key: _for_version_4(value) if key == "text_config" else value for key, value in config.items()}
     config.pop("quantization_config", None)  # The weights are float32.
     rope = dict(config.get("rope_parameters") or {})

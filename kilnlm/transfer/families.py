@@ -13,7 +13,7 @@ from kilnlm.settings.resolve import Resolved
 
 Weights = dict[str, Tensor]
 
-# By rms_norm, a gated MLP, and qk_norm.
+# The family of a dense model with full attention, by whether it has RMSNorm, a gated MLP and qk_norm.
 FAMILIES = {
     (True, True, False): "llama",
     (True, True, True): "qwen3",
@@ -27,6 +27,7 @@ APERTUS_NAMES = NAMES | {"attn_norm": "attention_layernorm", "mlp_norm": "feedfo
 
 
 def family_of(cfg: Resolved) -> str:
+    """The `model_type` in transformers that computes this model. Raises a UserError if there is none."""
     mixers, experts = set(mixer_of_each_layer(cfg)), cfg.mlp_class == "moe"
 
     def refuse(what: str) -> UserError:
@@ -102,7 +103,7 @@ def config_of(cfg: Resolved, family: str) -> dict[str, Any]:
 
 
 def weights_of(cfg: Resolved, family: str, weights: Weights) -> Weights:
-    """From a model's state_dict, which this uses up."""
+    """Convert a model's state_dict to the family's names and layout. The dict that is passed in is modified."""
     weights["embed_tokens.weight"] = weights["embed_tokens.weight"] * cfg.mup_input_mult
     # The logits' multiplier goes into the last norm, so that a tied head stays tied.
     factor = cfg.mup_output_mult / cfg.width_ratio / (cfg.mup_input_mult if cfg.tie_embeddings else 1)
@@ -115,7 +116,7 @@ def weights_of(cfg: Resolved, family: str, weights: Weights) -> Weights:
             _fuse_deltanet(weights, f"layers.{index}")
         elif family.startswith("qwen3_5"):
             _add_open_gate(weights, f"layers.{index}.attn", cfg.n_heads)
-    if family.startswith("qwen3_5"):  # Its norms, but for DeltaNet's own, multiply by 1 + weight.
+    if family.startswith("qwen3_5"):  # Its norms, except DeltaNet's own, multiply by 1 + weight.
         weights |= {key: w - 1 for key, w in weights.items() if key.endswith("norm.weight") and "linear_" not in key}
     names = APERTUS_NAMES if family == "apertus" else NAMES
     state = {".".join(["model", *(names.get(part, part) for part in key.split("."))]): w for key, w in weights.items()}
@@ -148,7 +149,7 @@ def _fuse_deltanet(weights: Weights, layer: str) -> None:
 
 
 def _add_open_gate(weights: Weights, path: str, n_heads: int) -> None:
-    """Its attention is multiplied by a sigmoid, whose rows follow each head's queries. At zero that is a half."""
+    """Qwen3.5 multiplies attention by a sigmoid gate. Zero weights make that a half, and o_proj makes up for it."""
     queries = weights[f"{path}.q_proj.weight"].unflatten(0, (n_heads, -1))
     weights[f"{path}.q_proj.weight"] = torch.cat((queries, torch.zeros_like(queries)), dim=1).flatten(0, 1)
     weights[f"{path}.o_proj.weight"] = 2 * weights[f"{path}.o_proj.weight"]

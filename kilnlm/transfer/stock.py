@@ -1,4 +1,4 @@
-"""A model and its tokenizer as stock transformers has them."""
+"""Convert a model and its tokenizer to the classes that transformers ships, with no code of kilnlm's."""
 
 from typing import Any
 
@@ -9,19 +9,13 @@ from kilnlm.layers.hf_config import load_transformers
 from kilnlm.layers.huggingface import CausalLM
 from kilnlm.messages import UserError, first_line, import_extra
 from kilnlm.settings.registry import listed
-from kilnlm.transfer.families import (
-    APERTUS_NAMES as APERTUS_NAMES,
-    FAMILIES as FAMILIES,
-    NAMES as NAMES,
-    config_of,
-    family_of,
-    weights_of,
-)
+from kilnlm.transfer.families import config_of, family_of, weights_of
 from models import LanguageModel, Transformer
 
 
 @torch.no_grad()
 def stock_model(model: LanguageModel, eot_id: int | None) -> Any:
+    """The model as a transformers model. A converted one is first checked to give the same logits."""
     if isinstance(model, CausalLM):
         if not type(model.lm).__module__.startswith("transformers.models."):
             raise UserError(f"model={model.cfg.model} needs code that stock transformers doesn't have")
@@ -41,6 +35,7 @@ def _convert(model: Transformer, eot_id: int | None) -> Any:
     ids = {"bos_token_id": eot_id, "eos_token_id": eot_id, "pad_token_id": None}
     config = transformers.AutoConfig.for_model(family, **config_of(cfg, family), **ids)
     stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    # The stock class may have biases or a shared expert that this model lacks. At zero they have no effect.
     unused = (item for item in stock.state_dict().items() if item[0].endswith(".bias") or "shared_expert" in item[0])
     zeros = {key: torch.zeros_like(value) for key, value in unused}
     stock.load_state_dict(weights_of(cfg, family, model.state_dict()) | zeros)
@@ -48,7 +43,7 @@ def _convert(model: Transformer, eot_id: int | None) -> Any:
 
 
 def stock_tokenizer(vocabulary: Vocabulary) -> Any:
-    """Like prepare, it adds no token but the start token, and takes text that spells a special token for text."""
+    """None if it has no Hugging Face form. Like `prepare`, it adds only the start token and parses no special ones."""
     transformers, tokenizers = (import_extra(name, "export") for name in ("transformers", "tokenizers"))
     if vocabulary.checksum == "bytes":
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(byte_letters(), []))

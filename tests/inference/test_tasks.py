@@ -31,6 +31,10 @@ FOUR_WAY = [item | {"choices": ["x", "yes", "no such", "the"]} for item in CHOIC
 TARGETS = [{"context": "import"[:i], "target": word} for i in range(4) for word in WORDS]
 
 
+def checksum_of(task):
+    return task.digests[task.name]
+
+
 def write(path, items):
     path.write_text("".join(json.dumps(item) + "\n" for item in items))
     return path
@@ -167,7 +171,7 @@ def test_ids_that_the_model_lacks_are_refused(tmp_path):
 @pytest.mark.parametrize("spelling", [float, str, " {}.0".format])
 def test_gold_is_read_however_the_number_is_written(tmp_path, spelling):
     other = write(tmp_path / "b.jsonl", [item | {"gold": spelling(item["gold"])} for item in CHOICES])
-    assert read_task(str(other)).digest == read_task(str(write(tmp_path / "a.jsonl", CHOICES))).digest
+    assert checksum_of(read_task(str(other))) == checksum_of(read_task(str(write(tmp_path / "a.jsonl", CHOICES))))
 
 
 def test_a_file_as_people_save_it(tmp_path):
@@ -214,7 +218,7 @@ def rolling_file(data):
 @pytest.mark.slow
 def test_an_lm_eval_tasks_checksum_follows_its_prompts_shots_items_and_metrics(tmp_path):
     def digest(data, **changes):
-        return open_tasks(str(harness_file(data, "t", **changes)))[0].digest
+        return checksum_of(open_tasks(str(harness_file(data, "t", **changes)))[0])
 
     data = write(tmp_path / "a.jsonl", FOUR_WAY[:8])
     found = [
@@ -230,7 +234,7 @@ def test_an_lm_eval_tasks_checksum_follows_its_prompts_shots_items_and_metrics(t
     assert len(set(found)) == len(found)
     (tmp_path / "moved").mkdir()
     moved = harness_file(shutil.copy(data, tmp_path / "moved" / "b.jsonl"), "t", num_fewshot=1, fewshot_split="test")
-    assert open_tasks(str(moved.rename(moved.with_suffix(".YML"))))[0].digest == found[2]
+    assert checksum_of(open_tasks(str(moved.rename(moved.with_suffix(".YML"))))[0]) == found[2]
 
 
 @pytest.mark.slow

@@ -38,7 +38,10 @@ def test_eval_generate_export_and_init_from(lab, kilnlm, name, loss):
     before = snapshot(lab.out)
     assert json.loads(kilnlm("eval", lab.out / name, *lab.data))["valid/loss"] == close(loss)
     kilnlm("export", lab.out / name, "--out", lab.root / "hf", "tokenizer=bytes")
-    assert json.loads(kilnlm("eval", lab.root / "hf", *lab.data))["valid/loss"] == close(loss)
+    # The export knows its tokenizer and the token file doesn't, so the user has to say that they are the same.
+    kilnlm("eval", lab.root / "hf", *lab.data, code=2)
+    assert "doesn't name its own" in kilnlm.err and "set tokenizer=" in kilnlm.err
+    assert json.loads(kilnlm("eval", lab.root / "hf", *lab.data, "tokenizer=bytes"))["valid/loss"] == close(loss)
     texts = {
         kilnlm("generate", path, "tokenizer=bytes", "--prompt=KING", "--max_new_tokens=20")
         for path in (lab.out / name, lab.root / "hf")

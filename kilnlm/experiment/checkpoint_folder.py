@@ -17,18 +17,15 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm import files
-from kilnlm.experiment.record import RECORD_SHAPE, Progress, Record, UpdateStats
+from kilnlm.experiment.record import Progress, Record, UpdateStats
 from kilnlm.experiment.run_files import read_metrics, read_summary
+from kilnlm.experiment.stored import StoredCheckpoint
 from kilnlm.experiment.upgrade import upgrade
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.keys import EXECUTION, FORMAT_VERSION
 from kilnlm.settings.registry import known as known_parts
-from kilnlm.shapes import dict_of
 
 META = "checkpoint.json"
-SHAPE = RECORD_SHAPE | dict.fromkeys(("step", "rows_seen", "tokens_seen"), int)
-SHAPE |= {"seconds?": float, "compile_seconds?": float, "temporary?": bool}
-SHAPE |= {"next_lr": float, "has_optimizer": bool, "files": dict_of({"bytes": int, "sha256": str})}
 
 
 class Damaged(Exception):
@@ -206,7 +203,7 @@ def steps_branched_from(run: Path, others: Iterable[tuple[Path, dict[str, Any]]]
 
 
 def _read_meta(path: Path) -> dict[str, Any]:
-    return files.read_json(path / META, FORMAT_VERSION, SHAPE)
+    return files.read_json(path / META, FORMAT_VERSION, StoredCheckpoint)
 
 
 def _verify(path: Path, meta: dict[str, Any]) -> None:

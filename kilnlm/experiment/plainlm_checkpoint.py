@@ -6,22 +6,38 @@ They are pickles, so they are opened only with torch's loader for plain tensors,
 import dataclasses
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired
 
 import torch
 from torch import Tensor
+from typing_extensions import TypedDict
 
 from kilnlm import files
 from kilnlm.experiment import plainlm_folder
 from kilnlm.experiment.checkpoint_folder import Checkpoint
 from kilnlm.experiment.record import DataFacts, Progress, Record
 from kilnlm.messages import UserError, first_line, notice
+from kilnlm.schemas import check_schema
 from kilnlm.settings.resolve import Resolved, resolve
-from kilnlm.shapes import Nullable, check_shape, list_of
 
 RESUMABLE = ("adamw", "nadamw", "sgd")  # Both trainers use torch's own, so their state means the same.
 NAMES = {"out_norm": "norm", "w_out": "o_proj", "fc1": "up_proj", "fc2": "down_proj"}
-OPTIMIZER = {"state": dict, "param_groups": list_of({"params": list[int], "lr": float})}
+
+
+class SavedGroup(TypedDict):
+    params: list[int]
+    lr: float
+
+
+class SavedOptimizer(TypedDict):
+    state: dict
+    param_groups: list[SavedGroup]
+
+
+class SavedCheckpoint(TypedDict):
+    step: int
+    optimizer: NotRequired[SavedOptimizer | None]
+    scaler: NotRequired[dict | None]
 
 
 def open_checkpoint(path: Path, data: DataFacts | None = None) -> Checkpoint:
@@ -105,7 +121,7 @@ def _convert(name: str, tensor: Tensor, cfg: Resolved) -> dict[str, Tensor]:
 def _load(path: Path) -> dict[str, Any]:
     try:
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        check_shape(saved, {"step": int, "optimizer?": Nullable(OPTIMIZER), "scaler?": dict | None}, path.name)
+        check_schema(saved, SavedCheckpoint, path.name)
         if not all(isinstance(tensor, Tensor) for tensor in saved["state_dict"].values()):
             raise ValueError("its state_dict holds more than tensors")
     except Exception as error:

@@ -3,16 +3,23 @@
 import json
 from pathlib import Path
 
+from typing_extensions import TypedDict
+
 from kilnlm.messages import UserError
+from kilnlm.schemas import fits_schema
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.reading import Reader, file_entries
-from kilnlm.shapes import fits
 
 # The only settings that are taken from its config.yaml. None of them can cause an import.
 KEYS = """seq_len vocab_size sampler sampler_seed intra_doc_masking model d_model n_layers n_heads expand mlp_class
 tie_embeddings steps_budget micro_batch_size grad_accumulation_steps optim lr weight_decay beta1 beta2 eps dampening
 grad_clip scheduler warmup_steps cooldown_steps lr_start lr_end lr_end_pct seed resume_step"""
 NEEDED = "seq_len vocab_size d_model n_layers n_heads expand mlp_class"
+
+
+class PlainlmMetrics(TypedDict):
+    tokens: list[int]
+    micro_step: list[int]
 
 
 def read_settings(run: Path) -> Settings:
@@ -37,6 +44,6 @@ def count_processes(run: Path, cfg: Settings) -> int | None:
         metrics = json.loads((run / "metrics.json").read_bytes())
     except (OSError, ValueError):
         return None
-    if not fits(metrics, {"tokens": list[int], "micro_step": list[int]}) or not any(metrics["micro_step"][-1:]):
+    if not fits_schema(metrics, PlainlmMetrics) or not any(metrics["micro_step"][-1:]):
         return None
     return sum(metrics["tokens"][-1:]) // (metrics["micro_step"][-1] * cfg.micro_batch_size * cfg.seq_len) or None

@@ -11,7 +11,6 @@ from kilnlm.settings.keys import KEYS, MODEL, Settings, all_keys
 from kilnlm.settings.plugins import LOADED, code_of
 from kilnlm.settings.registry import listed
 from kilnlm.settings.resolve import Resolved
-from kilnlm.shapes import Nullable
 
 # These settings are filled in from others, so two runs may differ in them although the user wrote the same.
 OPEN_KEYS = (
@@ -20,35 +19,6 @@ OPEN_KEYS = (
 )
 VOCABULARY_SHAPE = {"name": str, "size": int, "eot_id": int, "digest": str, "start_id?": int | None}
 VOCABULARY_SHAPE |= {"contents?": str | None}
-RECORD_SHAPE: dict[str, Any] = {
-    "settings": {f"{field.name}?": field.type for field in dataclasses.fields(Resolved)}
-    | {"exp_name": str, "scheduler": str | None, "steps_budget": int, "batch_size": int},
-    "data": {
-        "weights": dict[str, float],
-        "n_rows": int,
-        "vocab_size": int,
-        "tokenizer": Nullable(VOCABULARY_SHAPE),
-        "hf_config?": dict | None,
-        "digests?": dict[str, str],
-        "valid_digest?": str | None,
-        "scored?": dict[str, str],
-    },
-    "given_accumulation": int | None,
-    "given_warmup": float | None,
-    "parent": Nullable({"exp_name": str, "step": int}),
-    "earlier_data": list[list[dict[str, float] | int]],
-    "plugins?": dict[str, str],
-    "code?": dict[str, str] | None,
-    "earlier_code?": list[str],
-    "own_kinds?": dict[str, str],
-    "given?": dict,
-    "init_digest?": str | None,
-    "parent_digest?": str | None,
-    "inherited?": list[int] | None,
-    "ancestry?": list[dict],
-    "began_in_format?": int,
-    "plainlm_shuffle?": list[int | str] | None,
-}
 
 
 @dataclass(frozen=True)

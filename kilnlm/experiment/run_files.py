@@ -10,35 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm import files
-from kilnlm.experiment.record import RECORD_SHAPE, Record
+from kilnlm.experiment.record import Record
+from kilnlm.experiment.stored import StoredEvals, StoredSummary
 from kilnlm.experiment.upgrade import upgrade
 from kilnlm.messages import UserError, first_line, notice
 from kilnlm.settings.keys import FORMAT_VERSION, Settings
-from kilnlm.shapes import list_of
 
 SUMMARY, CONFIG, METRICS, PLOT, STOP = "summary.json", "config.yaml", "metrics.jsonl", "loss.png", "STOP"
 TRACE, SUPERSEDED, PREVIOUS, PLUGINS, TOKENIZER = "trace.json", "superseded", ".previous", "plugins", "tokenizer"
 EVALS, EVALS_VERSION = "evals.json", 1
-EVALS_SHAPE = {
-    "rows": list_of({"step": int, "tokens": int, "scores": dict[str, float | None], "scored": dict[str, str]})
-}
-SUMMARY_SHAPE = RECORD_SHAPE | {
-    "status": str,
-    "step": int,
-    "tokens": int,
-    "train/loss": float | None,
-    "valid/loss": float | None,
-    "n_params": int,
-    "hardware": {"processes": int, "dtype": str},
-    "starts": list_of({"step": int, "changes": dict[str, list[Any]]}),
-    "swept?": dict,
-    "sweep_size?": list[int],
-    "wandb_id?": str,
-    "n_active_params?": int | None,
-    "seconds?": float,
-    "flops?": float | None,
-    "scores?": dict[str, float | None],
-}
 
 
 def run_path(cfg: Settings, exp_name: str | None = None) -> Path:
@@ -54,7 +34,7 @@ def read_summary(path: Path) -> dict[str, Any] | None:
 
 
 def _checked_summary(path: Path) -> dict[str, Any]:
-    stored = files.read_json(path / SUMMARY, FORMAT_VERSION, SUMMARY_SHAPE)
+    stored = files.read_json(path / SUMMARY, FORMAT_VERSION, StoredSummary)
     summary = upgrade(stored, functools.partial(read_metrics, path))
     Record.from_json(summary)  # This raises ValueError if the record in it is malformed.
     if summary["status"] == "finished" and summary["train/loss"] is None:
@@ -82,7 +62,7 @@ def metrics_row(line: bytes) -> dict[str, Any] | None:
 def read_evals(path: Path) -> list[dict[str, Any]]:
     """What `kilnlm eval --all` has kept, by step."""
     try:
-        return files.read_json(path / EVALS, EVALS_VERSION, EVALS_SHAPE)["rows"]
+        return files.read_json(path / EVALS, EVALS_VERSION, StoredEvals)["rows"]
     except FileNotFoundError:
         return []
     except ValueError as error:

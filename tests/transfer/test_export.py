@@ -13,8 +13,8 @@ from kilnlm.corpus.tokenizers import BUILT_IN, load_tokenizer
 from kilnlm.inference.decoding import Sampling, generate
 from kilnlm.inference.scores import score
 from kilnlm.settings.config_file import PRESETS, read_sweep
-from kilnlm.transfer.source import open_with_overrides
 from kilnlm.transfer.families import FAMILIES
+from kilnlm.transfer.source import open_with_overrides
 from kilnlm.transfer.stock import stock_tokenizer
 from models import construct_model
 

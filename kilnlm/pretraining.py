@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from data import TrainLoader, ValidLoader
+from data import TrainLoader
 from engine import TorchEngine
-from kilnlm.corpus.datasets import Datasets, open_datasets
+from kilnlm.corpus.datasets import open_datasets
 from kilnlm.corpus.tokenizers import load_tokenizer, located
 from kilnlm.experiment.identity import recorded_tokenizer, tokenizer_copies
 from kilnlm.experiment.record import DataFacts, Progress, Record
 from kilnlm.inference.decoding import Sampling, generate
 from kilnlm.inference.likelihood import Scorer
 from kilnlm.inference.tasks import check_scorable, open_tasks
+from kilnlm.inference.validation import validation_metrics
 from kilnlm.layers.labelled import LabelledHead
-from kilnlm.layers.loss import head_loss
 from kilnlm.messages import UserError, notice, say
 from kilnlm.probes.leaks import refuse_leaks
 from kilnlm.probes.shards import refuse_wrong_on_shards
@@ -91,20 +91,15 @@ class Pretraining:
         def watching(items: Iterable[Any]) -> Iterable[Any]:
             return stop.watching(items, engine.world) if stop else items
 
-        def on_one_set(datasets: Datasets) -> dict[str, float]:
-            data = ValidLoader(datasets, engine.cfg, engine.world)
-            labelled = LabelledHead() if datasets.valid and datasets.valid.is_labelled else None
-            # What is validated on must not change a bit of training, so each has its own head.
-            of_training, engine.model.loss_fn = engine.model.loss_fn, labelled or head_loss
-            try:
-                metrics = datasets.valid_metrics(engine.evaluate(watching(data)), engine.cfg)
-            finally:
-                engine.model.loss_fn = of_training
-            if labelled:
-                metrics["valid/accuracy"] = labelled.accuracy(engine.world)
-            return metrics | ({"valid/ema_loss": engine.evaluate(watching(data), engine.ema)} if engine.ema else {})
-
-        metrics: dict[str, float | None] = dict(self.datasets.on_each_set(on_one_set))
+        metrics: dict[str, float | None] = {}
+        if self.datasets.valid:
+            with engine.evaluating():
+                metrics |= validation_metrics(engine.model, self.datasets, engine.cfg, engine.world, watching)
+        if self.datasets.valid and engine.ema:
+            with engine.evaluating(engine.ema):
+                of_average = validation_metrics(engine.model, self.datasets, engine.cfg, engine.world, watching)
+            for key in (key for key in of_average if key.endswith("/loss")):
+                metrics[key.removesuffix("loss") + "ema_loss"] = of_average[key]
         for task in self.tasks:
             with engine.evaluating():
                 metrics |= task.score(Scorer(engine.model, self.tokenizer, engine.cfg.seq_len, engine.world, watching))

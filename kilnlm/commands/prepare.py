@@ -26,7 +26,12 @@ def main(argv: list[str]) -> None:
         "tokenizer", "gpt2", "bytes, gpt2 (default), a tiktoken or Hugging Face name", flag_values=values
     )
     flags.DEFINE_integer(
-        "train_tokenizer", None, "train a byte-level BPE of so many ids instead", SMALLEST, LARGEST, flag_values=values
+        "train_tokenizer",
+        None,
+        "train a byte-level BPE with this many ids instead",
+        SMALLEST,
+        LARGEST,
+        flag_values=values,
     )
     flags.DEFINE_string("text_field", "text", "the field of a record to read (default: text)", flag_values=values)
     flags.DEFINE_float("valid_fraction", 0.01, "the share to hold out; 0 for none (default: 0.01)", flag_values=values)
@@ -41,7 +46,7 @@ def main(argv: list[str]) -> None:
 
     out = files.user_path(values.out)
     inputs = find_inputs(arguments)
-    recipe = Recipe(values.tokenizer, values.text_field, values.valid_fraction, _count(values.max_tokens))
+    recipe = Recipe(values.tokenizer, values.text_field, values.valid_fraction, _parse_max_tokens(values.max_tokens))
     if values.train_tokenizer:
         if values["tokenizer"].present:
             raise UserError("--tokenizer names a tokenizer and --train_tokenizer makes one: keep one of them")
@@ -58,11 +63,12 @@ def main(argv: list[str]) -> None:
             print(f"{part}: {manifest['n_tokens']:,} tokens from {manifest['n_bytes']:,} bytes")
 
 
-def _count(text: str | None) -> int | None:
+def _parse_max_tokens(text: str | None) -> int | None:
     if text is None:
         return None
     try:
-        if (value := number(text)) >= 1 and value.denominator == 1:
+        value = number(text)
+        if value >= 1 and value.denominator == 1:
             return int(value)
     except ValueError:
         pass

@@ -1,4 +1,6 @@
-"""plainLM's data: a `datasets` folder whose `input_ids` are rows of seq_len + 1 tokens, and what they score."""
+"""Tokenized `datasets` folders, as plainLM writes them: rows of seq_len + 1 `input_ids`, with optional labels and
+masks.
+"""
 
 import bisect
 import hashlib
@@ -12,14 +14,14 @@ from kilnlm.corpus.stream import Shard, TokenStream
 from kilnlm.messages import UserError, import_extra, notice
 
 NO_LOSS, BLOCK_TOKENS = -100, 1 << 22
-READ_THROUGH_TOKENS = 1 << 26
-MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")  # A 0 in any is a label of NO_LOSS.
-# Tokenizers write these for each token too, and they have no say in what is scored.
-DESCRIPTIONS = ("position_ids", "token_type_ids", "special_tokens_mask", "word_ids")
+FULL_SCAN_TOKENS = 1 << 26
+MASKS = ("attention_mask", "completion_mask", "assistant_masks", "loss_mask")  # A 0 in any of them means no loss.
+# Tokenizers also write these columns for each token, but they do not affect what is scored.
+IGNORED_COLUMNS = ("position_ids", "token_type_ids", "special_tokens_mask", "word_ids")
 
 
 class ArrowRows(TokenStream):
-    """The rows were shuffled when they were made, so they share no ends and are never cut anew."""
+    """Rows of a fixed width. They were shuffled when they were made, so they do not overlap and cannot be recut."""
 
     def __init__(self, name: str, shards: list[Shard], width: int, lengths: list[Any]) -> None:
         super().__init__(name, shards)
@@ -51,7 +53,7 @@ class ArrowRows(TokenStream):
 
 
 class MaskedLabels(TokenStream):
-    """Labels, or else the ids, with NO_LOSS wherever a mask is 0. Each shard has its own masks, by column."""
+    """A stream of labels that gives NO_LOSS wherever a mask is 0. `masks` has the mask columns of each shard."""
 
     def __init__(self, name: str, shards: list[Shard], width: int, masks: list[dict[str, Any]]) -> None:
         super().__init__(name, shards)
@@ -84,11 +86,11 @@ class LabelledRows(ArrowRows):
     def __init__(self, name: str, shards: list[Shard], width: int, lengths: list[Any], labels: TokenStream) -> None:
         super().__init__(name, shards, width, lengths)
         self._labels, self._rows = labels, range(self.n_tokens // width)
-        labels._checksums = self._checksums  # They lie in the same files.
+        labels._checksums = self._checksums  # The labels are in the same files as the ids.
         self._counts: Any = None
-        # Many data sets have labels that only repeat the ids, and are too large to be read through at each start.
-        self.is_labelled = not np.array_equal(self._labels.probe(), self.probe())
-        if isinstance(labels, MaskedLabels) and self.n_tokens <= READ_THROUGH_TOKENS:  # Padding can be rare.
+        # Many data sets have labels that only repeat the ids, and are too large to scan at every start.
+        self.is_labelled = not np.array_equal(self._labels.sample(), self.sample())
+        if isinstance(labels, MaskedLabels) and self.n_tokens <= FULL_SCAN_TOKENS:  # A sample can miss rare padding.
             starts = range(0, self.n_tokens, BLOCK_TOKENS)
             self.is_labelled |= any(NO_LOSS in labels.read(start, start + BLOCK_TOKENS) for start in starts)
         if self.is_labelled:
@@ -109,7 +111,8 @@ class LabelledRows(ArrowRows):
     def labels(self, row: int, tokens: np.ndarray, vocab_size: int) -> np.ndarray:
         start = self.first_token(row, self.width - 1)
         labels = self._labels.read(start, start + self.width)
-        if len(bad := labels[(labels != NO_LOSS) & ((labels < 0) | (labels >= vocab_size))]):
+        bad = labels[(labels != NO_LOSS) & ((labels < 0) | (labels >= vocab_size))]
+        if len(bad):
             raise UserError(
                 f"{self.name} has the label {bad[0]} in row {self._rows[row]}: "
                 f"a label is an id below vocab_size ({vocab_size}), or {NO_LOSS} for no loss"
@@ -119,33 +122,31 @@ class LabelledRows(ArrowRows):
     def n_scored(self, row: int, seq_len: int) -> int:
         return int(self._counts[row]) if self.is_labelled else seq_len
 
-    def digest(self, of_ids: bool = False) -> str:
-        return self._with_labels(super().digest(of_ids))
-
-    def _sample_hash(self) -> str:
-        return self._with_labels(super()._sample_hash())
-
-    def _with_labels(self, digest: str) -> str:
-        return hashlib.sha256((digest + self._digest).encode()).hexdigest() if self.is_labelled else digest
+    def with_labels(self, checksum: str) -> str:
+        if not self.is_labelled:
+            return checksum
+        return hashlib.sha256((checksum + self._labels_checksum).encode()).hexdigest()
 
     def _count_scored(self) -> None:
-        """Rows with nothing to score are left out, so that no update is empty."""
-        counts, digest, size = [], hashlib.sha256(), max(BLOCK_TOKENS // self.width, 1) * self.width
+        """Count the scored tokens of each row, and drop rows with none so that no update is empty."""
+        counts, hasher, size = [], hashlib.sha256(), max(BLOCK_TOKENS // self.width, 1) * self.width
         for start in range(0, self.n_tokens, size):
             labels = self._labels.read(start, start + size)
-            digest.update(labels.astype("<i4").data)
+            hasher.update(labels.astype("<i4").data)
             counts.append((labels.reshape(-1, self.width)[:, 1:] != NO_LOSS).sum(1, dtype=np.int32))
-        self._digest, scored = digest.hexdigest(), np.concatenate(counts)
+        self._labels_checksum, scored = hasher.hexdigest(), np.concatenate(counts)
         self._rows, self._counts = np.flatnonzero(scored), scored[scored > 0]  # type: ignore[assignment]
         if not len(self._rows):
             raise UserError(
                 f"{self.name} has nothing to score: after each row's first, every label is {NO_LOSS} or masked"
             )
-        if empty := len(scored) - len(self._rows):
+        empty = len(scored) - len(self._rows)
+        if empty:
             notice(f"note: {empty:,} of the {len(scored):,} rows of {self.name} have no scored token, and are left out")
 
 
 def has_ids(path: Path) -> bool:
+    """Whether an Arrow file holds token ids, as opposed to text."""
     arrow = import_extra("pyarrow", "reading Arrow")
     try:
         with arrow.memory_map(str(path)) as file:
@@ -157,19 +158,14 @@ def has_ids(path: Path) -> bool:
 
 
 def open_arrow_rows(name: str, paths: list[Path], read_labels: bool = True, read_masks: bool = True) -> ArrowRows:
-    """Within a record batch the ids lie end to end in the file, so each batch is a shard like any other."""
+    """Open Arrow files as a stream. The ids of a record batch are contiguous, so each batch becomes a shard."""
     arrow = import_extra("pyarrow", "reading Arrow rows")
     shards: list[Shard] = []
     labels: list[Shard] = []
     masks: list[dict[str, Any]] = []
     lengths, widths, unused = [], set(), set()
     for path in paths:
-        try:
-            with arrow.memory_map(str(path)) as file:
-                contents = file.read_buffer()
-            batches = [batch for batch in arrow.ipc.open_stream(contents) if len(batch)]
-        except (OSError, ValueError) as error:
-            raise UserError(f"cannot read {path}: {error}") from None
+        contents, batches = _map_batches(path, arrow)
         for batch in batches:
             if "input_ids" not in batch.schema.names:
                 columns = ", ".join(batch.schema.names)
@@ -178,8 +174,8 @@ def open_arrow_rows(name: str, paths: list[Path], read_labels: bool = True, read
                 if column in batch.schema.names:
                     rows = batch.column(column)
                     if column == "labels" and not (read_labels and hasattr(rows.type, "value_type")):
-                        continue  # One that is no list is a class for each row, from some other task.
-                    found.append(_in_place(rows, column, path, contents, arrow))
+                        continue  # A label that is not a list is a class label from some other task.
+                    found.append(_column_as_shard(rows, column, path, contents, arrow))
                     widths |= set(rows.value_lengths().unique().to_pylist())
             if "docs_lengths" in batch.schema.names:
                 lengths.append(batch.column("docs_lengths"))
@@ -204,21 +200,31 @@ def open_arrow_rows(name: str, paths: list[Path], read_labels: bool = True, read
     return stream
 
 
+def _map_batches(path: Path, arrow: Any) -> tuple[Any, list[Any]]:
+    """Map a file into memory, and return its buffer and its record batches that have rows."""
+    try:
+        with arrow.memory_map(str(path)) as file:
+            contents = file.read_buffer()
+        return contents, [batch for batch in arrow.ipc.open_stream(contents) if len(batch)]
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path}: {error}") from None
+
+
 def _masks(batch: Any, path: Path, arrow: Any) -> dict[str, Any]:
-    """Each mask's values, end to end. Any other column with a number for each token might be a mask, and is refused."""
+    """Return the flattened mask columns. An unknown column with a number per token might be a mask, and is refused."""
     masks, widths = {}, batch.column("input_ids").value_lengths().to_numpy()
     for column in batch.schema.names:
-        if column in ("input_ids", "labels", "docs_lengths", *DESCRIPTIONS):
+        if column in ("input_ids", "labels", "docs_lengths", *IGNORED_COLUMNS):
             continue
         rows = batch.column(column)
         is_list = hasattr(rows, "value_lengths")
         has_numbers = is_list and arrow.types.is_primitive(rows.type.value_type)
-        for_each_token = has_numbers and np.array_equal(rows.value_lengths().to_numpy(zero_copy_only=False), widths)
+        is_per_token = has_numbers and np.array_equal(rows.value_lengths().to_numpy(zero_copy_only=False), widths)
         if column in MASKS:
-            if not for_each_token or rows.flatten().null_count:
+            if not is_per_token or rows.flatten().null_count:
                 raise UserError(f"{path}: {column} must have a 0 or a 1 for each of input_ids")
             masks[column] = rows.flatten()
-        elif for_each_token:
+        elif is_per_token:
             raise UserError(
                 f"{path} has the column {column}, with a number for each token. If that says what to score, rename it "
                 "to labels (ids, or -100) or loss_mask (1 or 0). If not, remove it."
@@ -226,7 +232,8 @@ def _masks(batch: Any, path: Path, arrow: Any) -> dict[str, Any]:
     return masks
 
 
-def _in_place(rows: Any, column: str, path: Path, contents: Any, arrow: Any) -> Shard:
+def _column_as_shard(rows: Any, column: str, path: Path, contents: Any, arrow: Any) -> Shard:
+    """Find where a column's values are in the file, so that they can be read without Arrow."""
     if not arrow.types.is_integer(getattr(rows.type, "value_type", arrow.null())) or rows.null_count:
         raise UserError(f"{path}: {column} must be lists of integers, not {rows.type} or null")
     ids = rows.flatten().to_numpy(zero_copy_only=False)

@@ -14,7 +14,7 @@ HELD_OUT_ONE_IN = 20
 
 
 def demo_documents() -> dict[str, list[list[str]]]:
-    """For each of DEMO_PATHS, the paragraphs that it gets of each topic."""
+    """Split each topic's paragraphs between the training and the validation path."""
     from pydoc_data.topics import topics
 
     seen: set[str] = set()
@@ -22,12 +22,12 @@ def demo_documents() -> dict[str, list[list[str]]]:
     for index, topic in enumerate(topics.values()):
         for paragraph in topic.split("\n\n"):
             # Topics quote each other, at times indented or wrapped differently. A copy on the
-            # training side would turn the validation loss into a test of memory.
+            # training side would turn the validation loss into a test of memorization.
             words = " ".join(paragraph.split())
             if words and words not in seen:
                 seen.add(words)
                 held_out = zlib.crc32(words.encode()) % HELD_OUT_ONE_IN == 0
-                documents[DEMO_PATHS[held_out]][index].append(paragraph)
+                documents["demo:valid" if held_out else "demo:train"][index].append(paragraph)
     return documents
 
 

@@ -1,4 +1,4 @@
-"""Which row stands at each position of the training stream. Nothing here has state."""
+"""The order of the training rows, as pure functions of the position in the run."""
 
 import functools
 import hashlib
@@ -15,11 +15,11 @@ MASK = (1 << 64) - 1
 
 
 class Mixture:
-    """Interleaves sources by weight, with no chance involved.
+    """Interleaves sources in proportion to their weights, deterministically.
 
-    Positions are dealt to the two halves of the sources as a straight line is drawn on a grid, and
-    so on within each half. After any number of positions a source is within half a row for each
-    halving of its exact share, and has exactly that share whenever all shares are whole.
+    Positions are divided between the two halves of the sources by rounding each half's exact share, and then again
+    within each half. Each halving can put a source half a row off its exact share, and there is no error whenever all
+    shares are whole numbers.
     """
 
     def __init__(self, weights: Iterable[float]) -> None:
@@ -28,7 +28,7 @@ class Mixture:
         self._sums = [0, *itertools.accumulate(int(weight * scale) for weight in exact)]
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The source at a position, and how many rows it has given before."""
+        """Return the source at a position, and how many rows it has supplied before it."""
         low, high = 0, len(self._sums) - 1
         while high - low > 1:
             middle, before = (low + high) // 2, self._first_half(position, low, high)
@@ -47,12 +47,13 @@ class Mixture:
         return n
 
     def _first_half(self, n: int, low: int, high: int) -> int:
+        """How many of n positions go to the first half of the sources from low to high."""
         part, whole = self._sums[(low + high) // 2] - self._sums[low], self._sums[high] - self._sums[low]
         return (2 * n * part + whole) // (2 * whole)
 
 
 def rows_read(record: Record, rows_seen: int) -> Counter[str]:
-    """By fingerprint, the rows that a run and its ancestors have taken from each source."""
+    """Count the rows that a run and its ancestors have taken from each source, by the source's fingerprint."""
     read: Counter[str] = Counter()
     for weights, n in [*record.earlier_data, (record.data.weights, rows_seen)]:
         mixture = Mixture(weights.values())
@@ -61,7 +62,10 @@ def rows_read(record: Record, rows_seen: int) -> Counter[str]:
 
 
 def shuffled(index: int, n: int, key: str) -> int:
-    """A bijection on range(n): a Feistel network on the next power of 4, repeated until it lands below n."""
+    """Map an index to its place in a shuffle of range(n), without storing the shuffle.
+
+    This is a Feistel network on the next power of 4, applied again until the result is below n.
+    """
     half = max(((n - 1).bit_length() + 1) // 2, 2)
     low = (1 << half) - 1
     while True:

@@ -1,4 +1,4 @@
-"""Find validation data among training data, by contents."""
+"""Find validation tokens in the training data, by comparing contents."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -6,46 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from kilnlm.corpus.prepare.documents import pieces
-from kilnlm.corpus.prepare.inputs import Input
-from kilnlm.corpus.prepare.readers import read_blocks
-from kilnlm.corpus.stream import DIGEST_BLOCK, PROBE_TOKENS, TokenStream
+from kilnlm.corpus.stream import BLOCK_TOKENS, WINDOW_TOKENS, TokenStream
+from kilnlm.messages import UserError
 
-OPENING_CHARS = 256
 SEARCH_TOKENS = 1 << 25  # Every start reads this much of each stream, in well under a second.
-
-
-def text_copies(inputs: Sequence[Input], held_out: Sequence[Input]) -> list[int]:
-    """The indices of the inputs that have the text of one of `held_out`. Only those that open alike are read whole."""
-    openings = {_opening(source) for source in held_out}
-    alike = [index for index, source in enumerate(inputs) if _opening(source) in openings]
-    checksums = {_text_checksum(source) for source in held_out} if alike else set()
-    return [index for index in alike if _text_checksum(inputs[index]) in checksums]
-
-
-def _characters(source: Input) -> Iterator[str]:
-    """A file's text without white space, so that neither its format nor its line ends hide a copy."""
-    if source.kind == "hub":
-        yield source.name
-        return
-    for block, _ in read_blocks(source, "text"):
-        yield from ("".join(piece.text.split()) for piece in pieces(block, "text", skip_bad=True) if piece)
-
-
-def _opening(source: Input) -> str:
-    opening = ""
-    for characters in _characters(source):
-        opening += characters
-        if len(opening) >= OPENING_CHARS:
-            break
-    return opening[:OPENING_CHARS]
-
-
-def _text_checksum(source: Input) -> str:
-    digest = hashlib.sha256()
-    for characters in _characters(source):
-        digest.update(characters.encode())
-    return digest.hexdigest()
+# Boilerplate and short lines recur in any corpus. Above this share, a validation set was not really held out.
+MAX_SHARE_TRAINED_ON = 0.25
 
 
 def token_copies(source: TokenStream, held_out: Sequence[TokenStream]) -> list[Path]:
@@ -60,34 +26,59 @@ def token_copies(source: TokenStream, held_out: Sequence[TokenStream]) -> list[P
 def _same_ids(one: TokenStream, other: TokenStream) -> bool:
     return (
         one.n_tokens == other.n_tokens
-        and np.array_equal(one.read(0, PROBE_TOKENS), other.read(0, PROBE_TOKENS))
-        and one.digest_of_ids() == other.digest_of_ids()
+        and np.array_equal(one.read(0, WINDOW_TOKENS), other.read(0, WINDOW_TOKENS))
+        and one.checksum_of_ids() == other.checksum_of_ids()
     )
 
 
-def shares_trained_on(train: Sequence[TokenStream], held_out: Sequence[TokenStream], separator_id: int) -> list[float]:
-    """For each validation set, the share of its tokens that lie in documents which are training documents too."""
-    if not held_out:
-        return []
-    documents = [list(_documents(valid, separator_id)) for valid in held_out]
-    wanted = {checksum for own in documents for checksum, _ in own}
+def shares_trained_on(
+    train: Sequence[TokenStream], held_out: Sequence[TokenStream], separator_id: int | None
+) -> dict[str, float]:
+    """By each validation set's name, the share of its tokens that are in documents which are also trained on.
+
+    Sets with labels are skipped: their prompts may recur, and only their answers are scored.
+    """
+    unlabelled = [valid for valid in held_out if not valid.is_labelled]
+    if separator_id is None or not unlabelled:
+        return {}
+    lengths = {valid: list(_documents(valid, separator_id)) for valid in unlabelled}
+    wanted = {checksum for documents in lengths.values() for checksum, _ in documents}
     found = {checksum for source in train for checksum, _ in _documents(source, separator_id) if checksum in wanted}
-    return [
-        sum(length for checksum, length in own if checksum in found) / min(valid.n_tokens, SEARCH_TOKENS)
-        for valid, own in zip(held_out, documents, strict=True)
-    ]
+    shares = {}
+    for valid, documents in lengths.items():
+        n_trained_on = sum(length for checksum, length in documents if checksum in found)
+        shares[valid.name] = n_trained_on / min(valid.n_tokens, SEARCH_TOKENS)
+    return shares
+
+
+def refuse_overlap(
+    train: list[TokenStream], held_out: list[TokenStream], shares: dict[str, float], separator_id: int | None
+) -> None:
+    """Refuse validation data inside a training file, which cannot be left out as a whole file can."""
+    for valid in held_out:
+        # What prepare held out is a fair sample of its corpus, even of one that repeats itself.
+        others = [source for source in train if not valid.made_from or source.made_from != valid.made_from]
+        share = shares.get(valid.name, 0)
+        if share and len(others) < len(train):
+            share = shares_trained_on(others, [valid], separator_id)[valid.name]
+        if share > MAX_SHARE_TRAINED_ON or any(token_copies(source, [valid]) for source in train):
+            part = f"{share:.0%} of {valid.name}" if share > MAX_SHARE_TRAINED_ON else f"a file of {valid.name}"
+            raise UserError(
+                f"{part} is also in trainset_path, so its loss would be a training loss: take those documents out of "
+                "the training data, or let `kilnlm prepare` hold some out"
+            )
 
 
 def _documents(stream: TokenStream, separator_id: int) -> Iterator[tuple[bytes, int]]:
-    """The checksum and length of each document that ends in the first SEARCH_TOKENS, unless it is empty."""
-    digest, length = hashlib.sha256(), 0
-    for first in range(0, min(stream.n_tokens, SEARCH_TOKENS), DIGEST_BLOCK):
-        ids, start = stream.read(first, first + DIGEST_BLOCK).astype("<u4"), 0
+    """Yield the checksum and length of each non-empty document that ends within the first SEARCH_TOKENS."""
+    hasher, length = hashlib.sha256(), 0
+    for first in range(0, min(stream.n_tokens, SEARCH_TOKENS), BLOCK_TOKENS):
+        ids, start = stream.read(first, first + BLOCK_TOKENS).astype("<u4"), 0
         for end in (np.flatnonzero(ids == separator_id) + 1).tolist():
-            digest.update(ids[start:end].data)
+            hasher.update(ids[start:end].data)
             length += end - start
             if length > 1:
-                yield digest.digest(), length
-            digest, length, start = hashlib.sha256(), 0, end
-        digest.update(ids[start:].data)
+                yield hasher.digest(), length
+            hasher, length, start = hashlib.sha256(), 0, end
+        hasher.update(ids[start:].data)
         length += len(ids) - start

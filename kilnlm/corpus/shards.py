@@ -17,8 +17,8 @@ from kilnlm.shapes import list_of
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-UNFINISHED = "unfinished"  # where prepare works
-TOKENIZER = "tokenizer"  # beside train and valid, if prepare trained one
+UNFINISHED = "unfinished"  # the folder in which prepare works
+TOKENIZER = "tokenizer"  # the folder beside train and valid, if prepare trained a tokenizer
 TRAINED_ON = "trained_on.json"  # marks a tokenizer that prepare made
 DTYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 SHAPE = {
@@ -59,6 +59,7 @@ class ShardWriter:
             self.counts.n_tokens += len(part)
 
     def truncate(self) -> None:
+        """Remove whatever an interrupted writer left on disk beyond `counts`."""
         kept = {shard.path: shard.n_tokens * shard.dtype.itemsize for shard in self.shards()}
         for path in set(self.folder.glob("shard_*.bin")) - set(kept):
             path.unlink()
@@ -79,6 +80,7 @@ class ShardWriter:
         return [Shard(self._path(index), DTYPES[self.dtype], size) for index, size in enumerate(sizes)]
 
     def finish(self, made_from: dict[str, Any]) -> None:
+        """Write the manifest, which marks the folder as complete."""
         self.sync()
         with ThreadPoolExecutor() as pool:
             entries = list(pool.map(_describe, self.shards()))
@@ -111,31 +113,38 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def open_shards(folder: Path) -> TokenStream:
+    """Open a folder of shards, and check its files against the manifest."""
     manifest = read_manifest(folder)
+    dtype = DTYPES[manifest["dtype"]]
+    shards = [
+        Shard(folder / entry["file"], dtype, entry["n_tokens"], sha256=entry["sha256"], max_id=entry["max_id"])
+        for entry in manifest["shards"]
+    ]
     try:
-        dtype = DTYPES[manifest["dtype"]]
-        shards = [
-            Shard(folder / entry["file"], dtype, int(entry["n_tokens"]), 0, entry["sha256"], int(entry["max_id"]))
-            for entry in manifest["shards"]
-        ]
-        vocabulary, beside = Vocabulary(**manifest["tokenizer"]), folder.resolve().parent / TOKENIZER
-        if Path(vocabulary.name).name == TOKENIZER and (beside / TRAINED_ON).exists():
-            vocabulary = dataclasses.replace(vocabulary, name=str(beside))  # It has moved with the shards.
-        stream = TokenStream(str(folder), shards, vocabulary, manifest["n_bytes"])
-        stream.made_from = manifest.get("made_from")
-    except (KeyError, TypeError, ValueError) as error:
+        vocabulary = Vocabulary(**manifest["tokenizer"])
+    except TypeError as error:
         raise UserError(f"{folder / MANIFEST} is damaged ({error!r}): prepare the data again") from None
+    trained = folder.resolve().parent / TOKENIZER
+    if Path(vocabulary.name).name == TOKENIZER and (trained / TRAINED_ON).exists():
+        vocabulary = dataclasses.replace(vocabulary, name=str(trained))  # It may have moved with the shards.
+    stream = TokenStream(str(folder), shards, vocabulary, manifest["n_bytes"])
+    stream.made_from = manifest.get("made_from")
     if stream.n_tokens != manifest["n_tokens"]:
         raise UserError(f"{folder / MANIFEST} is damaged (its shards don't add up): prepare the data again")
     for shard in shards:
-        size, expected = shard.path.stat().st_size if shard.path.exists() else None, shard.n_tokens * dtype.itemsize
-        if size is None:
-            problem = "is missing"
-        elif size != expected:
-            problem = f"has {size:,} bytes, but its manifest says {expected:,}"
-        elif stream.n_tokens * dtype.itemsize <= VERIFY_BYTES and files.sha256(shard.path) != shard.sha256:
-            problem = "doesn't match its checksum"
-        else:
-            continue
-        raise UserError(f"{shard.path} {problem}: copy or prepare the data again")
+        problem = _damage(shard, verify_checksum=stream.size_on_disk <= VERIFY_BYTES)
+        if problem:
+            raise UserError(f"{shard.path} {problem}: copy or prepare the data again")
     return stream
+
+
+def _damage(shard: Shard, verify_checksum: bool) -> str | None:
+    """Say how a shard's file differs from its manifest, if it does."""
+    if not shard.path.exists():
+        return "is missing"
+    size, expected = shard.path.stat().st_size, shard.n_tokens * shard.dtype.itemsize
+    if size != expected:
+        return f"has {size:,} bytes, but its manifest says {expected:,}"
+    if verify_checksum and files.sha256(shard.path) != shard.sha256:
+        return "doesn't match its checksum"
+    return None

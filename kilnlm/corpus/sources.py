@@ -1,19 +1,24 @@
-"""From the paths in trainset_path and validset_path to streams of tokens, of which none is on both sides."""
+"""Turn the paths in trainset_path and validset_path into token streams, leaving validation files out of training.
+
+The code for raw text and for other trainers' formats is imported only when a path names them.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from kilnlm import files
 from kilnlm.corpus.demo import DEMO_PATHS, open_demo
-from kilnlm.corpus.foreign import names_text, open_foreign
 from kilnlm.corpus.overlap import token_copies
-from kilnlm.corpus.prepare.inputs import Input, find_inputs
-from kilnlm.corpus.prepare.text_cache import open_text
+from kilnlm.corpus.paths import names_text
 from kilnlm.corpus.shards import MANIFEST, open_shards
 from kilnlm.corpus.stream import TokenStream
 from kilnlm.messages import UserError
 from kilnlm.settings.keys import Settings
+
+if TYPE_CHECKING:
+    from kilnlm.corpus.prepare.inputs import Input
 
 TRAIN, VALID = "trainset_path", "validset_path"
 TokenizerOfModel = Callable[[], str | None]
@@ -21,19 +26,19 @@ TokenizerOfModel = Callable[[], str | None]
 
 @dataclass(frozen=True)
 class Text:
-    """What waits for a tokenizer."""
+    """A source of raw text, which is tokenized once the other sources have settled the tokenizer."""
 
     name: str
-    inputs: list[Input]
+    inputs: list["Input"]
 
 
 def open_sources(
     cfg: Settings, names: list[str], tokenizer_of_model: TokenizerOfModel, as_in_format_2: bool = False
 ) -> tuple[list[TokenStream], list[TokenStream]]:
-    """The training sources with these names, and the validation sets that the settings ask to score.
+    """Open the training sources with these names, and the validation sets that the settings ask to score.
 
-    Up to format version 2, validation files stayed in, mask columns were ignored, and more names stood for a split.
-    Version 1 ignored labels too.
+    `as_in_format_2` applies the rules of older runs: validation files stay in the training data, mask columns are
+    ignored, and more file names count as a held-out split. Format 1 also ignores labels.
     """
     train = [_open(TRAIN, name, cfg, as_in_format_2) for name in names]
     valid_names = list(cfg.validset_path.values()) if isinstance(cfg.validset_path, dict) else [cfg.validset_path]
@@ -45,22 +50,23 @@ def open_sources(
         try:
             valid.append(_open(VALID, name, cfg, as_in_format_2))
         except UserError:
-            # With eval=false the set needn't exist. One that does stays out of training, for `kilnlm eval`.
+            # With eval=false the set needn't exist. If it does, it stays out of training, so `kilnlm eval` can use it.
             if is_scored:
                 raise
 
     used = [*train, *valid] if is_scored else train
-    tokenizer = _tokenizer(used, cfg, tokenizer_of_model)
+    tokenizer = _choose_tokenizer(used, cfg, tokenizer_of_model)
     held_out_text = [] if as_in_format_2 else [one for text in valid if isinstance(text, Text) for one in text.inputs]
-    sources = [_tokens(TRAIN, source, tokenizer, held_out_text) for source in train]
-    held_out = [_tokens(VALID, one, tokenizer, []) for one in valid if is_scored or isinstance(one, TokenStream)]
+    sources = [_tokenized(TRAIN, source, tokenizer, held_out_text) for source in train]
+    held_out = [_tokenized(VALID, one, tokenizer, []) for one in valid if is_scored or isinstance(one, TokenStream)]
     if not as_in_format_2:
         sources = [_without_copies(source, held_out) for source in sources]
     return sources, held_out if is_scored else []
 
 
 @contextlib.contextmanager
-def _naming(key: str) -> Iterator[None]:
+def _errors_of(key: str) -> Iterator[None]:
+    """Start the message of any error with the setting's name."""
     try:
         yield
     except (UserError, OSError) as error:
@@ -70,20 +76,25 @@ def _naming(key: str) -> Iterator[None]:
 def _open(key: str, name: str, cfg: Settings, as_in_format_2: bool) -> TokenStream | Text:
     if name in DEMO_PATHS:
         return open_demo(name)
-    with _naming(key):
+    with _errors_of(key):
         path = files.user_path(name)
         if (path / "train" / MANIFEST).exists():
             raise UserError(f"name one part of {name}, such as {path / 'train'}")
         if (path / MANIFEST).exists():
             return open_shards(path)
         if names_text(path):
+            from kilnlm.corpus.prepare.inputs import find_inputs
+
             return Text(name, find_inputs([name], as_in_format_2))
+
+        from kilnlm.corpus.foreign import open_foreign
+
         as_in_format_1 = as_in_format_2 and cfg.began_in_format == 1
         return open_foreign(path, cfg.token_dtype, read_labels=not as_in_format_1, read_masks=not as_in_format_2)
 
 
-def _tokenizer(sources: list[TokenStream | Text], cfg: Settings, tokenizer_of_model: TokenizerOfModel) -> str:
-    """Text takes the tokenizer that is set, or that of the other data, or the model's, or gpt2 as in prepare."""
+def _choose_tokenizer(sources: list[TokenStream | Text], cfg: Settings, tokenizer_of_model: TokenizerOfModel) -> str:
+    """Choose the tokenizer for raw text: the setting, then that of the other data, then the model's, then gpt2."""
     streams = [source for source in sources if isinstance(source, TokenStream)]
     if len(streams) == len(sources):
         return ""
@@ -91,14 +102,18 @@ def _tokenizer(sources: list[TokenStream | Text], cfg: Settings, tokenizer_of_mo
     return cfg.tokenizer or of_other_data or tokenizer_of_model() or "gpt2"
 
 
-def _tokens(key: str, source: TokenStream | Text, tokenizer: str, held_out: list[Input]) -> TokenStream:
+def _tokenized(key: str, source: TokenStream | Text, tokenizer: str, held_out: list["Input"]) -> TokenStream:
     if isinstance(source, TokenStream):
         return source
-    with _naming(key):
+
+    from kilnlm.corpus.prepare.text_cache import open_text
+
+    with _errors_of(key):
         return open_text(source.name, source.inputs, tokenizer, held_out)
 
 
 def _without_copies(source: TokenStream, held_out: list[TokenStream]) -> TokenStream:
+    """Leave out the files of a source that are also validation data."""
     copies = token_copies(source, held_out)
     if not copies:
         return source

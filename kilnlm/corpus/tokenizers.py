@@ -1,16 +1,13 @@
-"""Tokenizers by name. Each turns text into ids and adds nothing: the caller adds any start token, and the separator."""
+"""Load tokenizers by name, and recognize them by their contents."""
 
+import contextlib
 import dataclasses
 import functools
-import hashlib
 import itertools
-import json
-import re
 import shutil
-import tempfile
 import threading
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,15 +19,11 @@ import tiktoken.load
 from tiktoken_ext.openai_public import r50k_pat_str
 
 from kilnlm import files
-from kilnlm.messages import UserError, did_you_mean, first_line, import_extra, notice
+from kilnlm.messages import UserError, notice
 
 GPT2_NAME = "openai-community/gpt2"
 GPT2_FILES = f"https://huggingface.co/{GPT2_NAME}/resolve/main"
-# Hugging Face's gpt2 and an exported `bytes` give the ids of the built-in ones, so they may be mixed.
-KNOWN_DIGESTS = {"9f8411c44d54eb39": "gpt2", "a1d7c30a2508f9f8": "bytes"}
-KNOWN_CONTENTS = {"510a3bda0c555a01": "gpt2", "e9bd20ff7c162d7c": "bytes"}
 DOWNLOAD_SECONDS = 120
-PRIVATE = 0x10FE00
 
 
 @dataclass(frozen=True)
@@ -40,9 +33,9 @@ class Vocabulary:
     name: str
     size: int
     eot_id: int
-    digest: str = ""  # of a Hugging Face tokenizer's pieces and their ids; the name says all about any other
-    start_id: int | None = None  # what its model expects in front of every text
-    contents: str | None = None  # of a whole Hugging Face tokenizer; older shards and runs don't have it
+    digest: str = ""  # checksum of a Hugging Face tokenizer's pieces and ids. Any other is identified by its name.
+    start_id: int | None = None  # the token that its model expects before every text
+    contents: str | None = None  # checksum of a whole Hugging Face tokenizer, missing from older shards and runs
 
     @property
     def start_ids(self) -> list[int]:
@@ -53,11 +46,11 @@ class Vocabulary:
 
     @property
     def checksum(self) -> str:
-        """Of the whole tokenizer, or of as much as was recorded. To compare two tokenizers, use `matches`."""
+        """The most complete checksum that was recorded. To compare two tokenizers, use `matches`."""
         return self.contents or self.digest or self.name
 
     def matches(self, other: "Vocabulary") -> bool:
-        """Whether both are the same tokenizer. An older record can only be held to its pieces and their ids."""
+        """Whether both are the same tokenizer. For an older record, only the pieces and their ids can be compared."""
         if any(one.digest and not one.contents for one in (self, other)):
             return (self.digest or self.name) == (other.digest or other.name)
         return self.checksum == other.checksum
@@ -65,18 +58,23 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """Converts between text and ids. `encode` adds no special tokens: the caller adds a start token or separator."""
+
     vocabulary: Vocabulary
     encode: Callable[[str], np.ndarray]
     to_bytes: Callable[[Sequence[int]], bytes]
-    save: Callable[[Path], object] | None = None  # into a folder; one that its name defines needs no copy
+    save: Callable[[Path], object] | None = None  # writes a Hugging Face tokenizer into a folder
 
     def count_bytes(self, ids: np.ndarray) -> int:
-        return len(self.to_bytes(ids[~np.isin(ids, [self.vocabulary.eot_id, *self.vocabulary.start_ids])].tolist()))
+        """The size of the text that the ids stand for, without separators and start tokens."""
+        is_special = np.isin(ids, [self.vocabulary.eot_id, *self.vocabulary.start_ids])
+        return len(self.to_bytes(ids[~is_special].tolist()))
 
     def to_text(self, ids: Sequence[int]) -> str:
-        """For a terminal: documents become paragraphs, and control characters are dropped."""
-        runs = itertools.groupby(ids, lambda id: id == self.vocabulary.eot_id)
-        return printable("\n\n".join(self.to_bytes(list(run)).decode(errors="replace") for eot, run in runs if not eot))
+        """Decode for a terminal: documents become paragraphs, and control characters are dropped."""
+        groups = itertools.groupby(ids, lambda id: id == self.vocabulary.eot_id)
+        documents = [self.to_bytes(list(group)) for is_separator, group in groups if not is_separator]
+        return printable(b"\n\n".join(documents).decode(errors="replace"))
 
 
 def printable(text: str) -> str:
@@ -87,11 +85,12 @@ BUILT_IN = {"bytes": Vocabulary("bytes", 257, 256), "gpt2": Vocabulary("gpt2", 5
 
 
 def load_vocabulary(name: str) -> Vocabulary:
+    """Describe a tokenizer. A built-in one is not loaded, so this needs no download."""
     return BUILT_IN.get(name.lower()) or load_tokenizer(name).vocabulary
 
 
 def located(vocabulary: Vocabulary, *folders: Path) -> Vocabulary:
-    """Named after the first of these folders, or else its recorded place, that holds this very tokenizer."""
+    """Find a recorded tokenizer in one of these folders or at its recorded place, and return it under that name."""
     if not vocabulary.digest:
         return vocabulary
     places = [str(folder.resolve()) for folder in folders if folder.is_dir()] + [vocabulary.name]
@@ -115,15 +114,23 @@ def keep_copy(vocabulary: Vocabulary, folder: Path) -> None:
     try:
         source = located(vocabulary, folder).name
     except UserError as error:
-        # Tokens can be trained on without their tokenizer, and whatever needs it later is refused by `located`.
+        # Training needs only the tokens. A later command that needs the tokenizer reports that it is missing.
         notice(f"note: the run keeps no copy of its tokenizer: {error}")
         return
     if source == str(folder.resolve()) or source in BUILT_IN:
         return
-    save, partial = load_tokenizer(source).save, folder.with_name(f".{folder.name}.partial")
+    save = load_tokenizer(source).save
     assert save
+    with writing_folder(folder) as partial:
+        save(partial)
+
+
+@contextlib.contextmanager
+def writing_folder(folder: Path) -> Iterator[Path]:
+    """Give a temporary folder to write into, which replaces `folder` once it is complete and on disk."""
+    partial = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
-    save(partial)
+    yield partial
     for path in partial.iterdir():
         files.sync(path)
     shutil.rmtree(folder, ignore_errors=True)
@@ -131,7 +138,7 @@ def keep_copy(vocabulary: Vocabulary, folder: Path) -> None:
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    """Loaded once, unless it is a folder that has moved or whose files have changed since."""
+    """Load a tokenizer. The result is cached until its folder moves or its files change."""
     folder = files.user_path(name)
     found = [path.stat() for path in sorted(folder.iterdir()) if path.is_file()] if folder.is_dir() else []
     stamps = tuple((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in found)
@@ -140,99 +147,22 @@ def load_tokenizer(name: str) -> Tokenizer:
 
 @functools.cache
 def _load(name: str, stamps: object) -> Tokenizer:
+    """`stamps` only serves as part of the cache key."""
     if name.lower() == "bytes":
         return Tokenizer(BUILT_IN["bytes"], lambda text: np.frombuffer(text.encode(), np.uint8), bytes)
     if name.lower() in tiktoken.list_encoding_names():
         return _tiktoken(name.lower())
-    return _hugging_face(name)
 
+    from kilnlm.corpus.hf_tokenizer import load_hf_tokenizer
 
-def _hugging_face(name: str) -> Tokenizer:
-    transformers = import_extra("transformers", f"the tokenizer {name}, which is none of tiktoken's,")
-    folder = files.user_path(name)
-    source = str(folder.resolve()) if folder.is_dir() else name
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:
-        guess = did_you_mean(name, ["bytes", *tiktoken.list_encoding_names()]) if "/" not in name else ""
-        raise UserError(f"cannot load the tokenizer {name}: {first_line(error)} {guess}".strip()) from None
-    ids = tokenizer.get_vocab()
-    eot = next(filter(None, (tokenizer.eos_token, tokenizer.sep_token, tokenizer.bos_token)), None)
-    if eot is None or set(ids) <= set(tokenizer.all_special_tokens):
-        raise UserError(f"the tokenizer {name} has no {'vocabulary' if eot else 'end-of-text token'}")
-
-    def encode(text: str) -> np.ndarray:
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        encoded = np.array(tokenizer.encode(text, **options), np.uint32)
-        if eot in text and len(eot) > 1 and ids[eot] in encoded:  # It is also an ordinary piece, as T5's is.
-            parts = re.split(f"(?<={re.escape(eot[0])})(?={re.escape(eot[1:])})", text)
-            return np.concatenate([encode(part) for part in parts])
-        return encoded
-
-    digest = _checksum([sorted(ids.items()), eot])
-    # An encoder's tokenizer frames a text with CLS, which is no habit of a language model.
-    starts = tokenizer.cls_token is None and tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-    start_id = tokenizer.bos_token_id if starts else None
-    contents = _checksum([digest, start_id, _rules(tokenizer, sorted(ids.values()))])
-    digest, contents = KNOWN_DIGESTS.get(digest, digest), KNOWN_CONTENTS.get(contents, contents)
-    vocabulary = Vocabulary(source, max(ids.values()) + 1, ids[eot], digest, start_id, contents)
-    return Tokenizer(vocabulary, encode, functools.partial(_exact_bytes, tokenizer), tokenizer.save_pretrained)
-
-
-def _checksum(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _rules(tokenizer: Any, ids: list[int]) -> object:
-    """All that decides a text's ids and the ids' text, in a form that saving and loading don't change."""
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        # One that is written in Python has its rules in its files, and shows its options on a text of all its pieces.
-        with tempfile.TemporaryDirectory() as folder:
-            saved = [files.sha256(Path(name)) for name in tokenizer.save_vocabulary(folder)]
-        text = tokenizer.decode(ids, skip_special_tokens=True)
-        return saved, tokenizer.encode(text + text.upper(), add_special_tokens=False, verbose=False)
-    backend = tokenizer.backend_tokenizer
-    # Each saving can move the last bit of a piece's score.
-    parts = json.loads(backend.to_str(), parse_float=lambda text: float(np.float32(text)))
-    # Special tokens are never looked for in a text, and the post-processor only adds them.
-    added = [token for token in parts["added_tokens"] if not token["special"]]
-    steps = [_options_in_use(parts[name]) for name in ("normalizer", "pre_tokenizer", "model")]
-    return steps, added, backend.decode(ids, skip_special_tokens=False)
-
-
-def _options_in_use(step: Any) -> Any:
-    """Versions of `tokenizers` differ in which unused options they write, and how. Offsets decide no id."""
-    if not isinstance(step, dict):
-        return step
-    options = {key: value for key, value in step.items() if value and key != "trim_offsets"}
-    for key in options.keys() & {"normalizers", "pretokenizers"}:
-        options[key] = [_options_in_use(inner) for inner in options[key]]
-    return options
+    return load_hf_tokenizer(name)
 
 
 def byte_letters() -> dict[str, int]:
-    """Byte-level vocabularies spell a printable byte as itself, and number the others from 256."""
+    """Map the letters of a byte-level vocabulary to bytes. A printable byte is itself, and others count from 256."""
     shown = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
     others = [byte for byte in range(256) if byte not in shown]
     return {chr(byte): byte for byte in shown} | {chr(256 + i): byte for i, byte in enumerate(others)}
-
-
-def _exact_bytes(tokenizer: Any, ids: Sequence[int]) -> bytes:
-    """A tokenizer's own decoder turns a character that is cut in two, and at times its neighbours, into U+FFFD."""
-    text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    if "\ufffd" not in text and "\u2581" not in text:
-        return text.encode()
-    pieces, letters = tokenizer.convert_ids_to_tokens(list(ids)), byte_letters()
-    if tokenizer.convert_tokens_to_string(["a", "\u0120"]) == "a ":
-        added = tokenizer.get_added_vocab()
-        return b"".join(
-            piece.encode() if piece in added else bytes(map(letters.__getitem__, piece)) for piece in pieces
-        )
-    # A piece that stands for one byte goes through the decoder as a private-use character.
-    marked = [chr(PRIVATE + int(p[3:5], 16)) if re.fullmatch("<0x[0-9A-F]{2}>", p) else p for p in pieces]
-    chars = tokenizer.convert_tokens_to_string(marked)
-    raw = b"".join(bytes([ord(c) - PRIVATE]) if 0 <= ord(c) - PRIVATE < 256 else c.encode() for c in chars)
-    return raw.replace("\u2581".encode(), b" ")
 
 
 def _tiktoken(name: str) -> Tokenizer:

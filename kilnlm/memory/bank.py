@@ -1,4 +1,4 @@
-"""A bank on disk: safetensors files of [documents, slots, width], and bank.json, which says which of them count."""
+"""A bank on disk: safetensors files of shape [documents, slots, width], and bank.json, which lists them."""
 
 import hashlib
 import os
@@ -20,31 +20,35 @@ INDEX = "bank.json"
 SHAPE = {"checkpoint": str, "parts": list_of({"sha256": str, "documents": list[str]})}
 
 
-def add_documents(folder: Path, maker: str, texts: list[str], encode: Callable[[list[str]], Tensor]) -> tuple[int, int]:
-    """Returns how many were new, and how many there are now. `maker` identifies the checkpoint."""
+def add_documents(
+    folder: Path, checkpoint_id: str, texts: list[str], encode: Callable[[list[str]], Tensor]
+) -> tuple[int, int]:
+    """Encode and add the texts that the bank lacks. Return how many were added, and how many it now holds."""
     if folder.exists() and not (folder / INDEX).exists() and without_locks(os.listdir(folder)) - {f".{INDEX}.partial"}:
         raise UserError(f"{folder} is not a bank, and is not empty: choose another --bank")
     folder.mkdir(parents=True, exist_ok=True)
     with Lock(folder):
         if not (folder / INDEX).exists():
-            files.write_json(folder / INDEX, {"format_version": FORMAT_VERSION, "checkpoint": maker, "parts": []})
-        index = _read_index(folder, maker)
-        known = document_keys(folder, maker)
-        new = {key: text for text in texts if (key := document_key(text)) not in known}
+            files.write_json(
+                folder / INDEX, {"format_version": FORMAT_VERSION, "checkpoint": checkpoint_id, "parts": []}
+            )
+        index = _read_index(folder, checkpoint_id)
+        known = document_keys(folder, checkpoint_id)
+        new = {document_key(text): text for text in texts if document_key(text) not in known}
         if new:
-            path = _part(folder, len(index["parts"]))
-            with files.naming(path):
-                path.write_bytes(safetensors.torch.save({"slots": encode(list(new.values())).cpu().contiguous()}))
-            files.sync(path)
+            path = _part_path(folder, len(index["parts"]))
+            slots = encode(list(new.values())).cpu().contiguous()
+            files.write_bytes(path, safetensors.torch.save({"slots": slots}))
             index["parts"].append({"sha256": files.sha256(path), "documents": list(new)})
-            files.write_json(folder / INDEX, index)  # Only now does the part count.
+            files.write_json(folder / INDEX, index)  # A part counts only once the index lists it.
     return len(new), len(known) + len(new)
 
 
-def read_bank(folder: Path, maker: str) -> Tensor:
+def read_bank(folder: Path, checkpoint_id: str) -> Tensor:
     parts = []
-    for number, part in enumerate(_read_index(folder, maker)["parts"]):
-        if not (path := _part(folder, number)).exists() or files.sha256(path) != part["sha256"]:
+    for number, part in enumerate(_read_index(folder, checkpoint_id)["parts"]):
+        path = _part_path(folder, number)
+        if not path.exists() or files.sha256(path) != part["sha256"]:
             raise UserError(f"{path} is missing or damaged: build the bank again")
         parts.append(safetensors.torch.load_file(path)["slots"])
     if not parts:
@@ -56,19 +60,19 @@ def document_key(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def document_keys(folder: Path, maker: str) -> set[str]:
-    return {key for part in _read_index(folder, maker)["parts"] for key in part["documents"]}
+def document_keys(folder: Path, checkpoint_id: str) -> set[str]:
+    return {key for part in _read_index(folder, checkpoint_id)["parts"] for key in part["documents"]}
 
 
-def _part(folder: Path, number: int) -> Path:
+def _part_path(folder: Path, number: int) -> Path:
     return folder / f"part_{number:06d}.safetensors"
 
 
-def _read_index(folder: Path, maker: str) -> dict[str, Any]:
+def _read_index(folder: Path, checkpoint_id: str) -> dict[str, Any]:
     try:
         index = files.read_json(folder / INDEX, FORMAT_VERSION, SHAPE)
     except (OSError, ValueError) as error:
         raise UserError(f"{folder} is not a bank that `kilnlm memory add` made ({error})") from None
-    if index.get("checkpoint") != maker:
+    if index.get("checkpoint") != checkpoint_id:
         raise UserError(f"{folder} was made by another checkpoint, whose slots mean nothing to this one")
     return index

@@ -1,4 +1,4 @@
-"""The memory beside what a user would do without it: the same documents, questions and base for each."""
+"""Compare the memory with prompting, retrieval and fine-tuning, on the same documents, questions and base."""
 
 import copy
 import statistics
@@ -19,7 +19,7 @@ from kilnlm.messages import import_extra, table
 
 PROMPT = "Question: {}\nAnswer:"
 FINETUNE_ROWS = 8
-# What taking in the documents leaves: a way to answer a question, given its own text too, and the bytes kept.
+# A method returns this after reading the documents: answer(question, its own document), and the bytes that it keeps.
 Reader = tuple[Callable[[str, str], str], int]
 Figures = dict[str, float]
 
@@ -27,7 +27,7 @@ Figures = dict[str, float]
 def compare(
     model: MemoryModel, documents: list[Document], group: int, finetune_lr: float, finetune_passes: int
 ) -> dict[str, Figures]:
-    """`all_text` is left out if that doesn't fit into the base's context."""
+    """Measure every method. `all_text` is left out if the documents don't fit into the base's context."""
     base, bm25s = model.base, import_bm25()
     methods: dict[str, Callable[[list[str]], Reader]] = {
         "memory": lambda texts: in_memory(model, texts, group),
@@ -40,17 +40,17 @@ def compare(
     longest = max(len(_question_ids(model, question)) for one in documents for question, _ in one.questions)
     if len(base.tokenizer.encode("\n".join(one.text for one in documents) + "\n")) > _room(base, longest):
         del methods["all_text"]
-    return {name: measure(take_in, documents, name) for name, take_in in methods.items()}
+    return {name: measure(method, documents, name) for name, method in methods.items()}
 
 
 def import_bm25() -> Any:
     return import_extra("bm25s", "--baselines", extra="baselines")
 
 
-def measure(take_in: Callable[[list[str]], Reader], documents: list[Document], name: str = "") -> Figures:
-    """Questions are asked one at a time."""
+def measure(method: Callable[[list[str]], Reader], documents: list[Document], name: str = "") -> Figures:
+    """Measure a method's scores, times and size, asking one question at a time."""
     texts, began = list(dict.fromkeys(one.text for one in documents)), _clock()
-    answer, size = take_in(texts)
+    answer, size = method(texts)
     cases, ready = [(one.text, *pair) for one in documents for pair in one.questions], _clock()
     answers = [answer(question, text) for text, question, _ in tqdm(cases, name, leave=False, disable=None, delay=2)]
     done = _clock()
@@ -77,7 +77,7 @@ def in_memory(model: MemoryModel, texts: list[str], group: int) -> Reader:
 
 
 def retrieved(model: MemoryModel, texts: list[str], bm25s: Any) -> Reader:
-    """BM25's best document goes into the prompt."""
+    """Put the document that BM25 ranks first into the prompt."""
     index = bm25s.BM25()
     index.index(_terms(texts, bm25s), show_progress=False)
 
@@ -90,7 +90,7 @@ def retrieved(model: MemoryModel, texts: list[str], bm25s: Any) -> Reader:
 
 
 def finetuned(model: MemoryModel, texts: list[str], lr: float, passes: int) -> Reader:
-    """A copy of the base learns to predict the documents under Adam, and then gets the question alone."""
+    """Fine-tune a copy of the base on the documents with Adam, and then ask it the question alone."""
     base = copy.copy(model.base)
     base.lm = copy.deepcopy(base.lm).requires_grad_()
     optimizer = torch.optim.Adam(base.lm.parameters(), lr, fused=True)
@@ -108,23 +108,24 @@ def finetuned(model: MemoryModel, texts: list[str], lr: float, passes: int) -> R
 
 
 def ask(model: MemoryModel, base: FrozenBase, question: str, text: str = "") -> str:
-    """A text that doesn't fit loses its end."""
+    """Prompt the base with a text and a question. A text that is too long is truncated."""
     asked = _question_ids(model, question)
     shown = base.tokenizer.encode(f"{text}\n").tolist() if text else []
     return base.first_line(base.tokenizer.vocabulary.start_ids + shown[: _room(base, len(asked))] + asked)
 
 
 def _question_ids(model: MemoryModel, question: str) -> list[int]:
-    kept = model.base.tokenizer.to_text(model.prompt_ids(question))  # as much of it as the memory's base gets
+    kept = model.base.tokenizer.to_text(model.prompt_ids(question))  # truncated as it is for the memory
     return model.base.tokenizer.encode(PROMPT.format(kept)).tolist()
 
 
 def _room(base: FrozenBase, question_tokens: int) -> int:
+    """How many tokens of text fit into a prompt."""
     return max(base.context - len(base.tokenizer.vocabulary.start_ids) - question_tokens - MAX_ANSWER_TOKENS, 0)
 
 
 def _terms(texts: list[str], bm25s: Any) -> list[list[str]]:
-    """The library can't take a text with no term, such as one of stop words alone."""
+    """Split texts into search terms. bm25s fails on a text with none, so that gets a placeholder."""
     return [terms or ["?"] for terms in bm25s.tokenize(texts, return_ids=False, show_progress=False)]
 
 

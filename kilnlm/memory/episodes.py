@@ -1,4 +1,4 @@
-"""Which documents make a bank: in training, and in the control of validation."""
+"""Choose the documents of each bank, for training and for the wrong-bank control in validation."""
 
 import itertools
 from collections import defaultdict
@@ -12,30 +12,32 @@ T = TypeVar("T")
 
 
 def drawn_bank(position: int, n_documents: int, size: int, seed: int | None) -> list[int]:
-    """Each epoch shuffles all the documents anew, and cuts them into banks."""
+    """The indices of a training bank's documents. Each epoch shuffles all documents and cuts them into banks."""
     epoch, row = divmod(position, n_documents // size)
     places = range(row * size, (row + 1) * size)
     return [shuffled(place, n_documents, f"banks of {size} {seed} {epoch}") for place in places]
 
 
 def wrong_banks(banks: list[list[Document]], spare: list[Document]) -> list[list[Document]]:
-    """For each bank, as many documents that share no article and no text with it, or all that there are.
+    """For each bank, choose up to as many documents that share no article and no text with it.
 
-    They come from the other banks and then from `spare`. The search starts half of the articles away,
-    since a document that names no article counts as one, and its neighbours are likely to be its kin.
+    They come from the other banks, and then from `spare`. The search starts halfway round the articles, because a
+    document without a title counts as its own article and its neighbours are probably related to it.
     """
-    pools = [_articles([one for bank in banks for one in bank]), _articles(spare)]
-    articles = list(pools[0].values())
-    places = {name: place for place, name in enumerate(pools[0])}
-    spares, found, taken = list(pools[1].values()), [], 0
+    by_name = _articles([document for bank in banks for document in bank])
+    articles, spare_articles = list(by_name.values()), list(_articles(spare).values())
+    index_of = {name: index for index, name in enumerate(by_name)}
+    controls = []
+    offset = 0  # It grows with each bank, so that the controls differ from each other.
     for bank in banks:
         names, texts = {one.source for one in bank}, {one.text for one in bank}
-        far = _from(places[bank[0].source] + len(articles) // 2, articles)
-        others = (one for one in itertools.chain(far, _from(taken, spares)) if one[0].source not in names)
-        documents = (one for article in others for one in _from(taken, article) if one.text not in texts)
-        found.append(list(itertools.islice(documents, len(bank))))
-        taken += len(bank)
-    return found
+        start = index_of[bank[0].source] + len(articles) // 2
+        candidates = itertools.chain(_rotated(start, articles), _rotated(offset, spare_articles))
+        unrelated = (article for article in candidates if article[0].source not in names)
+        documents = (one for article in unrelated for one in _rotated(offset, article) if one.text not in texts)
+        controls.append(list(itertools.islice(documents, len(bank))))
+        offset += len(bank)
+    return controls
 
 
 def _articles(documents: list[Document]) -> dict[str, list[Document]]:
@@ -45,5 +47,5 @@ def _articles(documents: list[Document]) -> dict[str, list[Document]]:
     return articles
 
 
-def _from(start: int, items: Sequence[T]) -> Iterator[T]:
+def _rotated(start: int, items: Sequence[T]) -> Iterator[T]:
     return (items[(start + step) % len(items)] for step in range(len(items)))

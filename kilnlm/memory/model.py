@@ -21,23 +21,23 @@ from kilnlm.settings.keys import Settings
 from torch_utils import derive_seed
 
 BLOCKS, HEADS, QUESTIONS_AT_ONCE = 4, 8, 64
-SLOT_STD, FIRST_OUTPUT_SCALE = 0.02, 0.1
-FIRST_SHARPNESS = 12  # A first attention logit is about this times the cosine of two slots.
+SLOT_STD, INIT_OUTPUT_SCALE = 0.02, 0.1
+INIT_SHARPNESS = 12  # At first, an attention logit is about this times the cosine similarity of two slots.
 
 
 @dataclass(frozen=True)
 class Episode:
-    """One row of data, as ids."""
+    """One training example as token ids: a bank of documents, with questions about them."""
 
     documents: list[list[int]]
-    n_trained: int  # so many of the first documents get gradients
+    n_trained: int  # Only this many documents, from the first, get gradients.
     questions: list[list[int]]  # for the encoder
     prompts: list[list[int]]  # the same questions, for the base
     answers: list[list[int]]  # each ends in end-of-text; IGNORE is not scored
 
 
 class SlotLinear(nn.Module):
-    """Each slot has its own matrix."""
+    """A linear layer with a separate matrix for each slot."""
 
     def __init__(self, slots: int, n_in: int, n_out: int) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ def slot_mlp(slots: int, n_in: int, n_out: int) -> nn.Module:
 
 
 class Encoder(nn.Module):
-    """Texts to [n, T, D]: T5's decoder reads T learned vectors in one pass."""
+    """Encodes n texts as [n, T, D]. T5's decoder reads T learned vectors in one pass."""
 
     def __init__(self, t5: Any, slots: int, width: int) -> None:
         super().__init__()
@@ -69,6 +69,8 @@ class Encoder(nn.Module):
 
 
 class CrossBlock(nn.Module):
+    """A block in which the questions' slots attend to a bank."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.n_heads = math.gcd(HEADS, width)
@@ -77,14 +79,15 @@ class CrossBlock(nn.Module):
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
-        # Start as a search by likeness. Unrelated queries and keys are a saddle, where a bank is only averaged.
-        nn.init.normal_(self.q_proj.weight, std=math.sqrt(FIRST_SHARPNESS / math.sqrt(width / self.n_heads) / width))
+        # Equal query and key weights make attention start as a similarity search. With independent weights it
+        # averages the bank, and training gets stuck there.
+        nn.init.normal_(self.q_proj.weight, std=math.sqrt(INIT_SHARPNESS / math.sqrt(width / self.n_heads) / width))
         self.k_proj.load_state_dict(self.q_proj.state_dict())
         for output in (*self.o_proj.parameters(), *self.mlp[-1].parameters()):
-            output.data *= FIRST_OUTPUT_SCALE
+            output.data *= INIT_OUTPUT_SCALE
 
     def forward(self, x: Tensor, bank: Tensor) -> Tensor:
-        """x is [Q, T, D]. There are [n, K T, D] banks, each for Q / n questions in a row."""
+        """x is [Q, T, D] and bank is [n, K T, D]. Each of the n banks serves Q / n consecutive questions."""
         queries, bank = self.q_proj(self.norm(x)).view(len(bank), -1, x.size(2)), self.bank_norm(bank)
         parts = (queries, self.k_proj(bank), self.v_proj(bank))
         q, k, v = (part.unflatten(-1, (self.n_heads, -1)).transpose(1, 2) for part in parts)
@@ -107,7 +110,8 @@ class MemoryModel(nn.Module):
             raise UserError(f"the encoder must be a T5 model, and {cfg.encoder} is a {t5s[0].config.model_type}")
         torch.manual_seed(derive_seed(cfg.seed, "init"))
         self.document_encoder, self.question_encoder = (Encoder(t5, cfg.memory_slots, width) for t5 in t5s)
-        self.question_encoder.load_state_dict(self.document_encoder.state_dict())  # Like texts start alike.
+        # The encoders start equal, so that similar texts start with similar slots.
+        self.question_encoder.load_state_dict(self.document_encoder.state_dict())
         self.blocks = nn.ModuleList(CrossBlock(width) for _ in range(BLOCKS))
         self.n_vectors = 2 * self.base.n_layers * cfg.prefix_length
         self.modulation = slot_mlp(self.n_vectors, width, width)
@@ -119,11 +123,13 @@ class MemoryModel(nn.Module):
         slots = self.question_encoder([ids for one in episodes for ids in one.questions])
         banks = list(trained.split([one.n_trained for one in episodes]))
         for number, one in enumerate(episodes):
-            if rest := one.documents[one.n_trained :]:
+            rest = one.documents[one.n_trained :]
+            if rest:
                 with torch.no_grad():
                     others = self.document_encoder(rest)
                 banks[number] = torch.cat([banks[number], others])
-        if len({(len(one.documents), len(one.questions)) for one in episodes}) == 1:
+        shapes = {(len(one.documents), len(one.questions)) for one in episodes}
+        if len(shapes) == 1:  # Episodes of one shape are aggregated as a single batch.
             found = [self.aggregate(slots, torch.stack(banks))]
         else:
             asked = slots.split([len(one.questions) for one in episodes])
@@ -136,7 +142,10 @@ class MemoryModel(nn.Module):
         return F.cross_entropy(logits.float(), targets[targets != IGNORE], reduction="sum")
 
     def aggregate(self, slots: Tensor, bank: Tensor, group: int | None = None) -> Tensor:
-        """From [Q, T, D] and [n, K, T, D] to [Q, T, D]. With `group`, by levels, so many entries at a time."""
+        """Let slots of shape [Q, T, D] read banks of shape [n, K, T, D].
+
+        With `group`, a large bank is first reduced level by level, that many entries at a time.
+        """
         while group and bank.size(1) > group:
             bank = torch.stack([self.aggregate(slots, part) for part in bank.split(group, dim=1)], dim=1)
         for block in self.blocks:
@@ -144,14 +153,14 @@ class MemoryModel(nn.Module):
         return slots
 
     def prefix(self, slots: Tensor) -> Tensor:
-        """The slots are dealt out to the base's keys and values, repeated or averaged to fit."""
+        """Turn slots into the base's prefix of keys and values, repeating or averaging them to fit."""
         parts = [slots[:, index % slots.size(1) :: self.n_vectors] for index in range(self.n_vectors)]
         vectors = torch.stack([part.mean(dim=1) for part in parts], dim=1)
         return vectors + self.modulation(vectors)
 
     @torch.no_grad()
     def encode(self, texts: Iterable[str]) -> Tensor:
-        """One at a time, so that a document's slots don't depend on its neighbours."""
+        """Encode documents one at a time, so that a document's slots don't depend on the others."""
         return torch.cat([self.document_encoder([self.encoder_ids(text)]) for text in texts])
 
     @torch.no_grad()
@@ -179,7 +188,7 @@ class MemoryModel(nn.Module):
         return None
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MemoryModel":
-        self.base.lm._apply(fn)  # It moves between devices with the rest.
+        self.base.lm._apply(fn)  # The base is not a submodule, but must move to the same device.
         return super()._apply(fn, recurse)
 
 

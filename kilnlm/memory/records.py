@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kilnlm import files
-from kilnlm.corpus.prepare.documents import checked_text, json_object
+from kilnlm.corpus.jsonl import checked_text, json_object
 from kilnlm.messages import UserError
 
 MAX_CHARS = 1 << 30
@@ -25,13 +25,23 @@ class Document:
 
     @property
     def source(self) -> str:
+        """The article that it belongs to. A document without a title is its own article."""
         return self.article or self.text
 
 
+class _Entry(NamedTuple):
+    """The fields of one record."""
+
+    context: str
+    question: str
+    answers: list[str]
+    title: str
+
+
 def read_documents(name: str, needed: tuple[str, ...] = ("context", "question", "answers")) -> list[Document]:
-    """Neighbouring records of one context make one document."""
+    """Read a file of questions. Consecutive records with the same context make one document."""
     text, records = _read(name), []
-    for where, raw in _entries(text, name):
+    for where, raw in _raw_records(text, name):
         try:
             record = json_object(checked_text(raw, "the line")) if isinstance(raw, str) else raw
             records.append(_fields({key.strip().lower(): value for key, value in record.items()}, needed))
@@ -39,8 +49,11 @@ def read_documents(name: str, needed: tuple[str, ...] = ("context", "question", 
             raise UserError(f"{name}, {where}: {error}") from None
     if not records:
         raise UserError(f"{name} holds no records")
-    runs = (list(run) for _, run in itertools.groupby(records, lambda record: record[0]))
-    return [Document(run[0][0], [(question, answers) for _, question, answers, _ in run], run[0][3]) for run in runs]
+    documents = []
+    for context, group in itertools.groupby(records, lambda record: record.context):
+        entries = list(group)
+        documents.append(Document(context, [(one.question, one.answers) for one in entries], entries[0].title))
+    return documents
 
 
 def fingerprint(documents: list[Document]) -> str:
@@ -48,11 +61,11 @@ def fingerprint(documents: list[Document]) -> str:
 
 
 def read_texts(name: str) -> list[str]:
-    """Documents alone. A text file is one."""
+    """Read documents without their questions. A .txt or .md file is one document."""
     if Path(name).suffix.lower() not in (".txt", ".md"):
         return [document.text for document in read_documents(name, ("context",))]
     try:
-        return [_fields({"context": _read(name)}, ("context",))[0]]
+        return [_fields({"context": _read(name)}, ("context",)).context]
     except ValueError:
         raise UserError(f"{name} is empty, or is not UTF-8 text") from None
 
@@ -69,7 +82,8 @@ def _read(name: str) -> str:
     return text
 
 
-def _entries(text: str, name: str) -> Iterator[tuple[str, Any]]:
+def _raw_records(text: str, name: str) -> Iterator[tuple[str, Any]]:
+    """Yield each record with its place in the file: a dict from SQuAD's JSON, or else an unparsed line."""
     try:
         articles = json.loads(text)["data"]
     except (ValueError, KeyError, TypeError, RecursionError):
@@ -86,23 +100,32 @@ def _entries(text: str, name: str) -> Iterator[tuple[str, Any]]:
         raise UserError(f"{name} has SQuAD's `data`, but not the rest of its layout ({error!r})") from None
 
 
-def _fields(record: dict[str, Any], needed: tuple[str, ...]) -> tuple[str, str, list[str], str]:
-    answers = record.get("answers", record.get("answer"))
-    answers = answers.get("text") if isinstance(answers, dict) else answers  # as `datasets` has them
-    answers = answers if isinstance(answers, list) else [] if answers is None else [answers]
-    answers = [
-        item.get("text") if isinstance(item, dict) else str(item) if type(item) is int else item for item in answers
-    ]
-    found = {
-        name: checked_text(record.get(name, ""), name).strip() if name in needed else ""
-        for name in ("context", "question")
-    }
-    answers = [checked_text(item, "answers").strip() for item in answers] if "answers" in needed else []
-    if missing := [name for name in needed if not found.get(name, answers)]:
-        raise ValueError(f"{missing[0]!r} is missing or empty; the fields are {', '.join(map(repr, record)) or 'none'}")
-    return (
-        found["context"],
-        found["question"],
-        answers,
-        "" if (title := record.get("title")) is None else str(title).strip(),
+def _fields(record: dict[str, Any], needed: tuple[str, ...]) -> _Entry:
+    """Read and check the fields that are needed. The others are left empty."""
+    title = record.get("title")
+    entry = _Entry(
+        context=checked_text(record.get("context", ""), "context").strip() if "context" in needed else "",
+        question=checked_text(record.get("question", ""), "question").strip() if "question" in needed else "",
+        answers=_answers(record.get("answers", record.get("answer"))) if "answers" in needed else [],
+        title="" if title is None else str(title).strip(),
     )
+    for name in needed:
+        if not getattr(entry, name):
+            raise ValueError(f"{name!r} is missing or empty; the fields are {', '.join(map(repr, record)) or 'none'}")
+    return entry
+
+
+def _answers(value: Any) -> list[str]:
+    """Accept one answer, a list of them, SQuAD's list of {"text": ...}, or the {"text": [...]} of `datasets`."""
+    if isinstance(value, dict):
+        value = value.get("text")
+    if value is None:
+        return []
+    answers = []
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, dict):
+            item = item.get("text")
+        elif type(item) is int:
+            item = str(item)
+        answers.append(checked_text(item, "answers").strip())
+    return answers

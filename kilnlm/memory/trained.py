@@ -23,7 +23,7 @@ def open_memory(name: str, **changes: Any) -> tuple[MemoryModel, str]:
     refuse_others_patches(cfg)
     check_code(checkpoint.record, checkpoint.path.parent, cfg, trains=False)
     model, weights = MemoryModel(cfg), read_tensors(checkpoint)
-    if {"base": model.base.digest} != checkpoint.record.data.hf_config:
+    if {"base": model.base.checksum} != checkpoint.record.data.hf_config:
         raise UserError(f"{cfg.base} has other weights than the base that {name} was trained with: set base=")
     check_shapes(weights, model, name)
     write_state(model, [], weights)

@@ -56,7 +56,9 @@ class Amortizing:
 
     def facts(self) -> DataFacts:
         base, n_rows = self.model.base, len(self.train) // self.given.bank_size
-        facts = DataFacts({self.fingerprint: 1.0}, n_rows, base.tokenizer.vocabulary.size, None, {"base": base.digest})
+        facts = DataFacts(
+            {self.fingerprint: 1.0}, n_rows, base.tokenizer.vocabulary.size, None, {"base": base.checksum}
+        )
         return replace(facts, valid_digest=fingerprint(self.valid) if self.valid else None)
 
     def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:

@@ -11,7 +11,8 @@ from helpers import ROOT, call, python, snapshot, wait_for
 
 from kilnlm.cli import run_command
 from kilnlm.commands import prepare
-from kilnlm.corpus.prepare import documents, readers
+from kilnlm.corpus import jsonl as jsonl_checks
+from kilnlm.corpus.prepare import readers
 from kilnlm.corpus.shards import open_shards
 from kilnlm.corpus.tokenizers import load_tokenizer
 
@@ -149,7 +150,7 @@ def test_max_tokens(run, tmp_path, count):
     ],
 )
 def test_a_bad_record_is_named_or_counted(run, tmp_path, capsys, monkeypatch, line, message):
-    for module in (readers, documents):
+    for module in (jsonl_checks, readers):
         monkeypatch.setattr(module, "MAX_RECORD_CHARS", 1000)
     monkeypatch.setattr(readers, "BLOCK_CHARS", 50)
     (tmp_path / "a.jsonl").write_bytes(jsonl(DOCS[:2]) + b"\n" + line + b"\n" + jsonl(DOCS[2:]))

@@ -63,7 +63,7 @@ def opening(path):
     imports = (
         "from kilnlm.corpus.prepare.inputs import find_inputs; from kilnlm.corpus.prepare.text_cache import open_text"
     )
-    return f"{imports}; print(open_text('text', find_inputs([{str(path)!r}]), 'bytes').digest_of_ids())"
+    return f"{imports}; print(open_text('text', find_inputs([{str(path)!r}]), 'bytes').checksum_of_ids())"
 
 
 @pytest.mark.parametrize("jobs", [6, pytest.param(50, marks=pytest.mark.slow)])

@@ -1,10 +1,9 @@
-"""A byte-level BPE of the corpus's own. A small model spends most of its work on a large vocabulary's rows."""
+"""Train a byte-level BPE on the corpus. With a large vocabulary, a small model does most of its work in the head."""
 
 import hashlib
 import itertools
 import math
 import os
-import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from kilnlm.corpus.prepare.inputs import Input
 from kilnlm.corpus.prepare.preparation import BY_CONTENT, NOTHING, Recipe, choose_split, tail_start
 from kilnlm.corpus.prepare.readers import read_blocks
 from kilnlm.corpus.shards import FORMAT_VERSION, TOKENIZER, TRAINED_ON
+from kilnlm.corpus.tokenizers import writing_folder
 from kilnlm.locks import Lock
 from kilnlm.messages import UserError, import_extra, notice
 
@@ -24,12 +24,12 @@ MAX_CHARS = 1 << 28
 
 
 def train_tokenizer(inputs: list[Input], size: int, recipe: Recipe, skip_bad: bool, out: Path) -> Path:
-    """Returns its folder below `out`. One that is there already, from the same inputs, is kept."""
+    """Train a tokenizer and return its folder in `out`. One already trained on the same inputs is reused."""
     transformers = import_extra("transformers", "--train_tokenizer")
     listing = [(os.path.realpath(source.name), source.size, source.mtime_ns) for source in inputs]
     checksum = hashlib.sha256(repr((listing, recipe.text_field, recipe.valid_fraction)).encode()).hexdigest()
     identity = {"vocab_size": size, "inputs": checksum, "max_tokens": recipe.max_tokens}
-    folder, partial = out / TOKENIZER, out / f".{TOKENIZER}.partial"
+    folder = out / TOKENIZER
     out.mkdir(parents=True, exist_ok=True)
     with Lock(out):
         if folder.exists() or (out / "train").exists():
@@ -48,16 +48,16 @@ def train_tokenizer(inputs: list[Input], size: int, recipe: Recipe, skip_bad: bo
         backend = _learn_from_training_part(inputs, size, recipe, skip_bad)
         if backend.get_vocab_size() < size:
             raise UserError(f"the text has merges for only {backend.get_vocab_size():,} ids: lower --train_tokenizer")
-        shutil.rmtree(partial, ignore_errors=True)
-        transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT).save_pretrained(partial)
-        files.write_json(partial / TRAINED_ON, {"format_version": FORMAT_VERSION} | identity)
-        for path in partial.iterdir():
-            files.sync(path)
-        files.rename(partial, folder)
+        with writing_folder(folder) as partial:
+            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END_OF_TEXT)
+            tokenizer.save_pretrained(partial)
+            files.write_json(partial / TRAINED_ON, {"format_version": FORMAT_VERSION} | identity)
     return folder
 
 
 def _learn_from_training_part(inputs: list[Input], size: int, recipe: Recipe, skip_bad: bool) -> Any:
+    """Train only on text that prepare will not hold out."""
+
     def read() -> Iterator[Piece]:
         for source in inputs:
             for block, _ in read_blocks(source, recipe.text_field):
@@ -72,7 +72,7 @@ def _learn_from_training_part(inputs: list[Input], size: int, recipe: Recipe, sk
         before_held_out = itertools.takewhile(lambda piece: piece.share >= fraction, read())
         if _count_tokens(backend, before_held_out, max_tokens) < max_tokens:
             return backend
-        # Else --max_tokens ends the corpus before its first held-out document, and prepare takes the tail.
+        # Otherwise --max_tokens ends the corpus before its first held-out document, and prepare takes the tail.
 
     # The tail is a share of the tokens, so where it starts depends on the tokenizer. Learn from the start of the text,
     # see where the tail would begin, and if that is within what was learned from, try again with less.
@@ -111,10 +111,12 @@ def _first_chars(found: Iterable[Piece], count: int) -> list[str]:
 
 
 def _count_tokens(backend: Any, found: Iterable[Piece], enough: float) -> int:
-    """With their separators. It stops once there are enough."""
+    """Count tokens, separators included, and stop once there are enough."""
     count = 0
     for piece in found:
-        count += len(backend.encode(piece.text)) + piece.last
+        count += len(backend.encode(piece.text))
+        if piece.last:
+            count += 1
         if count >= enough:
             break
     return count

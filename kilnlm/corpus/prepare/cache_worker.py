@@ -19,7 +19,7 @@ def main(_: list[str]) -> None:
 
 
 def _end_with_parent() -> None:
-    """The pipe closes however the parent dies. The next start goes on from the progress that is on disk."""
+    """Exit when stdin closes, which happens however the parent dies. The next job continues the saved work."""
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
 

@@ -1,17 +1,16 @@
-"""From blocks of input to documents, and from documents to ids. This is the workers' part of prepare."""
+"""The workers' part of prepare: parse blocks of input into documents, and tokenize them."""
 
 import hashlib
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from kilnlm.corpus.jsonl import checked_text, json_object
 from kilnlm.corpus.tokenizers import Tokenizer, Vocabulary, load_tokenizer, located
 from kilnlm.messages import UserError
 
-MAX_RECORD_CHARS = 1 << 26
 KEY_CHARS = 1 << 16
 
 
@@ -20,9 +19,9 @@ class Piece:
     """A document, or part of a long one."""
 
     text: str
-    share: float  # the document's content_share
-    context: str = ""  # the end of the piece before
-    last: bool = True
+    share: float  # the content_share of the whole document
+    context: str = ""  # the end of the previous piece
+    last: bool = True  # whether the document ends here
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,8 @@ class BadRecord:
 
 @dataclass(frozen=True)
 class JsonLines:
+    """Whole lines of a JSONL file, not yet parsed."""
+
     source: str
     first_line: int
     text: str
@@ -39,6 +40,8 @@ class JsonLines:
 
 @dataclass(frozen=True)
 class Values:
+    """Consecutive values of the text column of a table."""
+
     source: str
     first_row: int
     values: list[Any]
@@ -49,7 +52,7 @@ Block = Piece | BadRecord | JsonLines | Values
 
 @dataclass(frozen=True)
 class Encoded:
-    """Some pieces' ids, end to end, and for each piece its tokens, bytes and share."""
+    """The ids of several pieces, end to end, with each piece's number of tokens, number of bytes and share."""
 
     ids: np.ndarray
     n_tokens: np.ndarray
@@ -60,9 +63,9 @@ class Encoded:
 
 
 def content_share(text: str) -> float:
-    """A number in [0, 1) that is the same for copies of a document. Those below valid_fraction are held out."""
-    digest = hashlib.blake2b(text[:KEY_CHARS].strip().encode(), digest_size=6).digest()
-    return int.from_bytes(digest, "big") / 2**48
+    """Hash a document to a number in [0, 1). Those below valid_fraction are held out, so copies fall on one side."""
+    checksum = hashlib.blake2b(text[:KEY_CHARS].strip().encode(), digest_size=6).digest()
+    return int.from_bytes(checksum, "big") / 2**48
 
 
 def missing_field(field: str, fields: Iterable[str]) -> str:
@@ -70,7 +73,7 @@ def missing_field(field: str, fields: Iterable[str]) -> str:
 
 
 def pieces(block: Block, field: str, skip_bad: bool) -> Iterator[Piece | None]:
-    """None stands for a record that was skipped."""
+    """Yield the pieces of a block, and None for each bad record that is skipped."""
     for found in _parse(block, field):
         if isinstance(found, BadRecord) and not skip_bad:
             raise UserError(f"{found.message}. --skip_bad_records would leave it out.")
@@ -99,65 +102,40 @@ def _json_field(line: str, field: str) -> Any:
     line = checked_text(line, field).removeprefix("\ufeff").strip()  # Files joined with cat keep their BOMs.
     if not line:
         return ""
-    if field not in (record := json_object(line)):
+    record = json_object(line)
+    if field not in record:
         raise ValueError(missing_field(field, record))
     return record[field]
 
 
-def json_object(line: str) -> dict[str, Any]:
-    try:
-        record = json.loads(line)
-    except (json.JSONDecodeError, RecursionError) as error:
-        reason = getattr(error, "msg", "nested too deeply")
-        raise ValueError(f"not valid JSON ({reason}); each line must be one whole object") from None
-    if not isinstance(record, dict):
-        raise ValueError("not a JSON object; each line must be one whole object")
-    return record
-
-
-def checked_text(value: Any, field: str) -> str:
-    text = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
-    if not isinstance(text, str):
-        raise ValueError(
-            f"{field!r} holds {'null' if text is None else f'a value of type {type(text).__name__}'}, not text"
-        )
-    if len(text) > MAX_RECORD_CHARS:
-        raise ValueError(f"the record is over the limit of {MAX_RECORD_CHARS:,} characters")
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise ValueError("not valid UTF-8") from None
-    return text
-
-
 def encode_blocks(blocks: list[Block], vocabulary: Vocabulary, field: str, skip_bad: bool) -> Encoded:
+    """Tokenize the blocks, adding a start token before each document if there is one, and a separator after it."""
     tokenizer = load_tokenizer(located(vocabulary).name)
-    separator = np.array([tokenizer.vocabulary.eot_id], np.uint32)
-    parts: list[np.ndarray] = [separator[:0]]
-    good: list[Piece] = []
-    n_tokens, n_skipped = [], 0
-    for piece in (piece for block in blocks for piece in pieces(block, field, skip_bad)):
-        if piece is None:
-            n_skipped += 1
-            continue
-        ids = _encode(piece, tokenizer)
-        if not piece.context and tokenizer.vocabulary.start_id not in (None, separator[0]):
-            ids = np.concatenate([np.array(tokenizer.vocabulary.start_ids, np.uint32), ids])
-        parts += [ids, separator] if piece.last else [ids]
-        n_tokens.append(len(ids) + piece.last)
-        good.append(piece)
+    separator = np.array([vocabulary.eot_id], np.uint32)
+    # A start token that equals the separator is already there, at the end of the previous document.
+    start = np.array([id for id in vocabulary.start_ids if id != vocabulary.eot_id], np.uint32)
+    found = [piece for block in blocks for piece in pieces(block, field, skip_bad)]
+    good = [piece for piece in found if piece]
+    encoded = []
+    for piece in good:
+        parts = [_encode(piece, tokenizer)]
+        if not piece.context:
+            parts.insert(0, start)
+        if piece.last:
+            parts.append(separator)
+        encoded.append(np.concatenate(parts, dtype=np.uint32))
     return Encoded(
-        np.concatenate(parts, dtype=np.uint32),
-        np.array(n_tokens, np.int64),
-        np.array([len(piece.text.encode()) for piece in good], np.int64),
-        np.array([piece.share for piece in good]),
-        sum(piece.last for piece in good),
-        n_skipped,
+        ids=np.concatenate(encoded) if encoded else np.empty(0, np.uint32),
+        n_tokens=np.array([len(ids) for ids in encoded], np.int64),
+        n_bytes=np.array([len(piece.text.encode()) for piece in good], np.int64),
+        shares=np.array([piece.share for piece in good]),
+        n_documents=sum(piece.last for piece in good),
+        n_skipped=len(found) - len(good),
     )
 
 
 def _encode(piece: Piece, tokenizer: Tokenizer) -> np.ndarray:
-    """Some tokenizers mark the start of a text. Encoded after its context, a later piece gets no such mark."""
+    """Encode a piece after its context, so that a tokenizer that marks the start of a text does not mark it again."""
     if piece.context:
         before, ids = tokenizer.encode(piece.context), tokenizer.encode(piece.context + piece.text)
         if np.array_equal(ids[: len(before)], before):

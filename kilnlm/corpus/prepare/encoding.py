@@ -1,4 +1,4 @@
-"""Inputs through a pool of workers, in order and in bounded memory."""
+"""Send the inputs through a pool of workers, keeping their order and using bounded memory."""
 
 import multiprocessing
 import os
@@ -18,7 +18,7 @@ from kilnlm.messages import RunError
 
 @dataclass(frozen=True)
 class Cursor:
-    """How far the inputs have been read: all before `input`, and `blocks` blocks of that one."""
+    """How far reading has come: every input before `input`, and the first `blocks` blocks of that one."""
 
     input: int = 0
     blocks: int = 0
@@ -28,7 +28,7 @@ class Cursor:
 def encode_inputs(
     inputs: list[Input], field: str, start: Cursor, encode: Callable[[list[Block]], Encoded], workers: int
 ) -> Generator[tuple[Encoded, Cursor], None, None]:
-    """The batches depend on the inputs alone, so every number of workers gives the same output."""
+    """Yield each encoded batch with the cursor after it. The output is the same for any number of workers."""
     pool = ProcessPoolExecutor(workers, initializer=_start_worker)
     queue: deque[tuple[Future[Encoded], Cursor]] = deque()
     try:
@@ -45,7 +45,7 @@ def encode_inputs(
 
 
 def _batches(inputs: list[Input], field: str, start: Cursor) -> Iterator[tuple[list[Block], Cursor]]:
-    """Small files travel together."""
+    """Group the blocks from `start` onwards, so that many small files make one task for a worker."""
     batch: list[Block] = []
     size, before = 0, sum(source.size for source in inputs[: start.input])
     for index, source in enumerate(inputs[start.input :], start.input):
@@ -62,17 +62,19 @@ def _batches(inputs: list[Input], field: str, start: Cursor) -> Iterator[tuple[l
 
 
 def _size(block: Block) -> int:
+    """The approximate number of characters in a block."""
     if isinstance(block, Values):
         return sum(len(value) if isinstance(value, str | bytes) else 100 for value in block.values)
     return len(block.text) if isinstance(block, Piece | JsonLines) else 0
 
 
 def _start_worker() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The pool already fills the cores.
 
     def follow_parent() -> None:
-        if parent := multiprocessing.parent_process():
+        parent = multiprocessing.parent_process()
+        if parent:
             parent.join()
             os._exit(1)
 

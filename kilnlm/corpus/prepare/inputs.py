@@ -1,25 +1,17 @@
 """From the files, folders, globs and names on prepare's command line to an ordered list of inputs."""
 
 import glob
-import json
 import os
-import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from kilnlm.corpus.paths import COMPRESSIONS, HUB_PREFIX, KINDS, dataset_files, is_hub_name, text_kind, text_suffix
 from kilnlm.corpus.prepare.splits import held_out_files
 from kilnlm.corpus.shards import TRAINED_ON, UNFINISHED
 from kilnlm.messages import UserError, notice
 
-KINDS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    ".parquet": "parquet",
-    ".arrow": "arrow",
-}
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 TABLES = (".csv", ".tsv")
-HUB_PREFIX = "hf:"
 
 
 @dataclass(frozen=True)
@@ -32,7 +24,7 @@ class Input:
 
 
 def find_inputs(arguments: list[str], as_in_format_2: bool = False) -> list[Input]:
-    """In the order given, and by name within a folder or a glob. A file that is named twice counts once."""
+    """List the inputs in the order given, sorted by name within a folder or glob. A file named twice counts once."""
     found: dict[str, Input] = {}
     for argument in arguments:
         name = os.path.expanduser(argument)
@@ -47,45 +39,30 @@ def find_inputs(arguments: list[str], as_in_format_2: bool = False) -> list[Inpu
     return list(found.values())
 
 
-def dataset_files(folder: Path) -> list[Path]:
-    """The Arrow files of a folder that `datasets` wrote with save_to_disk, in their order; else none."""
-    try:
-        return [folder / entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]]
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return []
-
-
-def is_hub_name(name: str) -> bool:
-    """owner/name or owner/name:config, unless it looks more like a mistyped path."""
-    shaped = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", name)
-    return name.startswith(HUB_PREFIX) or bool(shaped and not Path(name).parent.exists() and not _kind(Path(name)))
-
-
 def _files_in(folder: Path, as_in_format_2: bool) -> list[Path]:
+    """The files of a folder that hold training text. The user is told about the rest."""
     if (folder / "dataset_dict.json").exists():
         if not (folder / "train").is_dir():
             raise UserError(f"{folder} has no train split: name the folder of the split that you want")
         notice(f"note: reading only the train split of {folder}")
         folder /= "train"
-    if saved := dataset_files(folder):
-        return saved
+    if dataset_files(folder):
+        return dataset_files(folder)
 
-    paths = []
-    for parent, children, names in os.walk(folder, onerror=_refuse, followlinks=True):
-        here = Path(parent).resolve()
-        children[:] = [n for n in children if not n.startswith(".") and not here.is_relative_to((here / n).resolve())]
-        ours = {"shard_000000.bin", TRAINED_ON} & set(names) or (here.name == UNFINISHED and "progress.json" in names)
-        if not ours:  # --out may lie inside an input.
-            paths += [Path(parent, name) for name in names if not name.startswith(".")]
-    records = any(_kind(path) not in (None, "text") for path in paths)
-    # Beside record files, a README or a licence describes the data set and is no part of it.
-    taken = {p for p in paths if _kind(p) and not (records and p.name.lower().startswith(("readme", "licen")))}
+    paths = set(_walk(folder))
+    taken = {path for path in paths if text_kind(path)}
+    if any(text_kind(path) != "text" for path in taken):
+        # Beside files of records, a README or a licence describes the data set and is not part of it.
+        taken = {path for path in taken if not path.name.lower().startswith(("readme", "licen"))}
     if not taken:
         raise UserError(f"{folder} has no file ending in {', '.join(KINDS)}: name other text files with a glob")
-    if left := sorted(set(paths) - taken):
-        notice(f"note: leaving out {len(left)} file(s) of {folder}, such as {left[0].name}; a glob would take them")
-    documents = set() if as_in_format_2 else {path for path in taken if _kind(path) == "text"}
-    if (held_out := held_out_files(folder, taken, documents)) == taken:
+    left = paths - taken
+    if left:
+        notice(f"note: leaving out {len(left)} file(s) of {folder}, such as {min(left).name}; a glob would take them")
+
+    documents = set() if as_in_format_2 else {path for path in taken if text_kind(path) == "text"}
+    held_out = held_out_files(folder, taken, documents)
+    if held_out == taken:
         raise UserError(f"{folder} has only held-out files, such as {min(taken).name}: name those you want with a glob")
     if held_out:
         example = min(held_out).relative_to(folder)
@@ -95,24 +72,28 @@ def _files_in(folder: Path, as_in_format_2: bool) -> list[Path]:
     return sorted(taken - held_out)
 
 
+def _walk(folder: Path) -> Iterator[Path]:
+    """Yield the files below a folder, except hidden ones and prepare's own output, which may be inside an input."""
+    for parent, children, names in os.walk(folder, onerror=_refuse, followlinks=True):
+        here = Path(parent).resolve()
+        # A link back to an enclosing folder would be followed for ever.
+        children[:] = [n for n in children if not n.startswith(".") and not here.is_relative_to((here / n).resolve())]
+        is_output = "shard_000000.bin" in names or TRAINED_ON in names
+        is_unfinished_output = here.name == UNFINISHED and "progress.json" in names
+        if not is_output and not is_unfinished_output:
+            yield from (Path(parent, name) for name in names if not name.startswith("."))
+
+
 def _refuse(error: OSError) -> None:
     raise UserError(f"cannot read {error.filename}: {error.strerror}")
-
-
-def _suffix(path: Path) -> str:
-    return (Path(path.stem) if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
-
-
-def _kind(path: Path) -> str | None:
-    return KINDS.get(_suffix(path))
 
 
 def _file(path: Path) -> Input:
     if not path.is_file():
         raise UserError(f"{path} is not a regular file; prepare may read an input twice, so a pipe won't do")
-    if _suffix(path) in TABLES:
+    if text_suffix(path) in TABLES:
         raise UserError(f"{path} is a table, and would be read as one text: save it as JSONL or Parquet")
     stat = path.stat()
     return Input(
-        str(path), _kind(path) or "text", COMPRESSIONS.get(path.suffix.lower()), stat.st_size, stat.st_mtime_ns
+        str(path), text_kind(path) or "text", COMPRESSIONS.get(path.suffix.lower()), stat.st_size, stat.st_mtime_ns
     )

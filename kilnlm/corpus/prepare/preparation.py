@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
-import math
 import os
 import shutil
 import time
@@ -46,6 +45,8 @@ NOTHING, BY_CONTENT, TAIL = "nothing", "documents, by content", "the tail"
 
 @dataclass(frozen=True)
 class Recipe:
+    """The options that decide the output."""
+
     tokenizer: str
     text_field: str = "text"
     valid_fraction: float = 0.01
@@ -54,6 +55,8 @@ class Recipe:
 
 @dataclass
 class State:
+    """What progress.json records. The ShardWriters update `train` and `valid` in place."""
+
     held_out: str
     cursor: Cursor = field(default_factory=Cursor)
     train: Counts = field(default_factory=Counts)
@@ -61,8 +64,13 @@ class State:
     n_documents: int = 0
     n_skipped: int = 0
 
+    @property
+    def n_tokens(self) -> int:
+        return self.train.n_tokens + self.valid.n_tokens
+
 
 def prepare(inputs: list[Input], recipe: Recipe, out: Path, workers: int = 1, skip_bad: bool = False) -> None:
+    """Write out/train and out/valid, unless they were already made from the same inputs and recipe."""
     tokenizer = load_tokenizer(recipe.tokenizer)
     listing = [(os.path.realpath(s.name) if s.kind != "hub" else s.name, s.size, s.mtime_ns) for s in inputs]
     identity = dataclasses.asdict(recipe) | {
@@ -87,14 +95,15 @@ def prepare(inputs: list[Input], recipe: Recipe, out: Path, workers: int = 1, sk
 
 
 def _is_prepared(out: Path, identity: dict[str, object]) -> bool:
-    """Whatever else is there is refused and kept: a running job may be reading it."""
+    """Whether the output is already there. Any other output is refused and kept, since a job may be reading it."""
     for part in (out / "train", out / "valid"):
         if not part.exists() or (part.is_dir() and not os.listdir(part)):
             continue
         if not (part / MANIFEST).exists():
             raise UserError(f"{part} exists and was not written by prepare: choose another --out")
         made_from = read_manifest(part).get("made_from", {})
-        if differing := _differing(made_from, identity):
+        differing = _differing(made_from, identity)
+        if differing:
             raise UserError(
                 f"{part} was prepared with other {', '.join(differing)}: delete it, or choose another --out"
             )
@@ -108,7 +117,7 @@ def _is_prepared(out: Path, identity: dict[str, object]) -> bool:
 
 
 def _differing(recorded: dict[str, Any], identity: dict[str, Any]) -> list[str]:
-    """A tokenizer is the same wherever it lies, and an older record knows less of it."""
+    """Name the inputs and options that have changed. A tokenizer that has only moved counts as unchanged."""
     names = [name for name in identity if recorded.get(name) != identity[name]]
     if "tokenizer" in names and fits(recorded.get("tokenizer"), VOCABULARY_SHAPE):
         then, now = Vocabulary(**recorded["tokenizer"]), Vocabulary(**identity["tokenizer"])
@@ -118,6 +127,7 @@ def _differing(recorded: dict[str, Any], identity: dict[str, Any]) -> list[str]:
 
 
 def _restore(work: Path, identity: dict[str, object]) -> State | None:
+    """Read the saved progress. Work on other inputs or options is deleted."""
     if not (work / PROGRESS).exists():
         if work.exists() and set(os.listdir(work)) - {f".{PROGRESS}.partial"}:
             raise UserError(f"{work} exists and was not written by prepare: choose another --out")
@@ -146,17 +156,12 @@ def _write(
     workers: int,
     skip_bad: bool,
 ) -> None:
-    def save_progress(*writers: ShardWriter) -> None:
-        for writer in writers:
-            writer.sync()
-        content = {"format_version": FORMAT_VERSION, "identity": identity, "state": dataclasses.asdict(state)}
-        files.write_json(work / PROGRESS, content)
-
+    """Fill the work folder with complete train and valid parts, continuing from any saved progress."""
     state = _restore(work, identity) or State(choose_split(inputs, recipe, skip_bad))
     if state.train.n_tokens:
-        notice(f"continuing after {state.train.n_tokens + state.valid.n_tokens:,} tokens")
+        notice(f"continuing after {state.n_tokens:,} tokens")
     work.mkdir(exist_ok=True)
-    save_progress()
+    _save_progress(work, identity, state)
     train = ShardWriter(work / "train", tokenizer.vocabulary, state.train)
     valid = ShardWriter(work / "valid", tokenizer.vocabulary, state.valid)
 
@@ -164,41 +169,57 @@ def _write(
         encode_blocks, vocabulary=tokenizer.vocabulary, field=recipe.text_field, skip_bad=skip_bad
     )
     batches = encode_inputs(inputs, recipe.text_field, state.cursor, encode, workers)
-    total, saved = sum(source.size for source in inputs) or None, time.monotonic()
-    bar = tqdm(total=total, initial=state.cursor.n_bytes, unit="B", unit_scale=True, disable=None)
+    held_out_below = recipe.valid_fraction if state.held_out == BY_CONTENT else 0
+    total_bytes, last_save = sum(source.size for source in inputs), time.monotonic()
+    bar = tqdm(total=total_bytes or None, initial=state.cursor.n_bytes, unit="B", unit_scale=True, disable=None)
     with contextlib.closing(batches), bar:
-        for batch, state.cursor in batches:
-            room = (recipe.max_tokens or math.inf) - state.train.n_tokens - state.valid.n_tokens
-            if len(batch.ids) >= room:
-                batch, state.cursor = _first_tokens(batch, int(room), tokenizer), Cursor(len(inputs))
-            held = batch.shares < (recipe.valid_fraction if state.held_out == BY_CONTENT else 0)
-            for writer, chosen in ((train, ~held), (valid, held)):
-                writer.append(batch.ids[np.repeat(chosen, batch.n_tokens)], int(batch.n_bytes[chosen].sum()))
+        for batch, cursor in batches:
+            if recipe.max_tokens and state.n_tokens + len(batch.ids) >= recipe.max_tokens:
+                batch = _first_tokens(batch, recipe.max_tokens - state.n_tokens, tokenizer)
+                cursor = Cursor(len(inputs))
+            is_held_out = batch.shares < held_out_below
+            _append_pieces(train, batch, ~is_held_out)
+            _append_pieces(valid, batch, is_held_out)
+            state.cursor = cursor
             state.n_documents += batch.n_documents
             state.n_skipped += batch.n_skipped
-            if state.cursor.input == len(inputs):
+            if cursor.input == len(inputs):
                 break
-            bar.set_postfix_str(f"{state.train.n_tokens + state.valid.n_tokens:,} tokens", refresh=False)
-            bar.update(max(state.cursor.n_bytes - bar.n, 0))
-            if time.monotonic() - saved > SAVE_SECONDS:
-                save_progress(train, valid)
-                saved = time.monotonic()
-        bar.update((total or 0) - bar.n)
+            bar.set_postfix_str(f"{state.n_tokens:,} tokens", refresh=False)
+            bar.update(max(cursor.n_bytes - bar.n, 0))
+            if time.monotonic() - last_save > SAVE_SECONDS:
+                _save_progress(work, identity, state, train, valid)
+                last_save = time.monotonic()
+        bar.update(total_bytes - bar.n)
 
     if recipe.valid_fraction and not state.valid.n_tokens:
         state.held_out = TAIL
         _copy_tail(train, valid, recipe.valid_fraction, tokenizer)
     if not state.train.n_tokens:
         raise UserError("the inputs give no tokens to train on")
-    save_progress(train, valid)
+    _save_progress(work, identity, state, train, valid)
     train.truncate()
     made_from = identity | {"held_out": state.held_out, "n_documents": state.n_documents, "n_skipped": state.n_skipped}
-    for writer in (valid, train) if recipe.valid_fraction else (train,):
-        writer.finish(made_from)
+    if recipe.valid_fraction:
+        valid.finish(made_from)
+    train.finish(made_from)
+
+
+def _append_pieces(writer: ShardWriter, batch: Encoded, chosen: np.ndarray) -> None:
+    """Write the pieces of a batch for which `chosen` is true."""
+    writer.append(batch.ids[np.repeat(chosen, batch.n_tokens)], int(batch.n_bytes[chosen].sum()))
+
+
+def _save_progress(work: Path, identity: dict[str, object], state: State, *writers: ShardWriter) -> None:
+    """The tokens reach the disk first, so that the record never counts more than is there."""
+    for writer in writers:
+        writer.sync()
+    content = {"format_version": FORMAT_VERSION, "identity": identity, "state": dataclasses.asdict(state)}
+    files.write_json(work / PROGRESS, content)
 
 
 def choose_split(inputs: list[Input], recipe: Recipe, skip_bad: bool) -> str:
-    """Look ahead just far enough to see that whole documents can make up the held-out share."""
+    """Hold out whole documents if there are enough of them, and otherwise the tail. Reads only as far as it must."""
     if not recipe.valid_fraction:
         return NOTHING
     n_documents, sides = 0, set()
@@ -209,29 +230,32 @@ def choose_split(inputs: list[Input], recipe: Recipe, skip_bad: bool) -> str:
             sides |= {share < recipe.valid_fraction for share in shares}
             if len(sides) == 2 and n_documents * recipe.valid_fraction >= MIN_HELD_OUT_DOCUMENTS:
                 return BY_CONTENT
-            if shares and source.kind == "text":
+            if shares and source.kind == "text":  # The rest of the file is the same document.
                 break
     return TAIL
 
 
 def _first_tokens(batch: Encoded, count: int, tokenizer: Tokenizer) -> Encoded:
+    """Cut a batch down to its first `count` tokens."""
     ends = batch.n_tokens.cumsum()
     kept = int(np.searchsorted(ends, count)) + 1
     n_tokens, n_bytes = batch.n_tokens[:kept].copy(), batch.n_bytes[:kept].copy()
-    if over := int(ends[kept - 1]) - count:
-        n_tokens[-1] -= over
+    excess = int(ends[kept - 1]) - count
+    if excess:
+        n_tokens[-1] -= excess
         n_bytes[-1] = tokenizer.count_bytes(batch.ids[count - n_tokens[-1] : count])
     ids, eot_id = batch.ids[:count], tokenizer.vocabulary.eot_id
-    n_documents = int((ids == eot_id).sum() + (ids[-1] != eot_id))
+    n_documents = int((ids[:-1] == eot_id).sum()) + 1  # The last one counts even if it is cut short.
     return Encoded(ids, n_tokens, n_bytes, batch.shares[:kept], n_documents, batch.n_skipped)
 
 
 def tail_start(n_tokens: int, fraction: float) -> int:
+    """Where the held-out tail starts. It has at least two tokens, so that one can be scored."""
     return max(n_tokens - max(round(n_tokens * fraction), 2), 0)
 
 
 def _copy_tail(train: ShardWriter, valid: ShardWriter, fraction: float, tokenizer: Tokenizer) -> None:
-    """Train keeps the tokens on disk until progress.json says that they have moved."""
+    """Move the tail from train to valid. It also stays in the train files until the progress has been saved."""
     stream = TokenStream("train", train.shards())
     for start in range(tail_start(stream.n_tokens, fraction), stream.n_tokens, 1 << 16):
         ids = stream.read(start, start + (1 << 16))

@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+from kilnlm.corpus.jsonl import MAX_RECORD_CHARS
 from kilnlm.corpus.prepare.documents import (
-    MAX_RECORD_CHARS,
     BadRecord,
     Block,
     JsonLines,
@@ -21,17 +21,17 @@ from kilnlm.corpus.prepare.documents import (
 from kilnlm.corpus.prepare.inputs import Input
 from kilnlm.messages import UserError, first_line, import_extra
 
-# An unfinished prepare counts its progress in blocks, so these two belong to the format version.
+# An unfinished prepare counts its progress in blocks, so changing these two needs a new format version.
 BLOCK_CHARS, BLOCK_ROWS = 1 << 18, 256
 CUT_WINDOW, CONTEXT_CHARS = 1 << 16, 256
 
-# The last place where a word ends for every tokenizer that splits its text before merging it.
+# Matches up to the last point at which every tokenizer that splits text into words would also split it.
 LAST_WORD_END = re.compile(r".*(?:\S(?= \S)|[^\W_](?=[\n.,\u3001\u3002\uff0c]))", re.DOTALL)
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # Bytes that aren't UTF-8 are decoded as those surrogates.
 
 
 def read_blocks(source: Input, field: str) -> Iterator[tuple[Block, int]]:
-    """Each block, with the bytes of the file that were read up to it."""
+    """Yield each block of an input, with the number of bytes of the file read so far."""
     try:
         if source.kind == "hub":
             yield from ((block, 0) for block in _hub(source, field))
@@ -48,6 +48,7 @@ def read_blocks(source: Input, field: str) -> Iterator[tuple[Block, int]]:
 
 
 def _decoded(source: Input, file: IO[bytes]) -> IO[str]:
+    """Decompress and decode a file. Invalid bytes become surrogates, so that an error can name their line."""
     raw: Any = file
     if source.compression == "gzip":
         raw = gzip.open(file)  # noqa: SIM115
@@ -57,32 +58,46 @@ def _decoded(source: Input, file: IO[bytes]) -> IO[str]:
 
 
 def _text(source: Input, file: IO[bytes], field: str) -> Iterator[Block]:
-    """One document, in pieces that give the tokens that it would give whole."""
-    stream, line, pending, context, share = _decoded(source, file), 1, "", "", None
-    while text := stream.read(BLOCK_CHARS) + stream.readline(BLOCK_CHARS):
-        first, line = line, line + text.count("\n")
-        if _is_not_text(text):
-            good = []
-            for number, content in enumerate(io.StringIO(text), first):
-                if found := NOT_TEXT.search(content):
-                    what = "a NUL byte, as binary and UTF-16 files have" if found[0] == "\0" else "not valid UTF-8"
-                    yield BadRecord(f"{source.name}, line {number}: {what}")
-                else:
-                    good.append(content)
-            text = "".join(good)
+    """Read a file as one document, cut at the ends of words so that the pieces tokenize as the whole would."""
+    pending, context, share = "", "", None
+    stream = _decoded(source, file)  # Dropping it closes the file, so it has to outlive the last piece.
+    for text in _valid_text(source, stream):
+        if isinstance(text, BadRecord):
+            yield text
+            continue
         pending += text
         if len(pending) >= BLOCK_CHARS:
-            end = LAST_WORD_END.match(pending, len(pending) - CUT_WINDOW)
-            cut = end.end() if end else len(pending)
-            share = content_share(pending) if share is None else share
+            word_end = LAST_WORD_END.match(pending, len(pending) - CUT_WINDOW)
+            cut = word_end.end() if word_end else len(pending)
+            if share is None:
+                share = content_share(pending)
             yield Piece(pending[:cut], share, context, last=False)
             pending, context = pending[cut:], pending[cut - CONTEXT_CHARS : cut]
     if pending or context:
         yield Piece(pending, content_share(pending) if share is None else share, context)
 
 
+def _valid_text(source: Input, stream: IO[str]) -> Iterator[str | BadRecord]:
+    """Yield a file's text in chunks, with a BadRecord in place of each line that is not text."""
+    first_line_number = 1
+    while chunk := stream.read(BLOCK_CHARS) + stream.readline(BLOCK_CHARS):
+        if _is_not_text(chunk):
+            good = []
+            for number, line in enumerate(io.StringIO(chunk), first_line_number):
+                found = NOT_TEXT.search(line)
+                if found:
+                    what = "a NUL byte, as binary and UTF-16 files have" if found[0] == "\0" else "not valid UTF-8"
+                    yield BadRecord(f"{source.name}, line {number}: {what}")
+                else:
+                    good.append(line)
+            yield "".join(good)
+        else:
+            yield chunk
+        first_line_number += chunk.count("\n")
+
+
 def _is_not_text(text: str) -> bool:
-    """What NOT_TEXT finds, many times faster."""
+    """Whether NOT_TEXT would match. This is many times faster than the search."""
     return "\0" in text or len(text.encode(errors="ignore")) != len(text.encode(errors="replace"))
 
 
@@ -91,7 +106,7 @@ def _jsonl(source: Input, file: IO[bytes], field: str) -> Iterator[Block]:
     while text := stream.read(BLOCK_CHARS) + stream.readline(MAX_RECORD_CHARS + 1):
         yield JsonLines(source.name, line, text)
         line += text.count("\n")
-        if not text.endswith("\n"):  # The rest of a line that is over the limit must not pass for a line.
+        if not text.endswith("\n"):  # Skip the rest of a line that is over the limit.
             while (rest := stream.readline(BLOCK_CHARS)) and not rest.endswith("\n"):
                 pass
             line += 1
@@ -100,7 +115,7 @@ def _jsonl(source: Input, file: IO[bytes], field: str) -> Iterator[Block]:
 def _parquet(source: Input, file: IO[bytes], field: str) -> Iterator[Block]:
     parquet = import_extra("pyarrow.parquet", "reading Parquet")
     table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-    _require(field, table.schema_arrow.names, source)
+    _require_field(field, table.schema_arrow.names, source)
     return _column(source, table.iter_batches(BLOCK_ROWS, columns=[field], use_threads=False), field)
 
 
@@ -109,7 +124,7 @@ def _arrow(source: Input, file: IO[bytes], field: str) -> Iterator[Block]:
     has_footer = file.read(6) == b"ARROW1"
     file.seek(0)
     reader = ipc.open_file(file) if has_footer else ipc.open_stream(file)
-    _require(field, reader.schema.names, source)
+    _require_field(field, reader.schema.names, source)
     return _column(source, map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader, field)
 
 
@@ -133,12 +148,12 @@ def _hub(source: Input, field: str) -> Iterator[Block]:
         raise UserError(f"{source.name} is not a file, and not a data set that loads: {first_line(error)}") from None
     row = 1
     while batch := list(itertools.islice(records, BLOCK_ROWS)):
-        _require(field, list(batch[0]), source)
+        _require_field(field, list(batch[0]), source)
         yield Values(source.name, row, [record.get(field) for record in batch])
         row += len(batch)
 
 
-def _require(field: str, fields: list[str], source: Input) -> None:
+def _require_field(field: str, fields: list[str], source: Input) -> None:
     if field not in fields:
         raise UserError(f"{source.name}: {missing_field(field, fields)}")
 

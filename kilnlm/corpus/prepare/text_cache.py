@@ -1,4 +1,4 @@
-"""Raw text in trainset_path or validset_path: tokenized once, into a cache known by its contents and tokenizer."""
+"""Tokenize raw text in trainset_path or validset_path once, into a cache keyed by its contents and tokenizer."""
 
 import dataclasses
 import hashlib
@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm import files
-from kilnlm.corpus.overlap import text_copies
 from kilnlm.corpus.prepare.inputs import Input
+from kilnlm.corpus.prepare.text_copies import text_copies
 from kilnlm.corpus.shards import MANIFEST, open_shards
 from kilnlm.corpus.stream import TokenStream
 from kilnlm.corpus.tokenizers import Vocabulary, load_vocabulary
@@ -30,20 +30,21 @@ def cache_folder() -> Path:
 
 
 def open_text(name: str, inputs: list[Input], tokenizer: str, held_out: Sequence[Input] = ()) -> TokenStream:
-    """The tokens of those inputs that don't have the text of one of `held_out`."""
+    """Return the tokens of the inputs, leaving out any file that has the same text as one in `held_out`."""
     for _ in range(ATTEMPTS):
         stamps, vocabulary = _stamps(inputs), load_vocabulary(tokenizer)
-        copies = set(_copies(inputs, held_out))
+        copies = set(_remembered_copies(inputs, held_out))
         kept = [source for index, source in enumerate(inputs) if index not in copies]
         if not kept:
             raise UserError(f"all of {name} is validation text too: name other text, or set validset_path=null")
-        folder = _entry(kept, vocabulary)
-        if not (folder / "train" / MANIFEST).exists():
-            # Of many jobs that start together, one does the work and the others wait for it.
+        folder = _cache_entry(kept, vocabulary)
+        manifest = folder / "train" / MANIFEST
+        if not manifest.exists():
+            # If several jobs start together, one does the work and the others wait for it.
             with Lock(folder, wait=True):
-                if not (folder / "train" / MANIFEST).exists():
+                if not manifest.exists():
                     work = _tokenize(name, kept, tokenizer, folder)
-                    # The entry's name is a checksum from before the wait, so it holds only if nothing has changed.
+                    # The folder is named after a checksum from before the wait, which is wrong if anything has changed.
                     if _stamps(inputs) == stamps and load_vocabulary(tokenizer) == vocabulary:
                         files.rename(work / "train", folder / "train")
                     shutil.rmtree(work)
@@ -60,30 +61,32 @@ def open_text(name: str, inputs: list[Input], tokenizer: str, held_out: Sequence
     return stream
 
 
-def _copies(inputs: list[Input], held_out: Sequence[Input]) -> list[int]:
+def _remembered_copies(inputs: list[Input], held_out: Sequence[Input]) -> list[int]:
     if not held_out:
         return []
     return _remembered(["copies", _stamps(inputs), _stamps(held_out)], lambda: text_copies(inputs, held_out))
 
 
-def _entry(inputs: list[Input], vocabulary: Vocabulary) -> Path:
+def _cache_entry(inputs: list[Input], vocabulary: Vocabulary) -> Path:
+    """The cache folder for these contents and this tokenizer."""
+
     def checksum() -> str:
-        return _digest(
+        return _checksum(
             [
                 (one.kind, one.compression, one.name if one.kind == "hub" else files.sha256(Path(one.name)))
                 for one in inputs
             ]
         )
 
-    folder = cache_folder() / _digest([_remembered(["contents", _stamps(inputs)], checksum), vocabulary.checksum])
+    folder = cache_folder() / _checksum([_remembered(["contents", _stamps(inputs)], checksum), vocabulary.checksum])
     folder.mkdir(exist_ok=True)
     return folder
 
 
 def _remembered(stamps: object, compute: Callable[[], Any]) -> Any:
-    """Files are read again only if their place, size or times have changed."""
+    """Cache a result on disk under the files' stamps, so that unchanged files are not read again."""
     known = cache_folder() / "inputs"
-    memo = known / _digest(stamps)
+    memo = known / _checksum(stamps)
     if not memo.exists():
         try:
             known.mkdir(parents=True, exist_ok=True)
@@ -97,17 +100,17 @@ def _remembered(stamps: object, compute: Callable[[], Any]) -> Any:
 
 
 def _tokenize(name: str, inputs: list[Input], tokenizer: str, folder: Path) -> Path:
-    """In a process of its own: prepare forks its workers, which is unsafe in one that has started CUDA or gloo."""
+    """Run prepare in a new process. It forks workers, which is unsafe in a process that has started CUDA or gloo."""
     notice(f"tokenizing {name} with {tokenizer}, once, into {folder}")
-    # What a killed start left is continued only if it is of these very files, untouched since.
-    work = folder / f"work_{_digest([_stamps(inputs), tokenizer])}"
+    # The work of a killed job is continued only if it was on the same files and they have not been touched since.
+    work = folder / f"work_{_checksum([_stamps(inputs), tokenizer])}"
     for left in folder.glob("work*"):
         Lock(left, wait=True).close()  # Its worker may still be ending.
         if left != work:
             shutil.rmtree(left)
 
     job = {"inputs": [dataclasses.asdict(source) for source in inputs], "tokenizer": tokenizer, "out": str(work)}
-    env = {key: value for key, value in os.environ.items() if key != "RANK"}  # Whichever rank this is, it may speak.
+    env = {key: value for key, value in os.environ.items() if key != "RANK"}  # Only rank 0 would print errors.
     env["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path] if IN_CHECKOUT else sys.path)
     command = [sys.executable, "-P", "-m", "kilnlm.corpus.prepare.cache_worker"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=env, text=True) as worker:
@@ -119,12 +122,16 @@ def _tokenize(name: str, inputs: list[Input], tokenizer: str, folder: Path) -> P
 
 
 def _stamps(inputs: Sequence[Input]) -> list[object]:
-    found = [source.name if source.kind == "hub" else os.stat(source.name) for source in inputs]
-    return [
-        one if isinstance(one, str) else (os.path.abspath(source.name), one.st_ino, one.st_size, one.st_ctime_ns)
-        for source, one in zip(inputs, found, strict=True)
-    ]
+    """For each input, a value that changes whenever the file does. A data set on the hub has only its name."""
+    stamps: list[object] = []
+    for source in inputs:
+        if source.kind == "hub":
+            stamps.append(source.name)
+        else:
+            stat = os.stat(source.name)
+            stamps.append((os.path.abspath(source.name), stat.st_ino, stat.st_size, stat.st_ctime_ns))
+    return stamps
 
 
-def _digest(value: object) -> str:
+def _checksum(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:24]

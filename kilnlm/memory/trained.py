@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any
 
-from checkpoint_utils import check_shapes, read_tensors
+from checkpoint_utils import load_weights, read_tensors
 from kilnlm import files
 from kilnlm.experiment.identity import check_code
 from kilnlm.memory.model import MemoryModel
 from kilnlm.messages import UserError
-from kilnlm.optim.state import write_state
 from kilnlm.settings.plugins import refuse_others_patches
 from kilnlm.transfer.source import find_checkpoint, inherited_settings
 from torch_utils import pytorch_setup
@@ -25,6 +24,5 @@ def open_memory(name: str, **changes: Any) -> tuple[MemoryModel, str]:
     model, weights = MemoryModel(cfg), read_tensors(checkpoint)
     if {"base": model.base.checksum} != checkpoint.record.data.hf_config:
         raise UserError(f"{cfg.base} has other weights than the base that {name} was trained with: set base=")
-    check_shapes(weights, model, name)
-    write_state(model, [], weights)
+    load_weights(model, weights, name)
     return model.to(pytorch_setup(cfg).device).eval(), "".join(file["sha256"] for file in checkpoint.files.values())

@@ -99,7 +99,7 @@ class CausalLM(LanguageModel):
         return self.lm.get_output_embeddings().weight
 
     @property
-    def layers(self) -> nn.ModuleList:  # type: ignore[override]
+    def layers(self) -> nn.ModuleList:
         """Each family has its own name for the blocks, so take the list that holds the most parameters."""
         stacks = (module for module in self.lm.modules() if isinstance(module, nn.ModuleList))
         return max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=nn.ModuleList())

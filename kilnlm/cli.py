@@ -61,8 +61,9 @@ def take_plugins(arguments: list[str]) -> tuple[str | None, list[str]]:
 
 
 def parse_model_command(values: flags.FlagValues, argv: list[str], usage: str) -> tuple[str, list[str]]:
-    """MODEL, and the key=value arguments after it."""
-    if not (arguments := parse_flags(values, argv, usage)):
+    """Return MODEL, and the key=value arguments after it."""
+    arguments = parse_flags(values, argv, usage)
+    if not arguments:
         raise UserError("name a MODEL: a run folder, a checkpoint, or a Hugging Face name or folder (see --help)")
     return arguments[0], arguments[1:]
 
@@ -72,7 +73,8 @@ def usable_cores() -> int:
 
 
 def run_command(command: Callable[[list[str]], None], argv: list[str]) -> int:
-    # torch's modules are a million lasting objects. Searching them for garbage adds seconds to a start and an exit.
+    """Run a command and return its exit code: 2 for a mistake of the user, and 1 for a run that failed."""
+    # Importing torch creates a million long-lived objects, and searching them for garbage would take seconds.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     try:

@@ -22,7 +22,7 @@ MAIN_MODULES = ("train", "engine", "models", "data", "checkpoint_utils", "torch_
 
 @contextlib.contextmanager
 def naming(path: Path) -> Iterator[Path]:
-    """A failed write doesn't say by itself which file it was."""
+    """Add the path to an OSError, since a failed write doesn't name its file."""
     try:
         yield path
     except OSError as error:
@@ -87,9 +87,12 @@ def user_path(text: str | os.PathLike[str]) -> Path:
 
 
 def remove(path: Path) -> None:
-    """Of a link, only the link. What can't be removed costs only space."""
+    """Remove a file, a folder or a link (not its target). A failure only wastes space, so it is just a warning."""
     try:
-        path.unlink() if path.is_symlink() or path.is_file() else shutil.rmtree(path)
+        if path.is_symlink() or path.is_file():
+            path.unlink()
+        else:
+            shutil.rmtree(path)
     except OSError as error:
         notice(f"warning: cannot remove {path} ({error.strerror})")
 

@@ -30,13 +30,13 @@ WHOLE_FILE = struct.pack(FLOCK, fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
 
 
 class Lock:
-    """It is held from when it is made until it is closed, or its process dies."""
+    """The lock on a folder. It is held from its creation until it is closed or its process dies."""
 
     def __init__(self, folder: Path, wait: bool = False) -> None:
         self._folder, self._file = folder, (folder / LOCK).open("a+b")
         self._claim_name = f"{LOCK}.{os.getpid()}.{uuid.uuid4().hex[:8]}.{socket.gethostname()}"
         self._closed = threading.Event()
-        # A first failure may only have been is_locked looking, or a twin that backs off too.
+        # Try at least twice: the first try can collide with is_locked, or with another process that backs off too.
         for _ in itertools.count() if wait else range(2):
             if _take(self._file) and self._claim():
                 threading.Thread(target=self._keep_touching, daemon=True).start()
@@ -71,7 +71,7 @@ class Lock:
             self._file.close()
 
     def _claim(self) -> bool:
-        """Each claims before it looks for others, so of two that start together at least one sees the other."""
+        """Leave a claim and then look for others. Of two processes that start together, at least one sees the other."""
         own = self._folder / self._claim_name
         own.touch()
         others = [path for path in _claims(self._folder) if path != own]
@@ -139,7 +139,7 @@ def _claims(folder: Path) -> list[Path]:
 
 
 def _is_alive(claim: Path, own: Path) -> bool:
-    """Watch it until it is touched or goes stale. Its age is measured by the file server's clock, through `own`."""
+    """Watch a claim until it is touched or goes stale. Touching `own` gives the time on the file server's clock."""
     first = _touched(claim)
     deadline = time.monotonic() + STALE_SECONDS
     while first and not _has_ended_here(claim) and time.monotonic() < deadline:
@@ -162,7 +162,7 @@ def _touched(claim: Path) -> float | None:
 
 
 def _has_ended_here(claim: Path) -> bool:
-    """Of a process on this node it can be told at once."""
+    """Whether the claim belongs to a process on this node that has ended, which needs no waiting to find out."""
     pid, _, host = claim.name.removeprefix(f"{LOCK}.").split(".", 2)
     if host != socket.gethostname() or not pid.isdecimal():
         return False
@@ -175,6 +175,7 @@ def _has_ended_here(claim: Path) -> bool:
 
 
 def _current_path(file: IO[bytes]) -> Path | None:
+    """Where an open file is now, even if its folder has been moved."""
     with contextlib.suppress(OSError):
         if hasattr(fcntl, "F_GETPATH"):
             return Path(os.fsdecode(fcntl.fcntl(file, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0")))

@@ -45,9 +45,9 @@ LOGGER.propagate = False  # Otherwise a library that configures the root logger 
 
 
 def notice(text: str) -> None:
-    """Log a note or a warning on rank 0. It appears as one line on stderr."""
+    """Log a message, a note or a warning on rank 0. It appears on stderr."""
     if is_rank_zero():
-        LOGGER.warning(text)
+        LOGGER.log(logging.WARNING if text.startswith("warning:") else logging.INFO, text)
 
 
 @contextlib.contextmanager

@@ -61,6 +61,6 @@ def refuse_patched_model(cfg: Settings) -> None:
         for patch in plugin.patches:
             if not patch.name.startswith(ONLY_FOR_TRAINING):
                 raise UserError(
-                    f"{plugin.path.name} replaces {patch.name}, which an export can't take along. "
+                    f"{plugin.file.path.name} replaces {patch.name}, which an export can't take along. "
                     "`kilnlm eval`, `generate` and kilnlm.load run this model with its plugins"
                 )

@@ -25,7 +25,7 @@ def match_code(record: Record, run: Path, now: dict[str, Plugin]) -> dict[str, s
         copies = [user_code.SourceFile(path, path.read_bytes()) for path in (run / PLUGINS).glob(f"*.{sha256[:8]}.py")]
         checksums = [user_code.checksum([copy]) for copy in copies if copy.sha256 == sha256]
         for name, plugin in now.items():
-            if plugin.sha256 == sha256 or user_code.checksum([plugin]) in checksums:
+            if plugin.file.sha256 == sha256 or user_code.checksum([plugin.file]) in checksums:
                 return name
         return None
 

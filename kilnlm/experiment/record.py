@@ -187,7 +187,7 @@ class Record:
     def started_with(self, given: Settings) -> "Record":
         """Record the plugins that are loaded now, and the settings as they were written for this start."""
         cfg, keys = self.settings, all_keys(self.settings.plugins)
-        plugins = {name: LOADED[name].sha256 for name in listed(cfg.plugins) if name in LOADED}
+        plugins = {name: LOADED[name].file.sha256 for name in listed(cfg.plugins) if name in LOADED}
         kinds = {name: keys[name].kind for name in cfg.own if name in keys}
         code = {name: plugin.checksum for name, plugin in code_of(cfg).items()}
         written = {key: getattr(given, key) for key in OPEN_KEYS}

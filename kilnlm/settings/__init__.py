@@ -1,1 +1,1 @@
-"""The keys, their checks, plugins, the YAML file and the sweep grid. Nothing here imports torch."""
+"""The settings, their checks, config files and plugins. Nothing here imports torch."""

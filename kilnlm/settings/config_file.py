@@ -1,4 +1,4 @@
-"""A YAML file and its key=value overrides, as a sweep of one or more jobs."""
+"""Combine a YAML file and its key=value overrides into a sweep of one or more jobs."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ from kilnlm.settings.checks import check
 from kilnlm.settings.keys import ALTERNATIVES, KEYS, Settings, all_keys
 from kilnlm.settings.plugins import load_plugins
 from kilnlm.settings.reading import NUMBERS, VARIANTS, Entry, file_entries, override_entry, python_entries, reader_for
-from kilnlm.settings.registry import known
+from kilnlm.settings.registry import COOLDOWN, known
 from kilnlm.settings.resolve import resolve
 
 PRESETS = ROOT / "config"
@@ -31,9 +31,11 @@ FROZEN = "sweep.yaml"
 
 @dataclass(frozen=True)
 class Sweep:
+    """Every combination of the values is one job. A config without lists is a sweep of one job."""
+
     name: str
-    values: dict[str, list[Any]]  # in file order; a key with several values is an axis, and variants holds mappings
-    numbers: tuple[int, ...] = ()  # of the jobs in file order, from kilnlm/sweeps/numbering.py; else 0, 1, 2
+    values: dict[str, list[Any]]  # In file order. A key with several values is an axis, and `variants` holds mappings.
+    numbers: tuple[int, ...] = ()  # The jobs' numbers in file order, from kilnlm/sweeps/. Empty means 0, 1, 2...
     lists: tuple[str, ...] = ()  # the keys that were written as lists, even of one value
 
     @property
@@ -49,6 +51,7 @@ class Sweep:
         return {number: place for place, number in enumerate(self.numbers)}
 
     def _place(self, job_idx: int | None) -> int:
+        """A job's position in file order."""
         return self._places[job_idx] if self.numbers and job_idx is not None else job_idx or 0
 
     def chosen(self, job_idx: int | None) -> dict[str, Any]:
@@ -61,11 +64,11 @@ class Sweep:
             )
         if job_idx is not None and job_idx not in (self._places or range(self.n_jobs)):
             spans = (str(first) if first == last else f"{first} to {last}" for first, last in ranges(self.indices))
-            advice = ". A number stays with the settings that it was first given to: `kilnlm sweep --list` shows them"
-            raise UserError(
-                f"--job_idx {job_idx} is out of range: {self.name} has {self.n_jobs} job(s), {', '.join(spans)}"
-                + ("" if self.indices[-1] == self.n_jobs - 1 else advice)
-            )
+            message = f"--job_idx {job_idx} is out of range: {self.name} has {self.n_jobs} job(s), {', '.join(spans)}"
+            if self.indices[-1] != self.n_jobs - 1:
+                message += ". A number stays with the settings that it was first given to"
+                message += ": `kilnlm sweep --list` shows them"
+            raise UserError(message)
         chosen, rest = {}, self._place(job_idx)
         for name, values in reversed(self.values.items()):
             rest, index = divmod(rest, len(values))
@@ -107,6 +110,7 @@ class Sweep:
         return self.n_jobs, seeds * variants.count(own)
 
     def job(self, job_idx: int | None = None) -> Settings:
+        """Load one job's plugins, and return its checked settings."""
         chosen = self.chosen(job_idx)
         load_plugins(chosen.get("plugins"))
         cfg = _with_own_keys(Settings.from_dict(chosen))
@@ -120,7 +124,7 @@ class Sweep:
         return dataclasses.replace(cfg, exp_name=own, resume_exp_name=None if parent in (name, own) else parent)
 
     def to_yaml(self) -> str:
-        """A file of the same jobs. JSON is YAML in which all text is quoted."""
+        """A config file with the same jobs. Values are written as JSON, which is YAML with all text quoted."""
 
         def written(name: str, items: list[Any]) -> Any:
             if name == VARIANTS:
@@ -154,10 +158,8 @@ def _factored(variants: list[dict[str, Any]]) -> list[dict[str, list[Any]]]:
 def folder_of(written: dict[str, Any]) -> Path | None:
     """Where a job's folder and its sweep's manifest are. None for a cooldown that goes into its parent's folder."""
     name = os.path.normpath(written.get("exp_name", KEYS["exp_name"].default))
-    if (
-        written.get("scheduler") == "linear_cooldown"
-        and os.path.normpath(written.get("resume_exp_name") or name) == name
-    ):
+    parent = os.path.normpath(written.get("resume_exp_name") or name)
+    if written.get("scheduler") == COOLDOWN and parent == name:
         return None
     return files.user_path(written.get("out_dir", KEYS["out_dir"].default)) / name
 
@@ -218,7 +220,7 @@ def single_values(entries: list[Entry], allowed: tuple[str, ...]) -> dict[str, A
 
 
 def checked(cfg: Settings, notes: bool = True) -> Settings:
-    """Settings that were made in Python, as the command line would have read and checked them."""
+    """Convert and check settings that were made in Python, just as if they came from the command line."""
     values = {name: value for name, value in cfg.to_dict().items() if name not in KEYS or value != KEYS[name].default}
     if lists := [name for name, value in values.items() if isinstance(value, list | tuple) and name != "reinit"]:
         raise UserError(f"{lists[0]} takes one value: one Settings is one job")
@@ -228,7 +230,7 @@ def checked(cfg: Settings, notes: bool = True) -> Settings:
 
 
 def _with_own_keys(cfg: Settings) -> Settings:
-    """Every key of the job's plugins gets a value, so that the run's record holds it whatever the file becomes."""
+    """Give every setting of the job's plugins a value, so that the run records it even if its default changes later."""
     keys = {name: key for name, key in all_keys(cfg.plugins).items() if name not in KEYS}
     if others := [name for name in cfg.own if name not in keys]:
         notice(f"note: {', '.join(others)} has no effect without the plugin that declares it")

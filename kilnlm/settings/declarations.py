@@ -1,6 +1,11 @@
-"""The keys and names that plugins declare, learnt in a child process, so that this one never runs their code."""
+"""Learn which settings and names some plugins declare, without running their code in this process.
+
+A sweep may give its jobs different plugins. Reading its config needs the settings of all of them, but one job must not
+be affected by what another job's plugin replaces. So a child process loads them and reports back.
+"""
 
 import json
+import pickle
 import subprocess
 import sys
 import tempfile
@@ -9,11 +14,9 @@ from pathlib import Path
 
 from kilnlm.files import PACKAGE
 from kilnlm.messages import UserError
-from kilnlm.settings.keys import Key
 from kilnlm.settings.plugins import LOADED, load_plugins
-from kilnlm.settings.registry import OF_PLUGIN, Tables, known, listed
+from kilnlm.settings.registry import OF_PLUGIN
 
-TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
 CHILD = """import json, sys
 sys.path[:] = json.loads(sys.argv[1])
 from kilnlm.settings.declarations import write_declarations
@@ -21,32 +24,26 @@ write_declarations(*sys.argv[2:])"""
 
 
 def declare(choices: list[str]) -> None:
-    """Each choice is one job's `plugins`. Settings can then be read, but a job must still load its own."""
+    """Each choice is one job's `plugins`. Their settings can be read afterwards, but a job must still load its own."""
+    search_path = json.dumps([*map(str, sys.path), str(PACKAGE.parent)])
     with tempfile.TemporaryDirectory() as scratch:
-        answer, folders = Path(scratch, "declared.json"), [*sys.path, str(PACKAGE.parent)]
-        command = [sys.executable, "-c", CHILD, json.dumps(list(map(str, folders))), str(answer), *choices]
+        answer = Path(scratch, "declarations")
+        command = [sys.executable, "-c", CHILD, search_path, str(answer), *choices]
         child = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if child.returncode or not answer.exists():
             raise UserError(child.stderr.strip() or f"a process that imported {', '.join(choices)} ended too soon")
-        declared = json.loads(answer.read_text())
-    for plugin, (keys, names) in declared.items():
-        tables: Tables = defaultdict(dict, {kind: dict.fromkeys(found) for kind, found in names.items()})
-        tables["setting"] = {name: Key(TYPES[kind], *fields) for name, (kind, *fields) in keys.items()}
-        if plugin not in LOADED:
-            OF_PLUGIN[plugin] = tables
+        declared = pickle.loads(answer.read_bytes())  # Our own child wrote it, in a private folder.
+    OF_PLUGIN.update({plugin: tables for plugin, tables in declared.items() if plugin not in LOADED})
 
 
 def write_declarations(answer: str, *choices: str) -> None:
+    """The child's side. It sends whole settings, but only the names of parts, since those are the plugin's code."""
+    try:
+        load_plugins(",".join(choices))
+    except UserError as error:
+        sys.exit(str(error))
     declared = {}
-    for choice in choices:
-        try:
-            load_plugins(choice)
-        except UserError as error:
-            sys.exit(str(error))
-        for plugin in listed(choice):
-            keys = {
-                name: [key.type.__name__, key.default, key.kind, key.help, key.low, key.high]
-                for name, key in known("setting", plugin).items()
-            }
-            declared[plugin] = keys, {kind: list(table) for kind, table in OF_PLUGIN[plugin].items()}
-    Path(answer).write_text(json.dumps(declared))
+    for plugin, tables in OF_PLUGIN.items():
+        declared[plugin] = defaultdict(dict, {kind: dict.fromkeys(table) for kind, table in tables.items()})
+        declared[plugin]["setting"] = tables["setting"]
+    Path(answer).write_bytes(pickle.dumps(declared))

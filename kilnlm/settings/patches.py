@@ -1,8 +1,12 @@
-"""What a plugin has replaced in kilnlm or torch. Unlike what it registers, that holds for the whole process."""
+"""Find what a plugin has replaced in kilnlm or torch. Unlike what it registers, a patch affects the whole process.
+
+An attribute counts as patched if its value changed while the plugin ran, or if it holds a function or class from the
+plugin's files. The first test can't cover all of torch, which patches itself as more of it is imported.
+"""
 
 import functools
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
@@ -11,8 +15,7 @@ from kilnlm.settings.registry import OF_PLUGIN, SHARED
 from kilnlm.settings.user_code import is_ours
 
 ABSENT = object()
-TORCH_FUNCTIONS = ("torch.nn", "torch.nn.functional")
-Namespaces = dict[str, Mapping[Any, Any]]  # the attributes of modules and classes, and dicts, by their dotted names
+Namespaces = dict[str, Mapping[Any, Any]]  # the contents of modules, classes and dicts, by their dotted names
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,35 +27,38 @@ class Patch:
 
     @property
     def in_place(self) -> bool:
-        return self.namespace.get(self.key, ABSENT) is not self.original
+        return ACTIVE.get(self.name) is self and self.namespace.get(self.key, ABSENT) is not self.original
+
+
+# One Patch for each replaced attribute. Plugins that replace the same one share it, and so the first original.
+ACTIVE: dict[str, Patch] = {}
 
 
 def snapshot() -> Namespaces:
+    """Copy the watched namespaces before a plugin runs, and forget the patches that have been undone."""
+    for patch in [patch for patch in ACTIVE.values() if not patch.in_place]:
+        del ACTIVE[patch.name]
     return {name: dict(namespace) for name, namespace in _watched().items()}
 
 
-def changed_since(before: Namespaces) -> list[Patch]:
-    patches = []
-    for name, namespace in _watched().items():
-        for key in (before[name].keys() | namespace.keys()) if name in before else ():
-            old, new = before[name].get(key, ABSENT), namespace.get(key, ABSENT)
-            # Python adds these itself: a package's submodules, and caches such as __annotations__.
-            incidental = old is ABSENT and (type(new) is ModuleType or str(key).startswith("__"))
-            if old is not new and not incidental:
-                patches.append(Patch(f"{name}.{key}", namespace, key, old))
-    return patches
+def made_since(before: Namespaces, paths: Collection[str], used: Iterable[Any]) -> list[Patch]:
+    """The patches of a plugin that has just run. Its files are at `paths`, and `used` are the values of its globals."""
+    torch = sys.modules.get("torch")
+    prefixes = ("torch.nn.", "torch.optim.")
+    parts_of_torch = [module for name, module in list(sys.modules.items()) if f"{name}.".startswith(prefixes)]
+    others = [torch, getattr(torch, "Tensor", None), *parts_of_torch, *used]
+    found = _changed_since(before) + holding_code_of(paths, others)
+    return list(dict.fromkeys(ACTIVE.setdefault(patch.name, patch) for patch in found))
 
 
-def holding_code_of(paths: Collection[str], also: Iterable[Any] | None = None) -> list[Patch]:
-    """Where a function or class of these files has been put. This needs no snapshot, so it can look further:
-    with `also`, into those modules and classes, and into all of torch that a model or an optimizer is made of."""
+def holding_code_of(paths: Collection[str], others: Iterable[Any] = ()) -> list[Patch]:
+    """The attributes that hold code from these files, in the watched namespaces and in `others`."""
+    if not paths:
+        return []
     namespaces = _watched()
-    if also is not None:
-        prefixes = ("torch.nn.", "torch.optim.")
-        of_torch = [module for name, module in list(sys.modules.items()) if f"{name}.".startswith(prefixes)]
-        for owner in (*of_torch, sys.modules.get("torch"), getattr(sys.modules.get("torch"), "Tensor", None), *also):
-            if _file_of(owner) not in paths:
-                namespaces |= _namespaces_of(owner)
+    for owner in others:
+        if _file_of(owner) not in paths:
+            namespaces |= _namespaces_of(owner)
     return [
         Patch(f"{name}.{key}", namespace, key, ABSENT)
         for name, namespace in namespaces.items()
@@ -61,38 +67,51 @@ def holding_code_of(paths: Collection[str], also: Iterable[Any] | None = None) -
     ]
 
 
+def _changed_since(before: Namespaces) -> list[Patch]:
+    patches = []
+    for name, namespace in _watched().items():
+        if name not in before:
+            continue
+        for key in before[name].keys() | namespace.keys():
+            old, new = before[name].get(key, ABSENT), namespace.get(key, ABSENT)
+            # Python adds these itself: a package's submodules, and caches such as __annotations__.
+            incidental = old is ABSENT and (type(new) is ModuleType or str(key).startswith("__"))
+            if old is not new and not incidental:
+                patches.append(Patch(f"{name}.{key}", namespace, key, old))
+    return patches
+
+
 def _watched() -> Namespaces:
-    """Not torch's classes, which torch itself patches as more of it is imported."""
     namespaces: Namespaces = {}
     for name, module in list(sys.modules.items()):
-        if name in TORCH_FUNCTIONS or is_ours(name):
+        if name in ("torch.nn", "torch.nn.functional") or is_ours(name):
             namespaces |= _namespaces_of(module)
     return namespaces
 
 
 def _namespaces_of(owner: Any) -> Namespaces:
+    """Of a class, its attributes. Of a module, also the classes and dicts in it. Of anything else, nothing."""
     if issubclass(type(owner), type):
         return {f"{owner.__module__}.{owner.__qualname__}".removeprefix("kilnlm."): vars(owner)}
     if not issubclass(type(owner), ModuleType):
         return {}
-    return {owner.__name__.removeprefix("kilnlm."): vars(owner)} | dict(_inside(owner))
-
-
-def _inside(module: ModuleType) -> Iterator[tuple[str, Mapping[Any, Any]]]:
-    registers = [SHARED, OF_PLUGIN, *SHARED.values()]
-    for key, value in list(vars(module).items()):
-        is_table = issubclass(type(value), dict) and not key.startswith("__")
-        if issubclass(type(value), type) and value.__module__ == module.__name__:
-            yield from _namespaces_of(value).items()
-        elif is_table and not any(value is one for one in registers):
-            yield f"{module.__name__.removeprefix('kilnlm.')}.{key}", value
+    name = owner.__name__.removeprefix("kilnlm.")
+    namespaces: Namespaces = {name: vars(owner)}
+    registry = [SHARED, OF_PLUGIN, *SHARED.values()]  # Registering is not patching.
+    for key, value in list(vars(owner).items()):
+        if issubclass(type(value), type) and value.__module__ == owner.__name__:
+            namespaces |= _namespaces_of(value)
+        elif issubclass(type(value), dict) and not key.startswith("__") and not any(value is one for one in registry):
+            namespaces[f"{name}.{key}"] = value
+    return namespaces
 
 
 def _file_of(value: Any) -> str | None:
-    """By its type alone, since isinstance and getattr can wake a lazy object."""
+    """The file that defines a function, class or module. This avoids isinstance, which can load a lazy object."""
     kind = type(value)
     if kind is FunctionType:
-        inner = vars(value).get("__wrapped__")  # Under a decorator such as torch.no_grad, or around the original.
+        # A library's decorator, such as torch.no_grad, hides the user's function in __wrapped__.
+        inner = vars(value).get("__wrapped__")
         own = value.__code__.co_filename
         return _file_of(inner) if inner and "site-packages" in own else own
     if kind in (staticmethod, classmethod):

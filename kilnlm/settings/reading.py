@@ -1,4 +1,7 @@
-"""From a YAML file, key=value arguments or Python values to each key's checked values."""
+"""Read settings from a YAML file, key=value arguments or Python values.
+
+All three become entries with YAML nodes as their values, and a Reader turns those into typed, checked values.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -74,7 +77,10 @@ def python_entries(values: Mapping[str, Any]) -> list[Entry]:
 
 
 def reader_for(from_file: list[Entry], overrides: list[Entry]) -> "Reader":
-    """Plugins come first, since they bring keys. Those that only some of the jobs have are not imported here."""
+    """A Reader that knows the settings of the plugins that these entries name.
+
+    Plugins that only some jobs of a sweep use are not imported into this process: see declarations.py.
+    """
     replaced = any(name.strip().lower() == "plugins" for name, _, _ in overrides)
     entries = overrides if replaced else from_file + overrides
     choices = _plugins_in(entries)
@@ -105,6 +111,7 @@ class Reader:
     plugins: str | None = None
 
     def read(self, entries: Iterable[Entry]) -> dict[str, list[Any]]:
+        """The values of each setting, as a list, since a sweep may give it several."""
         known = [VARIANTS, *all_keys(self.plugins)]
         values: dict[str, list[Any]] = {}
         for written, node, where in entries:
@@ -178,6 +185,7 @@ class Reader:
 
 
 def _argument(node: yaml.Node, where: str, allowance: Iterator[int], depth: int = 0) -> Any:
+    """One of optim_args. `allowance` limits its size, which YAML's aliases could otherwise make huge."""
     if next(allowance, None) is None or depth > 4 or isinstance(node, yaml.MappingNode):
         raise UserError(
             f"{where}: each of optim_args takes a number, true, false, null, text, or a short list of those"

@@ -17,7 +17,7 @@ from kilnlm.settings.registry import find
 
 @dataclass(frozen=True)
 class Resolved(Settings):
-    """The same keys, with those that may be left open now known. Resolving again changes nothing."""
+    """Settings in which everything that could be left open is filled in. Resolving them again changes nothing."""
 
     vocab_size: int = 0
     sampler_seed: int = 0
@@ -32,17 +32,18 @@ class Resolved(Settings):
 
     @property
     def last_step(self) -> int:
-        """Where this start of the run ends."""
+        """The step at which this process stops: the end of the budget, or stop_at_step."""
         return min(self.steps_budget, self.stop_at_step or self.steps_budget)
 
     def is_due(self, step: int, interval: Steps | None) -> bool:
         return step == self.steps_budget or (interval is not None and step % interval == 0)
 
     def rows_at(self, step: int) -> int:
-        """Of update `step`, from 0."""
+        """The global batch of update `step`, counted from 0."""
         return self.rows_in(step, step + 1)
 
     def rows_in(self, first: int, end: int) -> int:
+        """The rows that the updates in range(first, end) read together."""
         return _rows_in(first, end, self.batch_size, self.batch_size_start, int(self.batch_ramp_steps or 0))
 
 
@@ -64,7 +65,10 @@ def _rows_in(first: int, end: int, batch_size: int, start_size: int | None, ramp
 def resolve(
     cfg: Settings, vocab_size: int, train_rows: int, world_size: int, inherited: Sequence[int] | None = None
 ) -> Resolved:
-    """A branch has `inherited` its parent's steps, rows, and rows of this data, which count towards its budget."""
+    """Fill in what depends on the data and on the number of processes.
+
+    For a branch, `inherited` holds its parent's steps, rows, and rows of the same data, which count towards the budget.
+    """
     batch_size = cfg.batch_size or cfg.micro_batch_size * (cfg.grad_accumulation_steps or 1) * world_size
     budget = _budget(cfg, batch_size, train_rows, *inherited or (0, 0, 0))
     schedule, cooldown = find("schedule", cfg.scheduler, cfg.plugins), 0
@@ -107,6 +111,7 @@ def resolve(
         "log_every_steps": interval(cfg.log_every_steps),
         "save_every_steps": interval(cfg.save_every_steps),
     }
+    # These have been converted into their alternatives.
     spent: dict[str, Any] = dict.fromkeys(
         ("tokens_budget", "epochs", "grad_accumulation_steps", "cooldown_ratio", "lr_end_pct")
     )
@@ -119,10 +124,14 @@ def _exact(value: float) -> Fraction:
 
 
 def _count(steps: float | None, budget: int) -> int:
-    return 0 if not steps else math.floor(_exact(steps) * budget) if steps < 1 else int(steps)
+    """A number of steps, which may have been given as a fraction of the budget."""
+    if not steps:
+        return 0
+    return math.floor(_exact(steps) * budget) if steps < 1 else int(steps)
 
 
 def _budget(cfg: Settings, batch_size: int, train_rows: int, steps: int, all_rows: int, own_rows: int) -> int:
+    """The length of the run in steps. The last three arguments are what a branch has inherited."""
     if cfg.tokens_budget is not None:
         name, rows, done = "tokens_budget", Fraction(cfg.tokens_budget, cfg.seq_len), all_rows
     elif cfg.epochs is not None:
@@ -141,6 +150,7 @@ def _budget(cfg: Settings, batch_size: int, train_rows: int, steps: int, all_row
 
 
 def _branch_cooldown(cfg: Settings, budget: int, batch_size: int, rows_before: int | None) -> int:
+    """The length of a cooldown in steps. cooldown_ratio is a fraction of the rows, since the batch may be growing."""
     if cfg.cooldown_ratio:
         share, first = _exact(cfg.cooldown_ratio), cfg.resume_step or 0
         rows = math.floor((first * batch_size if rows_before is None else rows_before) * share / (1 - share))

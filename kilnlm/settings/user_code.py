@@ -1,4 +1,4 @@
-"""The user's own Python files: which of them a plugin imports, and checksums that only a change of meaning changes."""
+"""Find the user's own Python files that a plugin imports, and checksum them regardless of comments and formatting."""
 
 import ast
 import contextlib
@@ -35,7 +35,7 @@ def is_ours(module: str) -> bool:
 
 
 def users_file(spec: ModuleSpec | None) -> SourceFile | None:
-    """None for what is kilnlm's, Python's or an installed package's."""
+    """Read a module's file. Returns None if it belongs to kilnlm, to Python or to an installed package."""
     if not spec or is_ours(spec.name) or not spec.origin or not spec.origin.endswith(".py"):
         return None
     path = Path(spec.origin)
@@ -52,13 +52,13 @@ def _is_installed(path: Path) -> bool:
 
 
 def find_spec(name: str, finders: Iterable[object], folders: Sequence[str] | None) -> ModuleSpec | None:
-    """What `import` would find on disk now, with no code run and whatever has been imported already."""
+    """What `import` would find on disk now. This runs no code, and ignores sys.modules."""
     specs = (finder.find_spec(name, folders) for finder in finders if hasattr(finder, "find_spec"))
     return next(filter(None, specs), None)
 
 
 def imported_files(names: Iterable[str]) -> dict[str, SourceFile]:
-    """The user's modules among these and among all that those import, in an order that only their code decides."""
+    """The user's modules among `names` and all that they import in turn, in an order that depends only on the code."""
     found: dict[str, SourceFile] = {}
     folders: dict[str, Sequence[str] | None] = {"": None}  # of each package's modules
     waiting, seen = list(names), set()
@@ -89,7 +89,7 @@ def _spec_in(name: str, folders: Sequence[str] | None) -> ModuleSpec | None:
 
 @functools.cache
 def imports_of(source: bytes, package: str = "", in_functions: bool = True) -> list[str]:
-    """All that may be a module: `from a import b` gives a.b, whatever b is."""
+    """The names in a file's imports that may be modules: `from a import b` gives a.b, whatever b is."""
     names, waiting = [], [_parse(source)]
     while waiting:
         node = waiting.pop()
@@ -108,6 +108,7 @@ def imports_of(source: bytes, package: str = "", in_functions: bool = True) -> l
 
 
 def _imported_by(call: ast.Call) -> str | None:
+    """The name in a call such as `importlib.import_module("name")`."""
     function = getattr(call.func, "attr", getattr(call.func, "id", None))
     if function in ("import_module", "__import__") and call.args and isinstance(call.args[0], ast.Constant):
         return str(call.args[0].value)
@@ -115,7 +116,7 @@ def _imported_by(call: ast.Call) -> str | None:
 
 
 def checksum(files: Iterable[SourceFile]) -> str:
-    """Of what the files say. Their names, comments, docstrings and formatting have no part in it."""
+    """A checksum of the files' syntax trees. File names, comments, docstrings and formatting don't affect it."""
     trees = [_tree_checksum(file.source) for file in files]
     return hashlib.sha256(" ".join(tree for tree in trees if tree != _tree_checksum(b"")).encode()).hexdigest()[:16]
 
@@ -134,7 +135,7 @@ def _parse(source: bytes) -> ast.AST:
 
 
 def _words(tree: ast.AST) -> Iterator[str]:
-    """ast.dump differs between versions of Python, which add fields that older code leaves empty."""
+    """Serialize a syntax tree. Unlike ast.dump, this skips empty fields, so it is the same in every Python version."""
     waiting: list[object] = [tree]
     while waiting:
         item = waiting.pop()

@@ -202,3 +202,26 @@ def test_a_users_module_is_never_taken_for_ours(tmp_path):
     (tmp_path / "models.py").write_text("")
     result = call("-c", f"import sys; sys.path.append({str(ROOT)!r}); from kilnlm import run", cwd=tmp_path)
     assert "models.py hides kilnlm's own models" in result.stderr
+
+
+def test_a_setting_may_be_null_and_a_layer_may_check_it(lab, plugin):
+    source = """import kilnlm
+kilnlm.setting("rank", None, "a count", low=1, type=int)
+kilnlm.mixer("low_rank", check=lambda cfg: cfg.rank is None and "low_rank needs rank")(object)
+"""
+    named = f"plugins={plugin(source)}"
+    assert read_sweep(str(lab.config), [named, "rank=null"]).job().rank is None
+    assert read_sweep(str(lab.config), [named, "rank=1e1", "mixers=low_rank"]).job().rank == 10
+    with pytest.raises(library.UserError, match="low_rank needs rank"):
+        read_sweep(str(lab.config), [named, "mixers=low_rank"]).job()
+
+
+def test_a_new_built_in_layer_needs_only_its_own_file_and_no_torch(tmp_path):
+    shutil.copytree(ROOT / "kilnlm", tmp_path / "kilnlm")
+    (tmp_path / "kilnlm" / "layers" / "pool.py").write_text(
+        'import torch\nimport kilnlm\nkilnlm.setting("pool_size", 1 << 2, "tokens", model=True)\n'
+        '@kilnlm.mixer("pool")\nclass Pool(torch.nn.Module): ...\n'
+    )
+    code = "import sys; from kilnlm.settings import keys; print(keys.reference(), 'torch' in sys.modules)"
+    output = call("-c", code, cwd=tmp_path).stdout
+    assert "pool_size=4" in output and "mom, pool, window" in output and output.endswith("False\n")

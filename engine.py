@@ -46,11 +46,12 @@ def learning_rate_schedule(cfg: Resolved) -> Callable[[int], float]:
     The built-in schedules are in kilnlm/optim/schedules.py. A branch keeps counting from its parent's step.
     """
     schedule = find("schedule", cfg.scheduler, cfg.plugins)
+    after_warm_up = schedule.load()
 
     def learning_rate(step: int) -> float:
         if schedule.warm_up and step < cfg.warmup_steps:
             return cfg.lr_start + (cfg.lr - cfg.lr_start) * step / cfg.warmup_steps
-        lr = schedule.build(cfg, step)
+        lr = after_warm_up(cfg, step)
         if not hasattr(lr, "__float__") or not 0 <= lr < math.inf:
             raise UserError(f"scheduler={cfg.scheduler} gives the learning rate {lr} at step {step}")
         return float(lr)

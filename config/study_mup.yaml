@@ -1,4 +1,4 @@
-# Does the best rate stay put as the model widens? With muP it should. See docs/sweeps.md.
+# Does the best learning rate stay put as the model widens? With muP it should. See docs/sweeps.md.
 trainset_path: tokens/train
 validset_path: tokens/valid
 seq_len: 64

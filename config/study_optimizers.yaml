@@ -1,4 +1,4 @@
-# Three optimizers over rates, seeds and budgets, on the demo's text: docs/reports.md. SOAP needs pytorch_optimizer.
+# Three optimizers over learning rates, seeds and budgets, on the demo's text: docs/reports.md. SOAP needs pytorch_optimizer.
 variants:
   - {optim: adamw, lr: [0.00075, 0.0015, 0.003, 0.006]}
   - {optim: muon, lr: [0.01, 0.02, 0.04]}

@@ -1,4 +1,4 @@
-# One long run at a constant rate, to branch cooldowns from. See docs/sweeps.md.
+# One long run at a constant learning rate, to branch cooldowns from. See docs/sweeps.md.
 trainset_path: tokens/train
 validset_path: tokens/valid
 seq_len: 64

@@ -9,15 +9,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from typing_extensions import TypedDict
+
 from kilnlm.messages import UserError, notice
 from kilnlm.schemas import check_schema
-from kilnlm.shapes import check_shape
 
 # ROOT holds train.py, config/ and slurm/. They lie beside the package in a checkout, and inside it once installed.
 PACKAGE = Path(__file__).resolve().parent
 IN_CHECKOUT = not (PACKAGE / "train.py").exists()
 ROOT = PACKAGE.parent if IN_CHECKOUT else PACKAGE
 MAIN_MODULES = ("train", "engine", "models", "data", "checkpoint_utils", "torch_utils")
+
+
+class _Versioned(TypedDict):
+    format_version: int
 
 
 @contextlib.contextmanager
@@ -59,7 +64,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
-def read_json(path: Path, format_version: int, shape: Any = dict) -> dict[str, Any]:
+def read_json(path: Path, format_version: int, schema: Any = dict) -> dict[str, Any]:
     """Read one of kilnlm's own files. Raises ValueError if it is damaged or is another program's."""
 
     def refuse(constant: str) -> None:
@@ -69,13 +74,13 @@ def read_json(path: Path, format_version: int, shape: Any = dict) -> dict[str, A
         content = json.loads(path.read_bytes(), parse_constant=refuse)
     except (json.JSONDecodeError, RecursionError):
         raise ValueError(f"{path.name} is not whole JSON") from None
-    check_shape(content, {"format_version": int}, path.name)
+    check_schema(content, _Versioned, path.name)
     if content["format_version"] > format_version:
         raise UserError(
             f"{path} has format version {content['format_version']}, and this kilnlm reads up to "
             f"{format_version}. Upgrade kilnlm."
         )
-    (check_shape if isinstance(shape, dict) else check_schema)(content, shape, path.name)
+    check_schema(content, schema, path.name)
     return content
 
 

@@ -4,16 +4,16 @@ import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from kilnlm import files
 from kilnlm.corpus.stream import VERIFY_BYTES, Shard, TokenStream
 from kilnlm.corpus.tokenizers import Vocabulary
-from kilnlm.experiment.record import VOCABULARY_SHAPE
+from kilnlm.experiment.stored import StoredVocabulary
 from kilnlm.messages import UserError
-from kilnlm.shapes import list_of
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -21,15 +21,23 @@ UNFINISHED = "unfinished"  # the folder in which prepare works
 TOKENIZER = "tokenizer"  # the folder beside train and valid, if prepare trained a tokenizer
 TRAINED_ON = "trained_on.json"  # marks a tokenizer that prepare made
 DTYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
-SHAPE = {
-    "tokenizer": VOCABULARY_SHAPE,
-    "dtype": Literal["uint16", "uint32"],
-    "n_tokens": int,
-    "n_bytes": int,
-    "shards": list_of({"file": str, "n_tokens": int, "max_id": int, "sha256": str}),
-    "made_from?": dict,
-}
 SHARD_TOKENS = 1 << 28
+
+
+class StoredShard(TypedDict):
+    file: str
+    n_tokens: int
+    max_id: int
+    sha256: str
+
+
+class ShardManifest(TypedDict):
+    tokenizer: StoredVocabulary
+    dtype: Literal["uint16", "uint32"]
+    n_tokens: int
+    n_bytes: int
+    shards: list[StoredShard]
+    made_from: NotRequired[dict]
 
 
 @dataclass
@@ -107,7 +115,7 @@ def _describe(shard: Shard) -> dict[str, Any]:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     try:
-        return files.read_json(folder / MANIFEST, FORMAT_VERSION, SHAPE)
+        return files.read_json(folder / MANIFEST, FORMAT_VERSION, ShardManifest)
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {folder / MANIFEST} ({error}): prepare the data again") from None
 

@@ -17,8 +17,6 @@ OPEN_KEYS = (
     *("vocab_size", "n_kv_heads", "steps_budget", "tokens_budget", "epochs", "warmup_steps", "cooldown_steps"),
     *("cooldown_ratio", "lr_start", "lr_end", "lr_end_pct", "batch_ramp_steps"),
 )
-VOCABULARY_SHAPE = {"name": str, "size": int, "eot_id": int, "digest": str, "start_id?": int | None}
-VOCABULARY_SHAPE |= {"contents?": str | None}
 
 
 @dataclass(frozen=True)

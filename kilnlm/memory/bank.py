@@ -9,15 +9,24 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor
+from typing_extensions import TypedDict
 
 from kilnlm import files
 from kilnlm.locks import Lock, without_locks
 from kilnlm.messages import UserError
-from kilnlm.shapes import list_of
 
 FORMAT_VERSION = 1
 INDEX = "bank.json"
-SHAPE = {"checkpoint": str, "parts": list_of({"sha256": str, "documents": list[str]})}
+
+
+class StoredPart(TypedDict):
+    sha256: str
+    documents: list[str]
+
+
+class StoredIndex(TypedDict):
+    checkpoint: str
+    parts: list[StoredPart]
 
 
 def add_documents(
@@ -70,7 +79,7 @@ def _part_path(folder: Path, number: int) -> Path:
 
 def _read_index(folder: Path, checkpoint_id: str) -> dict[str, Any]:
     try:
-        index = files.read_json(folder / INDEX, FORMAT_VERSION, SHAPE)
+        index = files.read_json(folder / INDEX, FORMAT_VERSION, StoredIndex)
     except (OSError, ValueError) as error:
         raise UserError(f"{folder} is not a bank that `kilnlm memory add` made ({error})") from None
     if index.get("checkpoint") != checkpoint_id:

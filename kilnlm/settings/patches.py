@@ -92,10 +92,10 @@ def _watched() -> Namespaces:
 def _namespaces_of(owner: Any) -> Namespaces:
     """Of a class, its attributes. Of a module, also the classes and dicts in it. Of anything else, nothing."""
     if issubclass(type(owner), type):
-        return {f"{owner.__module__}.{owner.__qualname__}".removeprefix("kilnlm."): vars(owner)}
+        return {f"{owner.__module__}.{owner.__qualname__}": vars(owner)}
     if not issubclass(type(owner), ModuleType):
         return {}
-    name = owner.__name__.removeprefix("kilnlm.")
+    name = owner.__name__
     namespaces: Namespaces = {name: vars(owner)}
     registry = [SHARED, OF_PLUGIN, *SHARED.values()]  # Registering is not patching.
     for key, value in list(vars(owner).items()):

@@ -6,6 +6,7 @@ A new kind of part needs a decorator like `mixer` below, a setting in keys.py wi
 in kilnlm/__init__.py. Reading that setting, checking it and listing its choices in `--help` then follow.
 """
 
+import functools
 import importlib
 import inspect
 import re
@@ -34,6 +35,19 @@ RESERVED: set[tuple[str, Any]] = set()  # the kinds and names of kilnlm's own pa
 
 
 @dataclass(frozen=True)
+class _Lazy:
+    module: str
+    name: str
+    first: tuple[Any, ...]  # arguments that go before the caller's
+
+    def load(self) -> Callable[..., Any]:
+        return functools.partial(getattr(importlib.import_module(self.module), self.name), *self.first)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.load()(*arguments)
+
+
+@dataclass(frozen=True)
 class Part:
     """Something registered. Calling it builds the layer or the optimizer, or computes the learning rate."""
 
@@ -45,6 +59,10 @@ class Part:
 
     def __call__(self, *arguments: Any) -> Any:
         return self.build(*arguments)
+
+    def load(self) -> Callable[..., Any]:
+        """The function itself, imported once, for a caller that needs it at every step."""
+        return self.build.load() if isinstance(self.build, _Lazy) else self.build
 
     def may_read(self, key: str) -> bool:
         return self.reads is None or key in self.reads.split()
@@ -206,7 +224,7 @@ def optimizer_names(cfg: Any) -> tuple[str, str]:
 
 def _later(module: str, name: str, *first: Any) -> Callable[..., Any]:
     """Stand in for a function or class, and import it only when it is called. So checking settings needs no torch."""
-    return lambda *arguments: getattr(importlib.import_module(module), name)(*first, *arguments)
+    return _Lazy(module, name, first)
 
 
 def _register_ours() -> None:

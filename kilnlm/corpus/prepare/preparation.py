@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 from tqdm import tqdm
+from typing_extensions import TypedDict
 
 from kilnlm import files
 from kilnlm.corpus.prepare.documents import Encoded, encode_blocks, pieces
@@ -26,21 +27,40 @@ from kilnlm.corpus.prepare.readers import read_blocks
 from kilnlm.corpus.shards import FORMAT_VERSION, MANIFEST, UNFINISHED, Counts, ShardWriter, open_shards, read_manifest
 from kilnlm.corpus.stream import TokenStream
 from kilnlm.corpus.tokenizers import Tokenizer, Vocabulary, load_tokenizer
-from kilnlm.experiment.record import VOCABULARY_SHAPE
+from kilnlm.experiment.stored import StoredVocabulary
 from kilnlm.locks import Lock
 from kilnlm.messages import UserError, notice
-from kilnlm.shapes import fits
+from kilnlm.schemas import fits_schema
 
 PROGRESS = "progress.json"
-COUNTS_SHAPE = {"n_tokens": int, "n_bytes": int}
-PROGRESS_SHAPE = {
-    "identity": dict,
-    "state": {"held_out": str, "n_documents": int, "n_skipped": int, "train": COUNTS_SHAPE, "valid": COUNTS_SHAPE}
-    | {"cursor": {"input": int, "blocks": int, "n_bytes": int}},
-}
 SAVE_SECONDS = 2
 MIN_HELD_OUT_DOCUMENTS = 4
 NOTHING, BY_CONTENT, TAIL = "nothing", "documents, by content", "the tail"
+
+
+class StoredCounts(TypedDict):
+    n_tokens: int
+    n_bytes: int
+
+
+class StoredCursor(TypedDict):
+    input: int
+    blocks: int
+    n_bytes: int
+
+
+class StoredState(TypedDict):
+    held_out: str
+    n_documents: int
+    n_skipped: int
+    train: StoredCounts
+    valid: StoredCounts
+    cursor: StoredCursor
+
+
+class StoredProgress(TypedDict):
+    identity: dict
+    state: StoredState
 
 
 @dataclass(frozen=True)
@@ -119,7 +139,7 @@ def _is_prepared(out: Path, identity: dict[str, object]) -> bool:
 def _differing(recorded: dict[str, Any], identity: dict[str, Any]) -> list[str]:
     """Name the inputs and options that have changed. A tokenizer that has only moved counts as unchanged."""
     names = [name for name in identity if recorded.get(name) != identity[name]]
-    if "tokenizer" in names and fits(recorded.get("tokenizer"), VOCABULARY_SHAPE):
+    if "tokenizer" in names and fits_schema(recorded.get("tokenizer"), StoredVocabulary):
         then, now = Vocabulary(**recorded["tokenizer"]), Vocabulary(**identity["tokenizer"])
         if then.matches(now) and then.start_id == now.start_id:
             names.remove("tokenizer")
@@ -133,7 +153,7 @@ def _restore(work: Path, identity: dict[str, object]) -> State | None:
             raise UserError(f"{work} exists and was not written by prepare: choose another --out")
         return None
     try:
-        saved = files.read_json(work / PROGRESS, FORMAT_VERSION, PROGRESS_SHAPE)
+        saved = files.read_json(work / PROGRESS, FORMAT_VERSION, StoredProgress)
     except ValueError as error:
         raise UserError(f"{work} is damaged ({error}): delete it, and prepare starts again") from None
     if _differing(saved["identity"], identity):

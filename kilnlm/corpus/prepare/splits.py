@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from typing_extensions import TypedDict
 
-from kilnlm.shapes import fits, list_of
+from kilnlm.schemas import fits_schema
 
 DELIMITER = r"[-._ 0-9/]"
 NAMES = "validation|valid|dev|val|test|testing|eval|evaluation"
@@ -16,6 +17,19 @@ TRAIN_WORD = re.compile(r"(?<![a-z])(training|train)(?![a-z])", re.IGNORECASE)
 ONLY_A_SPLIT = re.compile(r"(validation|valid|val|dev|test|eval)[-_0-9]*\.te?xt(\.\w+)?", re.IGNORECASE)
 PROSE = re.compile(r" |\.(md|rst)\b", re.IGNORECASE)  # No tool gives a split such a name.
 SHARDED = re.compile(r"(?:^|/)data/([^/]+)-[0-9]{5}-of-[0-9]{5}[^/]*$")
+
+
+class DatasetCard(TypedDict):
+    configs: list
+
+
+class CardFiles(TypedDict):
+    split: str
+    path: str | list[str]
+
+
+class CardConfig(TypedDict):
+    data_files: list[CardFiles]
 
 
 def held_out_files(folder: Path, paths: set[Path], documents: set[Path]) -> set[Path]:
@@ -58,11 +72,10 @@ def _declared_splits(folder: Path) -> dict[Path, str]:
         card: Any = yaml.safe_load(head[1]) if head else None
     except (OSError, ValueError, yaml.YAMLError, RecursionError):
         return {}
-    entry = {"split": str, "path": str | list[str]}
-    configs = card["configs"] if fits(card, {"configs": list}) else []
+    configs = card["configs"] if fits_schema(card, DatasetCard) else []
     splits: dict[Path, str] = {}
     for config in configs:
-        if not fits(config, {"data_files": list_of(entry)}):
+        if not fits_schema(config, CardConfig):
             continue
         for one in config["data_files"]:
             patterns = [one["path"]] if isinstance(one["path"], str) else one["path"]

@@ -1,4 +1,4 @@
-"""Next-token prediction."""
+"""The usual task of train.py, next-token prediction: it opens the data, builds the model, and validates it."""
 
 import dataclasses
 import sys
@@ -13,14 +13,10 @@ from kilnlm.corpus.datasets import open_datasets
 from kilnlm.corpus.tokenizers import load_tokenizer, located
 from kilnlm.experiment.identity import recorded_tokenizer, tokenizer_copies
 from kilnlm.experiment.record import DataFacts, Progress, Record
-from kilnlm.inference.decoding import Sampling, generate
-from kilnlm.inference.likelihood import Scorer
-from kilnlm.inference.tasks import check_scorable, open_tasks
 from kilnlm.inference.validation import validation_metrics
 from kilnlm.layers.labelled import LabelledHead
 from kilnlm.messages import UserError, notice, say
 from kilnlm.probes.leaks import refuse_leaks
-from kilnlm.probes.shards import refuse_wrong_on_shards
 from kilnlm.probes.uses import find_elementwise
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import refuse_others_patches
@@ -41,8 +37,11 @@ class Pretraining:
         self.token_dtypes = {
             shard.dtype.name for stream in self.datasets.streams for shard in stream.shards if shard.raw
         }
-        self.tasks = open_tasks(given.eval_tasks)
-        if self.tasks:
+        self.tasks: list[Any] = []
+        if given.eval_tasks:
+            from kilnlm.inference.tasks import open_tasks
+
+            self.tasks = open_tasks(given.eval_tasks)
             if not self.datasets.vocabulary:
                 raise UserError("eval_tasks needs to tokenize, and the data doesn't name its tokenizer: set tokenizer")
             self.tokenizer = load_tokenizer(located(self.datasets.vocabulary, *tokenizer_copies(given)).name)
@@ -59,26 +58,31 @@ class Pretraining:
         return self.datasets.with_digests(dataclasses.replace(facts, scored=scored))
 
     def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
+        """Build and probe the model. `fresh` means that no checkpoint will be loaded, so init_from applies."""
         self.record, cfg = record, record.settings
         if self.tasks:
+            from kilnlm.inference.tasks import check_scorable
+
             check_scorable(self.tasks, self.tokenizer, cfg)
         self.train_data = TrainLoader(self.datasets, record, world)
         sharded = cfg.parallel == "fsdp" and world.size > 1
         model = construct_model(cfg, meta=sharded, hf_config=record.data.hf_config)
         if isinstance(model, Transformer):
-            # What is to be sharded may not fit whole, so its first blocks stand in for it.
+            # A model that will be sharded may not fit on one device, so only its first blocks are probed.
             few = min(cfg.n_layers, 2 * len(listed(cfg.mixers)))
             probed = Transformer(cfg.replace(n_layers=few)) if sharded else model
             refuse_leaks(probed, world)
             model.elementwise = find_elementwise(probed, world)
         elif getattr(model, "has_unbalanced_experts", False):
             notice("warning: nothing balances this model's experts: it has no balance loss, and no bias is moved")
-        if cfg.began_in_format == 1:  # There, all that has two dimensions is a matrix.
+        if cfg.began_in_format == 1:  # Such runs treat every two-dimensional parameter as a matrix.
             model.elementwise = set()
         if any(source.is_labelled for source in self.datasets.train):
             model.loss_fn = LabelledHead()
         engine = TorchEngine(model, cfg, world)
         if sharded:
+            from kilnlm.probes.shards import refuse_wrong_on_shards
+
             refuse_wrong_on_shards(model, cfg)
         if fresh and self.starting_point:
             self.record = dataclasses.replace(record, init_digest=self.starting_point.load_weights(engine))
@@ -101,11 +105,14 @@ class Pretraining:
             for key in (key for key in of_average if key.endswith("/loss")):
                 metrics[key.removesuffix("loss") + "ema_loss"] = of_average[key]
         for task in self.tasks:
+            from kilnlm.inference.likelihood import Scorer
+
             with engine.evaluating():
                 metrics |= task.score(Scorer(engine.model, self.tokenizer, engine.cfg.seq_len, engine.world, watching))
         return metrics
 
     def show(self, engine: TorchEngine) -> None:
+        """Print a sample from the finished model."""
         vocabulary, cfg = self.datasets.vocabulary, engine.cfg
         if not cfg.sample_tokens or not vocabulary or engine.sharded:
             return
@@ -114,6 +121,8 @@ class Pretraining:
         except UserError as error:
             notice(f"warning: no sample: {error}")
             return
+        from kilnlm.inference.decoding import Sampling, generate
+
         prompt = self.datasets.train[0].read(0, 1).tolist()
         how = Sampling(cfg.sample_tokens, vocabulary.size, temperature=0.7, seed=cfg.seed)
         with engine.evaluating(), torch.compiler.set_stance("force_eager"):  # Each length would be compiled anew.

@@ -1,4 +1,4 @@
-"""No way out of the loop loses sound weights, and nothing deletes a run that it wasn't asked to."""
+"""No way out of the loop loses good weights, and nothing deletes a run that it wasn't asked to."""
 
 import errno
 import json

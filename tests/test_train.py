@@ -40,7 +40,7 @@ def test_the_run_folder(lab, capsys):
 
 
 @in_float64()
-def test_the_logged_rate_is_the_one_used(lab):
+def test_the_logged_learning_rate_is_the_one_used(lab):
     lab.run(optim="sgd", beta1=0, weight_decay=0, grad_clip=0, lr=1, warmup_steps=4, steps_budget=6, save_every_steps=1)
     for row in lab.metrics()[1:]:
         before, after = lab.tensors(step=row["step"] - 1), lab.tensors(step=row["step"])

@@ -12,19 +12,13 @@ from kilnlm.experiment.record import Record
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.keys import KEYS, MODEL, TRAINING, keys_of_kind
 
-# They count only where they are set, so that a run which wandb has from before they existed is still recognised.
-LATER_KEYS = (
-    *("mixers", "optim_args", "rest_optim", "batch_size_start", "batch_ramp_steps", "ema_decay"),
-    *("addons", "bigram_rows", "table_lr", "attention_window", "n_memories", "memories_per_token"),
-    *("n_experts", "experts_per_token", "expert_width", "balance_weight"),
-)
-
 
 def settings_hash(record: Record) -> str:
     """Equal for two runs that would train the same model."""
     cfg = record.settings
-    values = [getattr(cfg, name) for name in keys_of_kind(MODEL, TRAINING) if name not in LATER_KEYS]
-    values += [(name, getattr(cfg, name)) for name in LATER_KEYS if getattr(cfg, name) != KEYS[name].default]
+    # Defaults are left out, so that adding a setting to kilnlm doesn't change the hash of existing runs.
+    names = sorted(keys_of_kind(MODEL, TRAINING))
+    values: list[Any] = [(name, getattr(cfg, name)) for name in names if getattr(cfg, name) != KEYS[name].default]
     values += [*sorted(cfg.own.items()), *sorted((record.code or record.plugins).values()), *record.earlier_code]
     return hashlib.sha256(repr((values, record.data.fingerprint, record.parent)).encode()).hexdigest()[:16]
 

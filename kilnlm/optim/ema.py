@@ -12,9 +12,9 @@ TOTAL_WEIGHT = "ema_total_weight"
 
 
 class EMA:
-    """The weights of k updates ago count in proportion to decay^k, and the shares add up to 1.
+    """The weights of k updates ago count in proportion to decay^k, and the proportions add up to 1.
 
-    That is Adam's bias correction, made as it goes, so `values` and a checkpoint hold the average itself.
+    That is Adam's bias correction, applied at each update, so `values` and a checkpoint hold the average itself.
     """
 
     def __init__(self, params: dict[str, torch.nn.Parameter], decay: float) -> None:
@@ -43,7 +43,7 @@ class EMA:
         yield TOTAL_WEIGHT, torch.tensor(self.total_weight, dtype=torch.float64)
 
     def load(self, state: dict[str, Tensor]) -> None:
-        """A branch that switches the average on finds nothing saved, and starts one."""
+        """A branch that switches the average on finds none in its checkpoint, and starts a new one."""
         if not any(key.startswith("ema.") for key in state):
             return
         for name, param in self.params.items():

@@ -11,7 +11,7 @@ from torch_utils import World, all_sum, local
 
 
 class Norms:
-    """Made just before an update, and read after it. `counted` is false on ranks that hold a second copy."""
+    """Create it just before an update, and read it afterwards. Only ranks with the model's first copy are `counted`."""
 
     def __init__(self, params: dict[str, nn.Parameter], grad_scale: float, counted: bool) -> None:
         self.layers: dict[str, list[nn.Parameter]] = defaultdict(list)
@@ -31,7 +31,7 @@ class Norms:
         for layer, group in self.layers.items():
             self.squares[f"weight_norm/{layer}"] = _squares(self.before[p] for p in group)
             self.squares[f"update_norm/{layer}"] = _squares(local(p.detach()) - self.before[p] for p in group)
-        totals = all_sum([square * self.counted for square in self.squares.values()], world)
+        totals = all_sum([square if self.counted else 0 for square in self.squares.values()], world)
         return {
             name: total**0.5 if total < torch.inf else None for name, total in zip(self.squares, totals, strict=True)
         }

@@ -1,4 +1,4 @@
-"""A model's and its optimizers' whole state as one flat dict of whole tensors, the same for every layout.
+"""The state of a model and its optimizers as one flat dict of full tensors, the same for any number of ranks.
 
 `model.<name>` is a weight or buffer, and `optim.<parameter>.<slot>` a tensor of its state. Whatever else an
 optimizer's state_dict() has is JSON, as bytes, in `rest.<its first parameter>`, with its tensors in `rest.<same>.<n>`.
@@ -24,7 +24,7 @@ TRAIN_WEIGHT = "train_weight"  # `model.` holds the weights to evaluate; this sl
 
 
 class Unsavable(UserError):
-    pass
+    """An optimizer or a layer has state that a checkpoint can't hold."""
 
 
 def own_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -38,7 +38,7 @@ def own_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def read_state(model: nn.Module, optimizers: list[Optimizer], with_optimizer: bool) -> Iterator[tuple[str, Tensor]]:
-    """One at a time, so that a sharded model is never whole on a device. Copy each before taking the next."""
+    """Yields one tensor at a time, so that a sharded model is never gathered at once. Copy each before the next."""
     names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()}
     with evaluation_weights(optimizers) as train_weights:
         yield from ((f"model.{name}", full_tensor(tensor)) for name, tensor in own_tensors(model).items())
@@ -76,7 +76,7 @@ def optimizer_tensors(optimizer: Optimizer, names: dict[Tensor, str]) -> dict[st
             tensors |= {f"optim.{order[index]}.{slot}": value for slot, value in slots.items() if slot in flat}
             if others := {slot: value for slot, value in slots.items() if slot not in flat}:
                 content["state"][index] = others
-        # Only what training has changed, so that the rates, betas and decay of a branch's settings hold.
+        # Only what training has changed, so that a branch's own learning rate, betas and decay apply.
         changed = zip(content["param_groups"], trained_group_keys(optimizer), strict=True)
         content["param_groups"] = [{key: group[key] for key in keys if key in group} for group, keys in changed]
         if len(content) == 2 and not content["state"] and not any(content["param_groups"]):
@@ -93,6 +93,7 @@ def optimizer_tensors(optimizer: Optimizer, names: dict[Tensor, str]) -> dict[st
 
 
 def write_state(model: nn.Module, optimizers: list[Optimizer], state: dict[str, Tensor]) -> None:
+    """The inverse of read_state."""
     with torch.no_grad():
         for name, tensor in own_tensors(model).items():
             tensor.copy_(shard_like(state.get(f"optim.{name}.{TRAIN_WEIGHT}", state[f"model.{name}"]), tensor))

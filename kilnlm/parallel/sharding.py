@@ -1,4 +1,4 @@
-"""FSDP2, and moving between a sharded tensor and the whole one. Plain tensors pass through."""
+"""parallel=fsdp: sharding a model's weights, gradients and optimizer state among the ranks with FSDP2."""
 
 import itertools
 import os
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from kilnlm.layers.roles import Linear, RMSNorm
 from kilnlm.messages import UserError, first_line
@@ -39,5 +39,6 @@ def _has_only_products_and_norms(block: nn.Module) -> bool:
 
 
 def reshard(model: Any) -> None:
+    """Free the weights that a forward pass has gathered."""
     for module in (*model.layers, model):
         module.reshard()

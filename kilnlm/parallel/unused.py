@@ -1,7 +1,7 @@
 """Parameters that a batch doesn't reach, such as an idle expert's, on several ranks.
 
-DDP and FSDP2 wait for a gradient of every parameter from every rank. So each gets one, of zeros if need be,
-and those that no rank reached lose it again before the update, which then is what one process would make.
+DDP and FSDP2 wait for a gradient of every parameter from every rank. So an unused parameter gets a gradient of
+zeros. If no rank used it, that gradient is dropped again before the update, which then matches a single process's.
 """
 
 from collections.abc import Iterable
@@ -29,9 +29,11 @@ class UnusedParameters:
         return loss if self.sharded else _Visit.apply(loss, *self.params.values())
 
     def count(self) -> int:
+        """How many parameters this rank has not used since the last update."""
         return len(self._watched.keys() - self._reached)
 
     def drop_zero_grads(self, any_rank_has_some: bool, device: torch.device) -> None:
+        """Remove the gradients of parameters that no rank used. Every rank must call it."""
         if any_rank_has_some:
             names = sorted(self._watched)
             reached = torch.tensor([name in self._reached for name in names], dtype=torch.int32, device=device)

@@ -26,7 +26,7 @@ OPTIMIZERS_OWN = {"state", "param_groups", "defaults"} | {
 
 
 class UnsavedStateCheck:
-    """Make it before the first forward pass, and before a checkpoint is loaded."""
+    """Finds such state by comparing with the start. Create it before any forward pass or checkpoint is loaded."""
 
     def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer] = (), strict: bool = True) -> None:
         """Without `strict`, ranks may differ and what can't be saved is left out, as before format version 3."""

@@ -65,14 +65,18 @@ def test_l2_decay_is_applied_only_if_the_user_sets_it(lab, capsys, optim):
     assert "warning" not in capsys.readouterr().err and "attributes" not in lab.tensors()
 
 
-def test_a_class_that_cannot_be_tried_never_gets_the_default_decay(lab, monkeypatch):
-    class NeedsRealShapes(torch.optim.Adam):
+def test_a_class_that_fails_on_tiny_tensors_is_tried_at_the_models_width_or_refused(lab, monkeypatch, capsys):
+    class NeedsRealShapes(torch.optim.Rprop):
         def step(self):
-            assert all(len(param) != 12 for group in self.param_groups for param in group["params"])
+            assert all(len(param) >= 16 for group in self.param_groups for param in group["params"])
             super().step()
 
     monkeypatch.setattr(torch.optim, "NeedsRealShapes", NeedsRealShapes, raising=False)
-    lab.run(optim="torch.optim.NeedsRealShapes", steps_budget=1)
+    lab.run(code=2, optim="torch.optim.NeedsRealShapes")
+    assert "ignores the learning rate after its first step" in capsys.readouterr().err
+    lab.run(code=2, optim="torch.optim.NeedsRealShapes", scheduler=None, d_model=8)
+    assert "failed in a trial of its settings" in capsys.readouterr().err
+    lab.run(optim="torch.optim.NeedsRealShapes", scheduler=None, steps_budget=1)
     assert lab.summary()["settings"]["weight_decay"] == 0
 
 
@@ -133,7 +137,7 @@ def test_an_argument_takes_every_spelling_of_true_and_false(lab):
     ("optim", "same"), [("slow_embedding", {"embedding_lr": 1e-4}), ("tenth", {"lr": 1e-3}), ("forgets_lr", {})]
 )
 @in_float64()
-def test_a_rate_that_a_plugin_scales_is_kept_through_the_schedule(lab, optim, same):
+def test_a_learning_rate_that_a_plugin_scales_is_kept_through_the_schedule(lab, optim, same):
     lab.run("adamw", warmup_steps=1, fused_optim=False, **SHORT | same)
     lab.run(optim=optim, warmup_steps=1, **ODD | SHORT)
     assert_same_weights(lab, "a", "adamw")

@@ -22,7 +22,7 @@ class Linear(torch.nn.Module):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
 
-    def forward(self, inputs, targets):
+    def forward(self, inputs, targets, metrics=None):
         return (inputs * self.weight)[targets != IGNORE].sum()
 
 

@@ -73,7 +73,8 @@ def kilnlm(cfg: Settings) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         np.save(f"{folder}/tokens.npy", random_tokens(cfg).astype(np.uint16))
         train(dataclasses.replace(cfg, trainset_path=f"{folder}/tokens.npy", out_dir=folder))
-        if not json.loads(Path(folder, "run", "summary.json").read_text())["hardware"]["compiled"]:
+        hardware = json.loads(Path(folder, "run", "summary.json").read_text())["hardware"]
+        if cfg.torch_compile and not hardware["compiled"]:
             sys.exit("kilnlm could not compile")
     return ticks
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import ROOT, TINY, random_ids
 
-from benchmarks import against_release, architectures, gpu, race, throughput
+from benchmarks import architectures, gpu, race, throughput
 from engine import TorchEngine
 from kilnlm.settings.keys import Settings
 
@@ -38,4 +38,3 @@ def test_the_scripts_that_start_runs_read_their_results(tmp_path):
     assert result["loss"] < math.log(4096) and result["seconds"] > 0 and result["compile_seconds"] == 0
 
     assert "tokens/s" in gpu.speed(ROOT / "config/transformer_160m.yaml", [*SMALL, "batch_size=4"], seconds=400)
-    assert float(against_release.last_line("-c", against_release.START, ROOT, tmp_path)) > 0

@@ -19,12 +19,13 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+THREADS = 2
 FINISHES = {"short": ("race", 300), "long": ("race_long", 1200)}  # the preset, and the baseline's steps
 NANOCHAT = {"short": (256, 2, 450), "long": (256, 4, 1200)}  # the width, layers and steps that got it there soonest
 
 
 def call(*arguments: object) -> str:
-    env = os.environ | {"OMP_NUM_THREADS": "2"}
+    env = os.environ | {"OMP_NUM_THREADS": str(THREADS)}
     done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=env)
     return sys.exit(done.stderr) if done.returncode else done.stdout
 

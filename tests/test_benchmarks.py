@@ -30,7 +30,8 @@ def test_both_sides_of_architectures_take_a_step(name):
     assert architectures.theirs(cfg, ways[0], compiled=False)() == untrained
 
 
-def test_the_scripts_that_start_runs_read_their_results(tmp_path):
+def test_the_scripts_that_start_runs_read_their_results(tmp_path, monkeypatch):
+    monkeypatch.setattr(race, "THREADS", 1)  # Two threads wait for each other while other tests are running.
     np.save(tmp_path / "train.npy", random_ids(2000).astype(np.uint16))
     np.save(tmp_path / "valid.npy", random_ids(200, seed=1).astype(np.uint16))
     data = [f"trainset_path={tmp_path}/train.npy", f"validset_path={tmp_path}/valid.npy"]

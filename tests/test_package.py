@@ -29,7 +29,7 @@ LAYERS = [
     {"layers", "optim", "parallel"},
     {"torch_utils", "corpus", "experiment", "sweeps", "cli"},
     {"settings"},
-    {"files", "locks", "messages", "schemas", "shapes"},
+    {"files", "locks", "messages", "schemas"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 # These files are loaded only once a model is being built, or by a plugin. models.py doesn't import them at its top.

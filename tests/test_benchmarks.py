@@ -11,7 +11,7 @@ from engine import TorchEngine
 from kilnlm.settings.keys import Settings
 
 pytestmark = pytest.mark.slow
-SMALL = [f"{name}={value}" for name, value in (TINY | {"steps_budget": 40}).items()]
+SMALL = [f"{name}={value}" for name, value in (TINY | {"steps_budget": 40, "warmup_steps": 2}).items()]
 
 
 def test_both_sides_of_throughput_see_each_step(monkeypatch):

@@ -1,7 +1,8 @@
 """usage: kilnlm report (DIR | TABLE.csv) [--by KEY] [--baseline KEY=VALUE] [--column ROLE=NAME] [--json]
 
 Compare the runs below DIR: in the terminal, in DIR/report.html, as a table in DIR/report.csv, .md and .tex, and as
-PDFs in DIR/report_figures. Where they vary in size or tokens, fit laws. Given a CSV file, print its laws alone."""
+PDFs in DIR/report_figures. With --baseline, say whether each other variant is better. Where the runs vary in size or
+tokens, fit scaling laws. A CSV table may stand in for the runs, and its report is only printed."""
 
 import re
 
@@ -10,8 +11,11 @@ from absl import flags
 from kilnlm import files
 from kilnlm.cli import parse_flags, take_plugins
 from kilnlm.messages import UserError, notice, table
-from kilnlm.report.findings import Question, report_on_runs, report_on_table
+from kilnlm.report.findings import Findings, Question, report_on_runs, report_on_table
+from kilnlm.report.paper_table import paper_table
 from kilnlm.report.table_file import ROLES, role_of
+
+BETWEEN_PAIRS = r",\s*(?=[\w.]+=)"  # a comma before KEY=, since a value may hold commas too
 
 
 def main(argv: list[str]) -> None:
@@ -24,19 +28,25 @@ def main(argv: list[str]) -> None:
         if values.column:
             raise UserError("--column needs a CSV file, not a folder of runs")
         found = report_on_runs(path, question)
-        lines = [table(found.cells(rounded=True)), "", *found.notes]
     else:
-        if question.by:
-            raise UserError("--by and --baseline need a folder of runs")
         found = report_on_table(path, _named_columns(values.column), question)
-        lines = found.notes
-    print(found.to_json() if values.json else "\n".join(lines))
+    print(found.to_json() if values.json else _as_text(found))
     for warning in found.warnings:
         notice(f"warning: {warning}")
     if path.is_dir():
         from kilnlm.report.page import write_report  # matplotlib is slow to import.
 
         write_report(found, path)
+
+
+def _as_text(found: Findings) -> str:
+    parts = []
+    if found.rows and (found.results or (found.by and not found.comparisons)):
+        parts.append(table(found.text_rows(rounded=True)))
+    parts.append("\n".join(found.notes))
+    if found.comparisons:
+        parts += [table(paper_table(found).as_text()), "\n".join(found.sentences)]
+    return "\n\n".join(filter(None, parts))
 
 
 def _define_flags() -> flags.FlagValues:
@@ -56,13 +66,14 @@ def _define_flags() -> flags.FlagValues:
 
 
 def _question(values: flags.FlagValues) -> Question:
-    by, baseline = [key.strip().lower() for key in values.by], None
+    baseline = {}
     if values.baseline is not None:
-        key, equals, value = values.baseline.partition("=")
-        if not equals or not key.strip():
-            raise UserError(f"--baseline takes KEY=VALUE, such as optim=adamw, not {values.baseline!r}")
-        baseline = (key.strip().lower(), value.strip())
-        by.append(baseline[0])
+        for pair in re.split(BETWEEN_PAIRS, values.baseline):
+            key, equals, value = pair.partition("=")
+            if not equals or not key.strip():
+                raise UserError(f"--baseline takes KEY=VALUE, such as optim=adamw, not {values.baseline!r}")
+            baseline[key.strip().lower()] = value.strip()
+    by = [*(key.strip().lower() for key in values.by), *baseline]
     return Question(
         by=list(dict.fromkeys(filter(None, by))),
         baseline=baseline,
@@ -76,7 +87,7 @@ def _named_columns(arguments: list[str]) -> dict[str, str]:
     """The column's name for each role. One flag may hold several pairs, with commas between them."""
     named: dict[str, str] = {}
     for argument in arguments:
-        for pair in re.split(r",\s*(?=\w+=)", argument):
+        for pair in re.split(BETWEEN_PAIRS, argument):
             role, _, name = (part.strip() for part in pair.partition("="))
             role = role_of(role) or role
             if role not in ROLES or not name or role in named:

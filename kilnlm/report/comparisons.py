@@ -120,7 +120,7 @@ def nearly_equal(values: Iterable[float], factor: float) -> dict[float, float]:
 def compare_cells(cells: list[Cell], baseline: str) -> list[Comparison]:
     ideas_of: dict[Cell, list[Cell]] = {cell: [] for cell in cells if cell.variant == baseline}
     for idea in cells:
-        if idea.variant != baseline and (partner := _baseline_of(idea, cells, baseline)):
+        if idea.variant != baseline and (partner := matching_cell(idea, cells, baseline)):
             ideas_of[partner].append(idea)
     comparisons = []
     for partner, ideas in ideas_of.items():
@@ -141,8 +141,8 @@ def trends_of(comparisons: Sequence[Comparison]) -> dict[str, str]:
     return {variant: savings.trend(own) for variant, own in points.items()}
 
 
-def _baseline_of(idea: Cell, cells: list[Cell], baseline: str) -> Cell | None:
-    """The baseline's cell of the same shape and budget, at the matching size. An idea may add parameters."""
+def matching_cell(idea: Cell, cells: list[Cell], baseline: str) -> Cell | None:
+    """Another variant's cell of the same shape and budget, at the matching size. An idea may add parameters."""
     own, theirs = (
         sorted({cell.size for cell in cells if (cell.variant, cell.shape) == (variant, idea.shape)})
         for variant in (idea.variant, baseline)

@@ -1,130 +1,212 @@
-"""The report's figures, each as wide as a column of a paper."""
+"""The report's figures, each with a caption: comparisons first, then the runs' curves, and then scaling laws."""
 
 import itertools
+import math
 import re
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogFormatter
 
+from kilnlm.report.comparisons import Cell, Comparison
 from kilnlm.report.curves import COLUMNS, COSTS, mean_curve
+from kilnlm.report.drawing import (
+    MAX_LEGEND,
+    STYLES,
+    Colors,
+    Picture,
+    finish,
+    line_colors,
+    log_x_axis,
+    new_figure,
+    nth_color,
+    variant_colors,
+)
+from kilnlm.report.findings import Findings
 from kilnlm.report.laws import Laws, PowerLaw, predicted_loss
 from kilnlm.report.results import Group, Results
+from kilnlm.report.tuning import FAR_ABOVE
+from kilnlm.report.wording import size_of
 from kilnlm.settings.keys import spell
 from kilnlm.sweeps.jobs import describe
 
-MAX_LEGEND, MAX_NORMS = 20, 4
-STYLES = ("o-", "s--", "^:", "D-.")
-WIDTH, HEIGHT, LEGEND_LINE = 3.3, 2.3, 0.135  # inches
-RC: Any = {"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3, "pdf.fonttype": 42, "font.size": 8}
-RC |= {"axes.titlesize": 8, "legend.fontsize": 7, "legend.frameon": False, "lines.linewidth": 1, "lines.markersize": 3}
-RC |= {"axes.formatter.limits": (-3, 4)}
-Named = tuple[str, Figure]
+MAX_NORMS = 4  # settings whose layers' norms are drawn
+Curves = dict[str, np.ndarray]  # of one run, by metric
 
 
-def figures(
-    results: Results | None,
-    fits: list[tuple[PowerLaw, list[float]]],
-    shown: list[tuple[str, Group]] | None = None,
-    laws: list[Laws] | None = None,
-) -> Iterator[Named]:
-    """Each with a name for its file. `shown` are the groups whose curves to draw; by default the best few."""
-    found: list[Any] = []
-    for part in results.parts if results else []:
-        found.append(_part_figures(part, shown or []))
-    found.append((f"scaling_{number}", _fit_figure(*entry)) for number, entry in enumerate(fits, 1))
-    found += [_law_figures(one) for one in laws or []]
+def figures(found: Findings) -> Iterator[Picture]:
+    """Each is drawn only when it is asked for, and has a name that is safe for a file."""
+    parts = found.results.parts if found.results else []
+    variants = [part.variant_name(group, found.by) for part in parts for group in part.groups]
+    colors = variant_colors([*variants, *(cell.variant for cell in found.cells)], found.baseline)
+    pictures = itertools.chain(
+        _comparison_figures(found, colors),
+        _tuning_figures(found, colors),
+        *(_part_figures(found, part, colors) for part in parts),
+        _power_law_figures(found.power_laws, colors),
+        *map(_law_figures, found.laws),
+    )
     taken = set()
-    for title, figure in (named for some in found for named in some):
+    for title, figure, caption in pictures:
         stem = re.sub(r"\W+", "_", title).strip("_").encode()[:100].decode(errors="ignore")
         name, count = stem, 1
         while name.casefold() in taken:  # Some file systems ignore case.
             count += 1
             name = f"{stem}_{count}"
         taken.add(name.casefold())
-        yield name, _with_legend(_with_plain_ticks(figure))
+        yield Picture(name, finish(figure), caption)
 
 
-def _part_figures(part: Results, shown: list[tuple[str, Group]]) -> Iterator[Named]:
-    every = [(describe(part.free_values(group)) or group.runs[0].name, group) for group in part.groups]
-    own = [(label, group) for label, group in shown if any(group is other for other in part.groups)] or every
-    for name, figure in itertools.chain(_run_figures(own[:MAX_LEGEND], len(own), part), _final_losses(part)):
+def _comparison_figures(found: Findings, colors: Colors) -> Iterator[Picture]:
+    """The gap and the saving against the size, or against the budget if there is only one size."""
+    has_sizes = len({one.baseline.size for one in found.comparisons}) > 1
+    has_budgets = len({one.baseline.budget for one in found.comparisons}) > 1
+    along, unit = ("budget", "tokens") if has_budgets and not has_sizes else ("size", "parameters")
+    quantities = {
+        "gap": ("loss less the baseline's", 0, "The gap in final loss to the baseline. Below 0 is better."),
+        "saving": (
+            "saving in tokens",
+            1,
+            "The baseline's tokens over each variant's, for one loss. Above 1 is better.",
+        ),
+    }
+    for name, (label, level, caption) in quantities.items():
+        points: dict[str, list[tuple[Comparison, Any]]] = defaultdict(list)
+        for one in found.comparisons:
+            value = (one.gap, one.gap_low, one.gap_high) if name == "gap" else one.saving()
+            if value[0] is not None and getattr(one.baseline, along):
+                points[one.variant].append((one, value))
+        if not points:
+            continue
+        figure, axes = new_figure("", unit, label)
+        axes.axhline(level, color=colors[found.baseline], linewidth=0.8, label=found.baseline)
+        places = [getattr(one.baseline, along) for own in points.values() for one, _ in own]
+        step = 0.02 * max(math.log(max(places) / min(places)), 0.5)  # keeps the variants' bars apart
+        for index, (variant, own) in enumerate(sorted(points.items())):
+            shift = math.exp(step * (index - (len(points) - 1) / 2))
+            _draw_intervals(
+                axes, [(getattr(one.baseline, along) * shift, *value) for one, value in own], variant, colors
+            )
+        log_x_axis(axes, places)
+        axes.set_xlim(
+            min(places) / math.exp(step * (len(points) + 2)), max(places) * math.exp(step * (len(points) + 2))
+        )
+        if any(value[1] is not None for own in points.values() for _, value in own):
+            caption += " Bars are 95% intervals, and a dotted bar has no bound on one side."
+        if any(len({getattr(one.baseline, along) for one, _ in own}) < len(own) for own in points.values()):
+            caption += " Each point is one budget, and lines join their means."
+        yield Picture(f"{name} by {along}", figure, caption)
+
+
+def _draw_intervals(axes: Any, points: list[tuple[Any, ...]], variant: str, colors: Colors) -> None:
+    at = defaultdict(list)
+    for x, value, low, high in points:
+        at[x].append(value)
+        ends = [value if end is None else end for end in (low, high)]
+        axes.plot([x, x], ends, ":" if None in (low, high) else "_-", color=colors[variant])
+        axes.plot(x, value, "o", color=colors[variant])
+    axes.plot(sorted(at), [np.mean(at[x]) for x in sorted(at)], color=colors[variant], label=variant)
+
+
+def _tuning_figures(found: Findings, colors: Colors) -> Iterator[Picture]:
+    """For each tuned key, a figure at each size and budget."""
+    panels: dict[tuple[str, str, float], list[Cell]] = defaultdict(list)
+    for cell in found.cells:
+        for key in cell.best.tuned_keys if cell.best else []:
+            panels[key, cell.shape, cell.budget].append(cell)
+    for (key, _, _), cells in panels.items():
+        size = size_of(next((cell for cell in cells if cell.variant == found.baseline), cells[0]))
+        figure, axes = new_figure(size, key, found.results.metric if found.results else "loss")
+        values, shown = [], []
+        for cell in sorted(cells, key=lambda cell: cell.variant):
+            assert cell.best
+            curve, color = cell.best.curve(key), colors[cell.variant]
+            lowest = min(curve.values())
+            losses = [loss if loss <= (1 + FAR_ABOVE) * lowest else math.nan for loss in curve.values()]
+            axes.plot(list(curve), losses, "o-", color=color, label=cell.variant)
+            axes.plot(cell.trial.values[key], lowest, "*", color=color, markersize=8)
+            off_scale = [value for value, loss in zip(curve, losses, strict=True) if math.isnan(loss)]
+            axes.plot(off_scale, [0.97] * len(off_scale), "x", color=color, transform=axes.get_xaxis_transform())
+            values += curve
+            shown += off_scale
+        if min(values) > 0:
+            log_x_axis(axes, values)
+        caption = f"Tuning of {key}: the final loss on the seeds that chose the best setting, which has a star."
+        if shown:
+            caption += " A cross marks a setting that diverged or ended far higher."
+        yield Picture(f"tuning {key}", figure, caption)
+
+
+def _part_figures(found: Findings, part: Results, colors: Colors) -> Iterator[Picture]:
+    if found.by:  # Only each variant's best setting is drawn, at the largest size and budget at which it is compared.
+        own = {id(group) for group in part.groups}
+        compared = {cell for one in found.comparisons for cell in (one.idea, one.baseline)}
+        cells = [cell for cell in found.cells if cell.best and id(found.groups[cell.trial]) in own]
+        largest = {cell.variant: cell for cell in sorted(cells, key=lambda cell: cell in compared)}
+        same_size = len({(cell.shape, cell.budget) for cell in largest.values()}) == 1
+        shown = [
+            (variant if same_size else f"{variant}, {size_of(cell)}", found.groups[cell.trial])
+            for variant, cell in sorted(largest.items())
+        ]
+    else:
+        shown = [(describe(part.free_values(group)) or group.runs[0].name, group) for group in part.groups]
+    shades = line_colors([part.variant_name(group, found.by) for _, group in shown[:MAX_LEGEND]], colors)
+    pictures = _run_figures(shown, shades, part)
+    if not part.study:  # A study's settings have different seeds, and its tuning figures show them.
+        pictures = itertools.chain(pictures, _final_losses(found, part, colors))
+    for name, figure, caption in pictures:
         if part.label:
             figure.suptitle(f"Runs {part.label}", fontsize=8)
-        yield f"{part.label} {name}", figure
+        yield Picture(f"{part.label} {name}", figure, caption)
 
 
-def _figure(title: str, x: str, y: str, **scales: str) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(WIDTH, HEIGHT), layout="constrained")
-    return figure, figure.add_subplot(title=textwrap.fill(title, 48, max_lines=2), xlabel=x, ylabel=y, **scales)
-
-
-def _with_plain_ticks(figure: Figure) -> Figure:
-    """A logarithmic axis writes its ticks as mathematics, which is off so that users' text stays text."""
-    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
-        if isinstance(axis.get_major_formatter(), LogFormatter):
-            axis.set_major_formatter("{x:g}")
-        if isinstance(axis.get_minor_formatter(), LogFormatter):
-            axis.set_minor_formatter(LogFormatter())
-    return figure
-
-
-def _with_legend(figure: Figure) -> Figure:
-    handles, labels = figure.axes[0].get_legend_handles_labels()
-    if 0 < len(labels) <= MAX_LEGEND:
-        labels = [textwrap.fill(label, 50, max_lines=3) for label in labels]
-        columns = max(min(54 // (max(map(len, labels)) + 7), 3), 1)
-        lines = -(-sum(1 + label.count("\n") for label in labels) // columns)
-        figure.set_figheight(HEIGHT + LEGEND_LINE * lines)
-        figure.legend(handles, labels, loc="outside lower center", ncols=columns, labelspacing=0.25, columnspacing=1)
-    return figure
-
-
-def _color(index: int, count: int) -> Any:
-    return colormaps["tab10" if count <= 10 else "tab20"](index % 20)
-
-
-def _run_figures(shown: list[tuple[str, Group]], total: int, results: Results) -> Iterator[Named]:
-    logs = [[run.curves() for run in group.runs] for _, group in shown]
-    runs = {run.summary["settings"]["exp_name"]: run for group in results.groups for run in group.runs}
-    for (_, group), seeds in zip(shown, logs, strict=True):
-        for run, log in zip(group.runs, seeds, strict=True):  # A branch's curve starts on its parent's.
-            if (parent := run.summary["parent"]) and parent["exp_name"] in runs:
-                for key, stem in runs[parent["exp_name"]].curves().items():
-                    log[key] = np.vstack([stem[stem[:, 0] <= parent["step"]][-1:], log.get(key, stem[:0])])
-    title = "Mean and range over seeds" * any(len(seeds) > 1 for seeds in logs)
-    title = "; ".join(filter(None, [title, f"the best {len(shown)} of {total}" * (total > len(shown))]))
-    keys = dict.fromkeys(
-        ["valid/loss", *(key for seeds in logs for log in seeds for key in log if "_norm/" not in key)]
-    )
-    for key in keys:
+def _run_figures(settings: list[tuple[str, Group]], shades: list[Any], results: Results) -> Iterator[Picture]:
+    shown = settings[:MAX_LEGEND]
+    logs = [_curves_of_seeds(group, results) for _, group in shown]
+    details = ""
+    if len(settings) > len(shown):
+        details += f" These are the best {len(shown)} of {len(settings)} settings."
+    if any(len(seeds) > 1 for seeds in logs):
+        details += " Lines are means over seeds, and bands span the lowest to the highest seed."
+    if any(group.runs[0].summary["parent"] for _, group in shown):
+        details += " Branches are dashed."
+    keys = [key for seeds in logs for log in seeds for key in log if "_norm/" not in key]
+    for key in dict.fromkeys(["valid/loss", *keys]):
         means = [mean_curve([log[key] for log in seeds if key in log]) for seeds in logs]
-        for cost in COSTS if key == results.metric or key == "train/loss" else COSTS[:1]:
+        for cost in COSTS if key in (results.metric, "train/loss") else COSTS[:1]:
             if any(np.isfinite(mean[:, COLUMNS.index(cost)]).sum() > 1 for mean in means):
-                yield f"{key} by {cost}", _curves(shown, means, title, key, cost)
-    with_norms = [
-        (label, seeds[0]) for (label, _), seeds in zip(shown, logs, strict=True) if "_norm/" in str(list(seeds[0]))
-    ]
-    for label, log in with_norms[:MAX_NORMS]:
-        for kind in ("weight", "grad", "update"):
-            figure, axes = _figure(label, "tokens", f"{kind} norm", yscale="log")
-            layers = {key.partition("_norm/")[2]: log[key] for key in log if key.startswith(f"train/{kind}_norm/")}
-            for index, (layer, curve) in enumerate(layers.items()):
-                axes.plot(*curve[curve[:, 2] > 0, 1:3].T, color=_color(index, len(layers)), label=layer)
-            yield f"{kind} norms {label}", figure
+                figure = _curves(shown, shades, means, key, cost)
+                yield Picture(f"{key} by {cost}", figure, f"{key} against {figure.axes[0].get_xlabel()}.{details}")
+    first_seeds = [(label, seeds[0]) for (label, _), seeds in zip(shown, logs, strict=True)]
+    with_norms = [(label, log) for label, log in first_seeds if any("_norm/" in key for key in log)]
+    for (label, log), kind in itertools.product(with_norms[:MAX_NORMS], ("weight", "grad", "update")):
+        figure, axes = new_figure(label, "tokens", f"{kind} norm", yscale="log")
+        layers = {key.partition("_norm/")[2]: log[key] for key in log if key.startswith(f"train/{kind}_norm/")}
+        for index, (layer, curve) in enumerate(layers.items()):
+            axes.plot(*curve[curve[:, 2] > 0, 1:3].T, color=nth_color(index, len(layers)), label=layer)
+        yield Picture(f"{kind} norms {label}", figure, f"Each layer's {kind} norm, in the first seed of {label}.")
 
 
-def _curves(shown: list[tuple[str, Group]], means: list[np.ndarray], title: str, key: str, cost: str) -> Figure:
-    figure, axes = _figure(title, "FLOPs" if cost == "flops" else cost, key)
-    for index, ((label, group), mean) in enumerate(zip(shown, means, strict=True)):
-        x, color = mean[:, COLUMNS.index(cost)], _color(index, len(shown))
-        style = "o" if len(mean) == 1 else "--" if group.runs[0].summary["parent"] else "-"
-        axes.plot(x, mean[:, 2], style, color=color, label=label)
+def _curves_of_seeds(group: Group, results: Results) -> list[Curves]:
+    """A branch's curves start on those of its parent."""
+    by_name = {run.summary["settings"]["exp_name"]: run for other in results.groups for run in other.runs}
+    logs = []
+    for run in group.runs:
+        log, parent = run.curves(), run.summary["parent"]
+        if parent and parent["exp_name"] in by_name:
+            for key, stem in by_name[parent["exp_name"]].curves().items():
+                log[key] = np.vstack([stem[stem[:, 0] <= parent["step"]][-1:], log.get(key, stem[:0])])
+        logs.append(log)
+    return logs
+
+
+def _curves(shown: list[tuple[str, Group]], shades: list[Any], means: list[np.ndarray], key: str, cost: str) -> Figure:
+    figure, axes = new_figure("", "FLOPs" if cost == "flops" else cost, key)
+    for (label, group), color, mean in zip(shown, shades, means, strict=True):
+        x, line = mean[:, COLUMNS.index(cost)], "--" if group.runs[0].summary["parent"] else "-"
+        axes.plot(x, mean[:, 2], "o" if len(mean) == 1 else line, color=color, label=label)
         axes.fill_between(x, mean[:, -2], mean[:, -1], color=color, alpha=0.2, linewidth=0)
     late = np.concatenate([mean[len(mean) // 10 :, 2] for mean in means])
     is_loss = key.partition(" @")[0].endswith("loss")
@@ -134,41 +216,42 @@ def _curves(shown: list[tuple[str, Group]], means: list[np.ndarray], title: str,
     return figure
 
 
-def _final_losses(results: Results) -> Iterator[Named]:
+def _final_losses(found: Findings, results: Results, colors: Colors) -> Iterator[Picture]:
+    """For each axis, a line for each variant and size, through its best setting at each value."""
+    tuned = {key for cell in found.cells if cell.best for key in cell.best.tuned_keys}
     for axis in results.free_axes if results.ranked else []:
-        figure, axes = _figure("Final loss, and its std over seeds", axis, results.metric)
-        values = [group.values[axis] for group in results.ranked]
-        numeric = all(type(value) in (int, float) for value in values)
-        lines: dict[tuple[str, ...], dict[str, Group]] = defaultdict(dict)
+        if axis in tuned or (found.comparisons and axis in found.by):  # These have figures of their own.
+            continue
+        lines: dict[tuple[str, str], dict[str, Group]] = defaultdict(dict)
         for group in results.ranked:  # the best first
-            others = (results.variant(group), results.sizes(group))
-            names = tuple(describe({k: v for k, v in part.items() if k != axis}) for part in others)
-            lines[names].setdefault(repr(group.values[axis]), group)
-        variants, sizes = (sorted(set(names), key=_natural) for names in zip(*lines, strict=True))
-        crossed = len(variants) > 1 and 1 < len(sizes) <= len(STYLES)  # A colour for a variant, a style for a size.
-        for index, names in enumerate(sorted(lines, key=lambda names: _natural(" ".join(names)))):
-            groups = sorted(lines[names].values(), key=lambda group: _order(group.values[axis]))
-            x = [group.values[axis] if numeric else spell(group.values[axis]) for group in groups]
+            size = describe({key: value for key, value in results.sizes(group).items() if key not in (axis, *found.by)})
+            variant = "" if axis in results.variant(group, found.by) else results.variant_name(group, found.by)
+            others = describe({key: value for key, value in results.variant(group, found.by).items() if key != axis})
+            lines[variant or others, size].setdefault(repr(group.values[axis]), group)
+        names = sorted(lines, key=lambda name: _natural(" ".join(name)))
+        is_by_variant = all(variant in colors for variant, _ in names) and len(colors) > 1
+        shades = line_colors([variant for variant, _ in names], colors if is_by_variant else {"": None})
+
+        figure, axes = new_figure("", axis, results.metric)
+        values = [group.values[axis] for group in results.ranked]
+        is_numeric = all(type(value) in (int, float) for value in values)
+        sizes = sorted({size for _, size in names}, key=_natural)
+        for name, color in zip(names, shades, strict=True):
+            groups = sorted(lines[name].values(), key=lambda group: _order(group.values[axis]))
+            x = [group.values[axis] if is_numeric else spell(group.values[axis]) for group in groups]
             y, spreads = [group.loss for group in groups], [group.spread or 0 for group in groups]
-            style, color, label = STYLES[0], _color(index, len(lines)), " ".join(names).strip() or None
-            if crossed:
-                style, color, label = (
-                    STYLES[sizes.index(names[1])],
-                    _color(variants.index(names[0]), len(variants)),
-                    None,
-                )
-            axes.errorbar(x, y, spreads, fmt=style, color=color, label=label)
-        if crossed:
-            for index, name in enumerate(variants):
-                axes.plot([], color=_color(index, len(variants)), label=name)
-            for style, name in zip(STYLES, sizes, strict=False):
-                axes.plot([], style, color="k", label=name)
-        if not numeric:
+            style = STYLES[sizes.index(name[1]) % len(STYLES)]
+            if len(colors) > 1 and not is_by_variant and len(names) == 1:
+                color = "gray"  # This line joins variants, and must not look like one of them.
+            axes.errorbar(x, y, spreads, fmt=style, color=color, label=" ".join(name).strip() or None)
+        if not is_numeric:
             axes.margins(x=0.25)
-            axes.tick_params("x", rotation=20 * (max(map(len, ticks := set(map(spell, values)))) * len(ticks) > 40))
+            ticks = set(map(spell, values))
+            axes.tick_params("x", rotation=20 if max(map(len, ticks)) * len(ticks) > 40 else 0)
         elif 0 < 4 * min(values) <= max(values):
-            _log_axis(axes, values)
-        yield f"final loss by {axis}", figure
+            log_x_axis(axes, values)
+        caption = f"The best final loss at each {axis}. Any bars are standard deviations over seeds."
+        yield Picture(f"final loss by {axis}", figure, caption)
 
 
 def _order(value: Any) -> tuple[float, str]:
@@ -176,53 +259,57 @@ def _order(value: Any) -> tuple[float, str]:
 
 
 def _natural(text: str) -> str:
+    """A key that sorts the numbers in a text by their values."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)
 
 
-def _fit_figure(fit: PowerLaw, wanted: list[float]) -> Figure:
-    figure, axes = _figure("Scaling law", fit.points.unit, "loss")
-    ticks = [*fit.points.sizes, *wanted]
-    sizes = np.geomspace(min(ticks), max(ticks), 100)
-    losses, halves = fit.predict(sizes)
-    axes.plot(sizes, losses, label=f"{fit.a:.4g} N^{fit.b:.3f} + {fit.c:.3f}")
-    if halves is not None:
-        axes.fill_between(sizes, losses - halves, losses + halves, alpha=0.2, label="95% interval")
-    axes.plot(fit.points.sizes, fit.points.losses, "ko", label="measured")
-    axes.plot(wanted, fit.predict(np.array(wanted))[0], "r*", markersize=7, label="predicted")
-    _log_axis(axes, ticks)
-    return figure
+def _power_law_figures(laws: list[tuple[PowerLaw, list[float]]], colors: Colors) -> Iterator[Picture]:
+    """The variants' laws along one series share a figure."""
+    by_unit = defaultdict(list)
+    for law, wanted in laws:
+        by_unit[law.points.unit].append((law, wanted))
+    for number, (unit, own) in enumerate(by_unit.items(), 1):
+        figure, axes = new_figure("", unit, "loss")
+        ticks = [size for law, wanted in own for size in (*law.points.sizes, *wanted)]
+        for law, wanted in own:
+            color = colors.get(law.points.variant, "C0")
+            sizes = np.geomspace(min(*law.points.sizes, *wanted), max(*law.points.sizes, *wanted), 100)
+            losses, halves = law.predict(sizes)
+            formula = f"{law.a:.4g} N^{law.b:.3f} + {law.c:.3f}"
+            axes.plot(sizes, losses, color=color, label=": ".join(filter(None, [law.points.variant, formula])))
+            if halves is not None:
+                axes.fill_between(sizes, losses - halves, losses + halves, color=color, alpha=0.15, linewidth=0)
+            axes.plot(law.points.sizes, law.points.losses, "o", color=color)
+            axes.plot(wanted, law.loss(np.array(wanted)), "*", color=color, markersize=7, fillstyle="none")
+        log_x_axis(axes, ticks)
+        caption = "Scaling laws. Dots are runs, stars are predictions, and any bands are 95% intervals for one new run."
+        yield Picture(f"scaling {number}", figure, caption)
 
 
-def _law_figures(laws: Laws) -> Iterator[Named]:
+def _law_figures(laws: Laws) -> Iterator[Picture]:
     for name, law in laws.found.items():
         if name == "isoflop":
-            figure, axes = _figure(laws.label or "IsoFLOP curves", "parameters", "loss", xscale="log")
+            figure, axes = new_figure(laws.label, "parameters", "loss", xscale="log")
             for index, low in enumerate(law["minima"]):
                 n, loss = (np.array([row[key] for row in low["runs"]]) for key in ("n_params", "loss"))
-                sizes, color = np.geomspace(min(n), max(n)), _color(index, len(law["minima"]))
+                sizes, color = np.geomspace(min(n), max(n)), nth_color(index, len(law["minima"]))
                 axes.plot(n, loss, "o", color=color, label=f"{low['flops']:.2g} FLOPs")
                 axes.plot(sizes, np.polyval(low["parabola"], np.log(sizes)), color=color)
                 axes.plot(low["n_params"], low["loss"], "k*", markersize=5)
+            caption = "IsoFLOP curves: a parabola through the runs of each compute budget, with a star at its minimum."
         else:
             rows = laws.points if name == "loss" else law["best_runs"]
             n, d, measured = (np.array([row[key] for row in rows]) for key in ("n_params", "tokens", name))
             if name == "loss":
-                figure, axes = _figure(laws.label or "L(N, D)", "the law's loss", "measured loss")
+                figure, axes = new_figure(laws.label, "the law's loss", "measured loss")
                 fitted = predicted_loss(law, n, d)
             else:
-                figure, axes = _figure(laws.label, f"the law's {name}", f"best {name}", xscale="log", yscale="log")
+                figure, axes = new_figure(laws.label, f"the law's {name}", f"best {name}", xscale="log", yscale="log")
                 fitted = law["c"] * n ** law["n_exponent"] * d ** law["d_exponent"]
-                _log_axis(axes, [float(f"{x:.2g}") for x in np.geomspace(fitted.min(), fitted.max(), 3)])
+                log_x_axis(axes, [float(f"{x:.2g}") for x in np.geomspace(fitted.min(), fitted.max(), 3)])
                 axes.set_yticks(axes.get_xticks(), [text.get_text() for text in axes.get_xticklabels()])
-            axes.plot(*[[fitted.min(), fitted.max()]] * 2, "k")
+            ends = [fitted.min(), fitted.max()]
+            axes.plot(ends, ends, "k")
             figure.colorbar(axes.scatter(fitted, measured, 8, 6 * n * d, norm="log"), label="FLOPs")
-        yield f"law {name} {laws.label}", figure
-
-
-def _log_axis(axes: Any, values: list[float]) -> None:
-    ticks: list[float] = []
-    for value in sorted(set(values)):  # far enough apart for their labels
-        ticks += [value] * (not ticks or value / ticks[-1] > (max(values) / min(values)) ** (1 / 5.5))
-    axes.set_xscale("log")
-    axes.set_xticks(ticks, [f"{tick:.3g}" for tick in ticks])
-    axes.minorticks_off()
+            caption = f"The best {name} at each size and budget, against its law in both. The law is exact on the line."
+        yield Picture(f"law {name} {laws.label}", figure, caption)

@@ -1,6 +1,7 @@
-"""What a report says about a folder of runs or a CSV table: its rows, scaling laws, notes and warnings."""
+"""What a report says about a folder of runs or a CSV table: its rows, comparisons, scaling laws and warnings."""
 
 import json
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,13 +9,31 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm.messages import UserError
-from kilnlm.report import compare, laws
+from kilnlm.report import laws, wording
+from kilnlm.report.comparisons import (
+    COSTS,
+    SAME_PARAMS,
+    SAME_TOKENS,
+    Cell,
+    Comparison,
+    cells_of,
+    compare_cells,
+    matching_cell,
+    nearly_equal,
+    trends_of,
+)
 from kilnlm.report.laws import Laws, Points, PowerLaw, Row
-from kilnlm.report.results import SCORED_ON, Group, Results, collect, decayed
-from kilnlm.report.table_file import SIZES, Column
+from kilnlm.report.results import SCORED_ON, STUDY_VARIANT, Group, Results, collect, decayed
+from kilnlm.report.study import BASELINE
+from kilnlm.report.table_file import SIZES, Column, read_table
 from kilnlm.report.table_sizes import read_with_sizes, refuse_other_units, with_both_sizes
+from kilnlm.report.trials import matching_variants, trials_of_runs, trials_of_table
+from kilnlm.report.tuning import Trial
 from kilnlm.settings.keys import spell
 from kilnlm.sweeps.jobs import describe
+
+SAME_TOKENS_PER_PARAM = 1.3
+Result = tuple[float, float, list[float]]  # a setting's parameters and tokens (0 if unknown), and its seeds' losses
 
 
 @dataclass(frozen=True)
@@ -22,7 +41,7 @@ class Question:
     """What the user asked of the report."""
 
     by: Sequence[str] = ()  # the keys whose values are the variants
-    baseline: tuple[str, str] | None = None  # a key and its value
+    baseline: dict[str, str] = field(default_factory=dict)  # its value of some of those keys, as typed
     predict: Sequence[float] = ()  # sizes to predict the loss of
     flops: Sequence[float] = ()  # budgets to give the best size for
     drop_worst: int = 0
@@ -36,7 +55,16 @@ class Findings:
     power_laws: list[tuple[PowerLaw, list[float]]] = field(default_factory=list)  # each with the sizes to predict
     laws: list[Laws] = field(default_factory=list)  # for each variant, the best one's first
     results: Results | None = None  # None for a CSV table
-    shown: list[tuple[str, Group]] = field(default_factory=list)  # whose curves to draw, if not those of all settings
+    by: Sequence[str] = ()  # The fields from here on are only filled if there are keys that tell variants apart.
+    cells: list[Cell] = field(default_factory=list)
+    groups: dict[Trial, Group] = field(default_factory=dict)  # the runs of each trial
+    baseline: str = ""
+    comparisons: list[Comparison] = field(default_factory=list)
+    trends: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def sentences(self) -> list[str]:
+        return wording.sentences(self.comparisons, self.trends)
 
     def add_power_law(self, points: Points, question: Question) -> None:
         law, sizes = laws.fit_power_law(points), list(question.predict) or [2 * max(points.sizes)]
@@ -47,9 +75,10 @@ class Findings:
         found = laws.fit_laws(rows, question.flops, label)
         self.laws.append(found)
         self.notes += laws.describe_laws(found)
-        self.warnings += found.refusals
+        if question.flops or not self.baseline:  # A comparison seldom has the runs for these laws, and needs none.
+            self.warnings += found.refusals
 
-    def cells(self, rounded: bool) -> list[list[str]]:
+    def text_rows(self, rounded: bool) -> list[list[str]]:
         """The rows as text, below a header."""
 
         def cell(key: str, value: Any) -> str:
@@ -65,9 +94,15 @@ class Findings:
         by_variant = {one.label: one.found for one in self.laws}
         content = {
             "rows": self.rows,
+            "comparisons": [one.to_json() for one in self.comparisons],
+            "trends": self.trends,
+            "sentences": self.sentences,
             "laws": next(iter(by_variant.values()), {}),
             "laws_by_variant": by_variant,
-            "power_laws": [{"unit": law.points.unit, "a": law.a, "b": law.b, "c": law.c} for law, _ in self.power_laws],
+            "power_laws": [
+                {"variant": law.points.variant, "unit": law.points.unit, "a": law.a, "b": law.b, "c": law.c}
+                for law, _ in self.power_laws
+            ],
             "notes": self.notes,
             "warnings": self.warnings,
         }
@@ -75,25 +110,34 @@ class Findings:
 
 
 def report_on_runs(folder: Path, question: Question) -> Findings:
-    results, by = collect(folder), list(question.by)
-    entries = compare.best_of_each(results, by) if by else []
-    found = Findings(_rows_of_all_settings(results), warnings=results.warnings(by), results=results)
+    """In the folder of `kilnlm compare`, the variants are the study's own, unless --by names other keys."""
+    results = collect(folder)
+    is_study = results.study is not None and set(question.by) <= set(question.baseline)
+    by = [STUDY_VARIANT] if is_study else question.by
+    found = Findings(_rows_of_all_settings(results), warnings=results.warnings(), results=results, by=by)
     if by:
-        if question.baseline:
-            compare.add_savings(entries, results, *question.baseline)
-        if entries:
-            found.rows = [_row_of_best_setting(results, entry) for entry in entries]
-        if waiting := len(results.groups) - len(results.ranked):
+        found.groups = trials_of_runs(results, by)
+        found.cells = cells_of(found.groups)
+        values = {trial: group.runs[0].values for trial, group in found.groups.items()}
+        if is_study:
+            _compare(found, [_baseline_of_study(values, question.baseline)])
+        elif question.baseline:
+            _compare(found, matching_variants(values, question.baseline))
+        found.rows = _rows_of_best_settings(found) or found.rows
+        waiting = len(results.groups) - len(found.groups)
+        if waiting:
             found.warnings.append(f"{waiting} setting(s) are left out, since not all their seeds have a final loss")
-        largest = {(entry.variant, entry.shape): entry.group for entry in entries}
-        found.shown = [(" ".join(filter(None, label)), group) for label, group in sorted(largest.items())]
     for part in results.parts:
-        if part.ranked:
+        if not is_study:
+            found.warnings += part.edge_warnings(by)
+        if part.ranked and not found.comparisons:
             best = part.ranked[0]
             setting = describe({key: value for key, value in best.values.items() if key != SCORED_ON})
             among = f"best of those {part.label}" if part.label else "best"
             found.notes.append(f"{among}: {setting or best.runs[0].name}, with {results.metric} {best.loss:.4f}")
         _add_laws_of_runs(found, part, question)
+    if is_study:
+        _warn_of_edges(found)
     if question.predict and not found.power_laws:
         found.warnings.append(
             f"--predict needs a fit, from finished runs of at least {laws.MIN_SIZES} sizes or budgets"
@@ -102,6 +146,8 @@ def report_on_runs(folder: Path, question: Question) -> Findings:
 
 
 def report_on_table(path: Path, named_columns: dict[str, str], question: Question) -> Findings:
+    if question.by:
+        return _compare_in_table(path, named_columns, question)
     table = read_with_sizes(path, named_columns)
     found = Findings([others | row for row, others in zip(table.rows, table.others, strict=True)], list(table.notes))
     rows = with_both_sizes(table.rows)
@@ -122,6 +168,99 @@ def report_on_table(path: Path, named_columns: dict[str, str], question: Questio
     except UserError as error:
         raise UserError("\n".join([str(error), *table.notes])) from None
     return found
+
+
+def _compare_in_table(path: Path, named_columns: dict[str, str], question: Question) -> Findings:
+    table = read_table(path, named_columns, keep_diverged=True)
+    values = trials_of_table(table, question.by)
+    found = Findings([], list(table.notes), by=question.by, cells=cells_of(values))
+    # The reader lists as unused the columns that it has no role for, though they may be variants, seeds or settings.
+    used = [f"variants: {', '.join(question.by)}", f"settings: {', '.join(next(iter(values)).values) or 'none'}"]
+    found.notes[0] = "; ".join([table.notes[0].partition("; not used: ")[0], *used])
+    if question.baseline:
+        _compare(found, matching_variants(values, question.baseline))
+    _warn_of_edges(found)
+    for cell, standing in _standings(found).items():
+        trial = cell.trial
+        sizes = {"n_params": trial.n_params, "tokens": trial.tokens}
+        row = {"rank": None} | values[trial] | trial.values | _loss_columns(cell, "loss")
+        found.rows.append(row | {name: size for name, size in sizes.items() if size} | standing)
+    for variant in dict.fromkeys(trial.variant for trial in values):
+        cells = [cell for cell in found.cells if cell.variant == variant and cell.best and cell.size + cell.budget]
+        cells = sorted(cells, key=lambda cell: cell.best.loss if cell.best else 0)
+        cells = cells[: max(len(cells) - question.drop_worst, 0)]
+        best = [
+            (cell.trial.n_params or 0, cell.trial.tokens or 0, list(cell.best.losses.values()))
+            for cell in cells
+            if cell.best
+        ]
+        _add_power_laws(found, best, question, variant)
+        rows = [{"n_params": n, "tokens": d, "loss": statistics.fmean(losses)} for n, d, losses in best]
+        if _vary(rows, "n_params") and _vary(rows, "tokens") and (question.flops or not question.baseline):
+            refuse_other_units(table)
+            found.add_laws(rows, question, variant)
+    return found
+
+
+def _baseline_of_study(values: dict[Trial, dict[str, Any]], wanted: dict[str, str]) -> str:
+    named = {trial: defaultdict(lambda: None, {"variant": trial.variant} | own) for trial, own in values.items()}
+    matching = matching_variants(dict(named), wanted) if wanted else [BASELINE]
+    return BASELINE if BASELINE in matching else matching[0]
+
+
+def _compare(found: Findings, baselines: list[str]) -> None:
+    """`baselines` are the variants that fit --baseline, with the best first."""
+    found.baseline = baselines[0]
+    if len(baselines) > 1:
+        found.notes.append(f"the baseline is {baselines[0]}, the best that fits; --baseline takes several keys")
+    found.comparisons = compare_cells(found.cells, found.baseline)
+    found.trends = trends_of(found.comparisons)
+    for variant in dict.fromkeys(cell.variant for cell in found.cells):
+        if variant != found.baseline and variant not in found.trends:
+            found.warnings.append(f"{variant} is not compared: the baseline has no result at its size and budget")
+    if any(one.measured for one in found.comparisons) and not any(one.savings for one in found.comparisons):
+        found.notes.append("a saving needs finished runs of a second budget, in which the loss falls with tokens")
+
+
+def _warn_of_edges(found: Findings) -> None:
+    for cell in found.cells:
+        for key in cell.best.edges if cell.best else []:
+            where = ", ".join(filter(None, [cell.variant, wording.size_of(cell)]))
+            found.warnings.append(f"the best {key} is at the grid's edge ({where}): try values beyond it")
+
+
+def _standings(found: Findings) -> dict[Cell, dict[str, Any]]:
+    """For each best setting in the table's order, its rank among the variants and its comparison with the baseline."""
+    losses = {cell: cell.best.loss for cell in found.cells if cell.best}
+    variants = {cell.variant for cell in losses}
+    compared = {one.idea: one for one in found.comparisons}
+    standings = {}
+    for cell in sorted(losses, key=lambda cell: (cell.budget, cell.shape, losses[cell])):
+        peers = (matching_cell(cell, found.cells, variant) for variant in variants)
+        others = [losses[peer] for peer in peers if peer in losses]
+        standing: dict[str, Any] = {"rank": 1 + sum(loss < losses[cell] for loss in others)}
+        standing["behind"] = losses[cell] - min(others)
+        if found.baseline:
+            one = compared.get(cell)
+            standing |= {key: getattr(one, key, None) for key in ("gap", "gap_low", "gap_high", "verdict")}
+            if cell.variant == found.baseline:
+                ratios: dict[str, Any] = dict.fromkeys(COSTS, 1.0)
+                source = "the baseline"
+            elif one:
+                ratios = {cost: one.saving(cost)[0] for cost in COSTS}
+                source = one.saving_from or "no second budget"
+            else:
+                ratios, source = dict.fromkeys(COSTS), "no baseline was scored on these tokens at this size and budget"
+            standing |= {f"{cost} saving": ratio for cost, ratio in ratios.items()} | {"saving from": source}
+        standings[cell] = standing
+    return standings
+
+
+def _loss_columns(cell: Cell, metric: str) -> dict[str, Any]:
+    """Of the seeds that are reported, which leaves out those that only served for tuning."""
+    losses = list(cell.best.losses.values()) if cell.best else []
+    spread = statistics.stdev(losses) if len(losses) > 1 else None
+    return {metric: statistics.fmean(losses), "std": spread, "seeds": len(losses)}
 
 
 def _rows_of_all_settings(results: Results) -> list[dict[str, Any]]:
@@ -146,43 +285,68 @@ def _row(results: Results, group: Group) -> dict[str, Any]:
     }
 
 
-def _row_of_best_setting(results: Results, entry: compare.Entry) -> dict[str, Any]:
-    row = _row(results, entry.group)
-    names, _ = row.pop("runs"), row.pop("status")
-    return {"rank": entry.cells["rank"]} | row | {"seeds": len(entry.group.counted)} | entry.cells | {"runs": names}
+def _rows_of_best_settings(found: Findings) -> list[dict[str, Any]]:
+    assert found.results
+    rows = []
+    for cell, standing in _standings(found).items():
+        row = _row(found.results, found.groups[cell.trial])
+        names, _ = row.pop("runs"), row.pop("status")
+        rows.append({"rank": None} | row | _loss_columns(cell, found.results.metric) | standing | {"runs": names})
+    parts = [part.groups[0].values.get(SCORED_ON) for part in found.results.parts]
+    return sorted(rows, key=lambda row: parts.index(row.get(SCORED_ON)))
 
 
 def _add_laws_of_runs(found: Findings, part: Results, question: Question) -> None:
+    """Each variant gets laws of its own."""
     groups = decayed(part.ranked[: max(len(part.ranked) - question.drop_worst, 0)])
-    for points in power_law_points(groups, part.label):
+    reported = {id(found.groups[cell.trial]): list(cell.best.losses.values()) for cell in found.cells if cell.best}
+    by_variant = defaultdict(list)
+    for group in groups:
+        by_variant[part.variant_name(group, found.by)].append(group)
+    for variant, own in by_variant.items():
+        best = [group for group in own if id(group) in reported] if found.by else own
+        results = [(*group.size, reported.get(id(group), group.losses)) for group in best]
+        _add_power_laws(found, results, question, variant, part.label)
+        rows = _law_rows(own)
+        if rows and (question.flops or (_vary(rows, "n_params") and _vary(rows, "tokens"))):
+            found.add_laws(rows, question, ", ".join(filter(None, [variant, part.label])))
+
+
+def _add_power_laws(
+    found: Findings, results: Sequence[Result], question: Question, variant: str, part: str = ""
+) -> None:
+    for points in power_law_points(results, variant, part):
         try:
             found.add_power_law(points, question)
         except UserError as error:
-            found.warnings.append(str(error))
-    by_variant = defaultdict(list)
-    for group in groups:
-        by_variant[", ".join(filter(None, [describe(part.variant(group, question.by)), part.label]))].append(group)
-    for label, own in by_variant.items():
-        rows = _law_rows(own)
-        if rows and (question.flops or (_vary(rows, "n_params") and _vary(rows, "tokens"))):
-            found.add_laws(rows, question, label)
+            if question.predict or not found.baseline:
+                found.warnings.append(f"{variant}: {error}" if variant else str(error))
 
 
-def power_law_points(groups: list[Group], label: str = "") -> list[Points]:
-    """The best setting at each size: over parameters at one budget, over tokens at one size, or over both in step."""
-    best = dict(sorted({group.size: group for group in reversed(groups)}.items()))
-    lines: dict[tuple[int, str], list[tuple[int, int]]] = {}
-    for n_params, tokens in best:
-        lines.setdefault((0, f"parameters, at {tokens:,} tokens"), []).append((n_params, tokens))
-        lines.setdefault((1, f"tokens, at {n_params:,} parameters"), []).append((n_params, tokens))
-    if len(lines) == 2 * len(best):
-        lines = {(0, "parameters, each with its own budget"): list(best)}
+def power_law_points(results: Sequence[Result], variant: str = "", part: str = "") -> list[Points]:
+    """One variant's series of three or more sizes, from its settings with the best first.
+
+    A series runs over parameters at one budget, over tokens at one size, or over both in step.
+    """
+    sizes = nearly_equal((n for n, _, _ in results), SAME_PARAMS)
+    budgets = nearly_equal((d for _, d, _ in results), SAME_TOKENS)
+    best = dict(sorted({(sizes[n], budgets[d]): (n, d, losses) for n, d, losses in reversed(results)}.items()))
+    ratios = nearly_equal((d / n for n, d in best if n and d), SAME_TOKENS_PER_PARAM)
+    each_size_once = len(best) == len(set(sizes.values())) == len(set(budgets.values()))
+    series: dict[str, list[tuple[float, list[float]]]] = defaultdict(list)
+    for (size, budget), (n, d, losses) in best.items():
+        series[f"parameters, at {budget:,.0f} tokens" if budget else "parameters"].append((n, losses))
+        series[f"tokens, at {size:,.0f} parameters" if size else "tokens"].append((d, losses))
+        if size and budget and each_size_once:
+            series["parameters, each with its own budget"].append((n, losses))
+        elif size and budget and len(set(budgets.values())) > 1:
+            series[f"parameters, at {ratios[budget / size]:.3g} tokens for each"].append((n, losses))
     found = []
-    for (index, unit), sizes in lines.items():
-        if len(sizes) >= laws.MIN_SIZES:
-            pairs = [(size[index], loss) for size in sizes for loss in best[size].losses]
-            name = ", ".join(filter(None, [unit, label]))
-            found.append(Points(name, [float(size) for size, _ in pairs], [loss for _, loss in pairs]))
+    for unit, entries in series.items():
+        if len({x for x, _ in entries}) == len(entries) >= laws.MIN_SIZES:
+            pairs = [(float(x), loss) for x, losses in entries for loss in losses]
+            name = ", ".join(filter(None, [unit, part]))
+            found.append(Points(name, [x for x, _ in pairs], [loss for _, loss in pairs], variant))
     return found
 
 

@@ -1,4 +1,4 @@
-"""One table as CSV, Markdown and LaTeX. In each, a cell's text stays text."""
+"""Text for CSV, Markdown and LaTeX, escaped so that a user's text stays text."""
 
 import csv
 import io
@@ -21,13 +21,10 @@ def as_markdown(rows: list[list[str]]) -> str:
     return "".join(f"| {line} |\n" for line in lines)
 
 
-def as_latex(rows: list[list[str]]) -> str:
-    """A tabular that needs no package."""
-    head, *body = (
-        " & ".join(_one_line(cell).translate(str.maketrans(LATEX)) for cell in row) + " \\\\" for row in rows
-    )
-    lines = [f"\\begin{{tabular}}{{{'l' * len(rows[0])}}}", "\\hline", head, "\\hline", *body, "\\hline"]
-    return "\n".join([*lines, "\\end{tabular}\n"])
+def latex_text(text: str) -> str:
+    """pdflatex stops at most characters outside ASCII, so all except the accented letters are spelled as escapes."""
+    plain = re.sub(r"[^ -~À-ÏÑ-ÖÙ-Ýà-ïñ-öù-ý]", lambda match: ascii(match[0])[1:-1], _one_line(text))
+    return plain.translate(str.maketrans(LATEX))
 
 
 def _not_a_formula(cell: str) -> str:

@@ -268,10 +268,12 @@ def best_setting_law(grids: list[list[Row]], key: str) -> Law:
 def describe_power_law(law: PowerLaw, sizes: list[float]) -> list[str]:
     """The law in words, with its predictions at `sizes`."""
     lines = [f"loss = a N^b + c with a = {law.a:.4g}, b = {law.b:.3f}, c = {law.c:.3f}; N is {law.points.unit}"]
+    if law.points.variant:
+        lines[0] = f"{law.points.variant}: {lines[0]}"
     losses, halves = law.predict(np.array(sizes))
     for index, size in enumerate(sizes):
         interval = "no interval from 3 points" if halves is None else f"+- {halves[index]:.4f} at 95%"
-        lines.append(f"predicted at N = {size:,.10g}: {losses[index]:.4f} ({interval})")
+        lines.append(f"predicted at N = {size:,.12g}: {losses[index]:.4f} ({interval})")
     return lines
 
 

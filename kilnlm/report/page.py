@@ -3,7 +3,6 @@
 import base64
 import html
 import io
-from collections.abc import Iterable
 from pathlib import Path
 
 from matplotlib import rc_context
@@ -11,49 +10,66 @@ from matplotlib import rc_context
 from kilnlm import files
 from kilnlm.messages import notice
 from kilnlm.report import formats
-from kilnlm.report.figures import RC, Named, figures
+from kilnlm.report.drawing import RC
+from kilnlm.report.figures import figures
 from kilnlm.report.findings import Findings
+from kilnlm.report.paper_table import paper_table
+from kilnlm.report.wording import METHOD
 
 CSV, PAGE, MARKDOWN, LATEX, FIGURES = "report.csv", "report.html", "report.md", "report.tex", "report_figures"
 LONG_TABLE = 25  # rows, above which the figures come first
 STYLE = """body { font: 15px/1.5 system-ui, sans-serif; margin: 2em }
+p { margin: .3em 0; max-width: 60em; white-space: pre-wrap } div { overflow-x: auto; margin: 1em 0 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-img { width: 23.5em; max-width: 100%; vertical-align: top; margin: 1em 0 } p { margin: 0; white-space: pre-wrap }
-th, td { white-space: nowrap;
-  padding: .15em .8em; text-align: left; border-bottom: 1px solid #ddd } div { overflow-x: auto }"""
+th, td { white-space: nowrap; padding: .15em .8em; text-align: left; border-bottom: 1px solid #ddd }
+figure { display: inline-block; width: 23.5em; max-width: 100%; vertical-align: top; margin: 1em 1em 1em 0 }
+img { width: 100% } figcaption { font-size: 85% }"""
 
 
 def write_report(found: Findings, folder: Path) -> None:
-    rounded = found.cells(rounded=True)
-    for_paper = [row[:-1] for row in rounded]  # without the runs' names
-    files.write_text(folder / CSV, formats.as_csv(found.cells(rounded=False)))
-    files.write_text(folder / MARKDOWN, formats.as_markdown(for_paper))
-    files.write_text(folder / LATEX, formats.as_latex(for_paper))
-    notes = found.notes + [f"warning: {warning}" for warning in found.warnings]
-    pictures = figures(found.results, found.power_laws, found.shown, found.laws)
-    files.write_text(folder / PAGE, _page(folder.resolve().name, rounded, notes, pictures, folder / FIGURES))
+    rounded, narrow = found.text_rows(rounded=True), paper_table(found)
+    files.write_text(folder / CSV, formats.as_csv(found.text_rows(rounded=False)))
+    files.write_text(folder / MARKDOWN, formats.as_markdown([row[:-1] for row in rounded]))  # without the runs' names
+    files.write_text(folder / LATEX, narrow.as_latex())
+
+    title = folder.resolve().name
+    parts = [f'<!doctype html><html lang="en"><meta charset="utf-8">{_tags("title", [title])}<style>{STYLE}</style>']
+    parts.append(_tags("h1", [title]))
+    if found.comparisons:
+        parts += [_tags("p", found.sentences), _table(narrow.as_text()), _tags("p", [narrow.caption])]
+        parts += [_tags("h2", ["Method"]), _tags("p", [METHOD]), _tags("h2", ["Details"])]
+    parts.append(_tags("p", [*found.notes, *(f"warning: {warning}" for warning in found.warnings)]))
+    pictures = _write_figures(found, folder / FIGURES)
+    parts += [*pictures, _table(rounded)] if len(rounded) > LONG_TABLE else [_table(rounded), *pictures]
+    files.write_text(folder / PAGE, "\n".join([*parts, "</html>"]))
     notice(f"wrote {folder / PAGE}, {CSV}, {MARKDOWN}, {LATEX} and {FIGURES}/")
 
 
-def _page(title: str, rows: list[list[str]], notes: list[str], pictures: Iterable[Named], pdf_folder: Path) -> str:
-    def cells(tag: str, texts: list[str]) -> str:
-        return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
-
-    images, stale = [], set(pdf_folder.glob("*.pdf"))
+def _write_figures(found: Findings, folder: Path) -> list[str]:
+    """Save each figure as a PDF and an SVG, and return it with its caption as HTML."""
+    pictures, stale = [], set(folder.glob("*.pdf"))
     with rc_context(RC):
-        for name, figure in pictures:
-            figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
-            source = base64.b64encode(file.getvalue()).decode()
-            images.append(f'<img alt="{name}" title="{name}" src="data:image/svg+xml;base64,{source}">')
-            pdf_folder.mkdir(exist_ok=True)
-            figure.savefig(file := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
-            files.write_bytes(pdf_folder / f"{name}.pdf", file.getvalue())
-            stale.discard(pdf_folder / f"{name}.pdf")
+        for name, figure, caption in figures(found):
+            pdf, svg = io.BytesIO(), io.BytesIO()
+            figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+            figure.set_layout_engine("none")  # Laying it out again would take as long as drawing it.
+            figure.savefig(svg, format="svg", metadata={"Date": None})
+            folder.mkdir(exist_ok=True)
+            files.write_bytes(folder / f"{name}.pdf", pdf.getvalue())
+            files.write_bytes(folder / f"{name}.svg", svg.getvalue())
+            stale.discard(folder / f"{name}.pdf")
+            source = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+            image = f'<img alt="{name}" title="{name}" src="{source}">'
+            pictures.append(f"<figure>{image}{_tags('figcaption', [caption])}</figure>")
     if stale:
         notice(f"note: not part of this report, and left as they were: {', '.join(sorted(map(str, stale)))}")
-    table = f"<tr>{cells('th', rows[0])}</tr>" + "".join(f"<tr>{cells('td', row)}</tr>\n" for row in rows[1:])
-    head = f'<!doctype html><html lang="en"><meta charset="utf-8">{cells("title", [title])}<style>{STYLE}</style>'
-    parts = [f"<div><table>{table}</table></div>", *images]
-    if len(rows) > LONG_TABLE:
-        parts.append(parts.pop(0))
-    return "\n".join([head, cells("h1", [title]), cells("p", notes), *parts, "</html>"])
+    return pictures
+
+
+def _table(rows: list[list[str]]) -> str:
+    body = "".join(f"<tr>{_tags('td', row)}</tr>\n" for row in rows[1:])
+    return f"<div><table><tr>{_tags('th', rows[0])}</tr>{body}</table></div>"
+
+
+def _tags(tag: str, texts: list[str]) -> str:
+    return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)

@@ -18,11 +18,13 @@ from kilnlm.report.axes import add_swept, choose_axes, values_of
 from kilnlm.report.checksums import Labels, label_identities, short
 from kilnlm.report.curves import read_curves
 from kilnlm.report.seeds import Needs, Sweeps, are_copies, read_sweeps, seeds_of
+from kilnlm.report.study import Study, read_study
 from kilnlm.sweeps.jobs import describe
 
 SCORED_ON = "scored on"  # the axis of what the ranked loss was measured on
+STUDY_VARIANT = "study variant"  # the axis of the baseline and the ideas, in the folder of `kilnlm compare`
 SHAPE = ("d_model", "n_layers", "n_heads", "n_kv_heads")
-SIZES = (*SHAPE, "steps_budget", "tokens_budget", "epochs", "resume_step")
+SIZES = (*SHAPE, "steps_budget", "tokens_budget", "tokens_per_param", "epochs", "resume_step")
 # These often move with others. The table shows them, and plots don't take them for axes of their own.
 COMPANIONS = ("n_kv_heads", "n_heads", "rest_optim")  # even where a sweep names them
 DERIVED = ("lr_start", "lr_end", "warmup_steps", "cooldown_steps", *COMPANIONS, "vocab_size")
@@ -120,6 +122,7 @@ class Results:
     groups: list[Group]  # by what they were scored on, and there the best first and incomplete ones last
     free_axes: list[str] = field(default_factory=list)  # those that don't just follow the others
     notes: list[str] = field(default_factory=list)  # on what was left out, and on jobs that failed
+    study: Study | None = None
     label: str = ""  # of a part, where there are several
 
     @functools.cached_property
@@ -154,13 +157,16 @@ class Results:
     def variant(self, group: Group, by: Sequence[str] = ()) -> dict[str, Any]:
         return {axis: group.values[axis] for axis in by or self._kinds}
 
+    def variant_name(self, group: Group, by: Sequence[str] = ()) -> str:
+        return group.values[STUDY_VARIANT] if STUDY_VARIANT in by else describe(self.variant(group, by))
+
     def sizes(self, group: Group) -> dict[str, Any]:
         return {axis: group.values[axis] for axis in self.free_axes if axis in (*SIZES, "mup_base_width")}
 
     def free_values(self, group: Group) -> dict[str, Any]:
         return {axis: group.values[axis] for axis in self.free_axes}
 
-    def warnings(self, by: Sequence[str] = ()) -> list[str]:
+    def warnings(self) -> list[str]:
         lines = list(self.notes)
         if len(self.parts) > 1:
             lines.append("the runs were scored on different tokens, so each set is ranked, fitted and drawn apart")
@@ -182,7 +188,7 @@ class Results:
             lines.append("the runs differ in their training data")
         if self.metric == "train/loss":
             lines.append("no run was validated, so this compares the noisy loss of the last update")
-        return lines + [line for part in self.parts for line in part._edges(by)]
+        return lines
 
     def _what_it_was_scored_on(self) -> str:
         run = self.groups[0].runs[0]
@@ -192,7 +198,7 @@ class Results:
         settings = {key: run.summary["settings"].get(key) for key in (*keys, "seq_len", "intra_doc_masking")}
         return f"  {self.label}: as {run.name}, with {describe(settings)}"
 
-    def _edges(self, by: Sequence[str]) -> list[str]:
+    def edge_warnings(self, by: Sequence[str]) -> list[str]:
         """A warning for each best setting that lies at the edge of its grid."""
         lines: list[str] = []
         # The worst first, so that the best stays.
@@ -219,7 +225,11 @@ class Results:
 
 def decayed(groups: list[Group]) -> list[Group]:
     """The groups whose learning rate decayed, if there are any. The others are not on the same scaling curve."""
-    return [g for g in groups if g.runs[0].summary["settings"]["scheduler"] not in (None, "warmup_constant")] or groups
+    return [group for group in groups if has_decayed(group)] or groups
+
+
+def has_decayed(group: Group) -> bool:
+    return group.runs[0].summary["settings"]["scheduler"] not in (None, "warmup_constant")
 
 
 def source_of(key: str) -> str:
@@ -234,6 +244,10 @@ def collect(root: Path) -> Results:
     if aside := [path for path in found if is_set_aside(path.relative_to(root))]:
         notes.append(f"left out as set aside: {', '.join(_name(path, root) for path in aside)}")
     found = {path: summary for path, summary in found.items() if path not in aside}
+    study = read_study(root)
+    if study and (others := [path for path in found if not study.place(path)]):
+        notes.append(f"left out {len(others)} run(s) that are no longer part of the study")
+        found = {path: summary for path, summary in found.items() if path not in others}
     sweeps = read_sweeps(root, found)
     if sweeps.surplus:
         names = ", ".join(_name(path, root) for path in sweeps.surplus)
@@ -248,6 +262,10 @@ def collect(root: Path) -> Results:
     pairs = [(run.summary, run.values) for run in runs]
     add_swept(pairs, sweeps.axes)
     axes = choose_axes(pairs, sweeps.axes)
+    if study:
+        axes = [STUDY_VARIANT, *axes]
+        for run in runs:
+            run.values[STUDY_VARIANT] = study.place(run.path)["variant"]
     free_axes = _free(runs, axes, sweeps.axes)
     metric = "valid/loss" if any("valid" in run.labels for run in runs) else "train/loss"
     for run in runs:
@@ -269,7 +287,7 @@ def collect(root: Path) -> Results:
     groups = [_group(same, axes, metric, sweeps) for same in members.values()]
     order = sorted(sizes, key=lambda label: (label is None, -sizes[label]))
     groups.sort(key=lambda g: (order.index(g.runs[0].values[SCORED_ON]), g.loss if g.complete else float("inf")))
-    return Results(metric, axes, groups, free_axes, notes)
+    return Results(metric, axes, groups, free_axes, notes, study)
 
 
 def _read_runs(root: Path, found: dict[Path, dict[str, Any]]) -> list[ReportedRun]:

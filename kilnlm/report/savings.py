@@ -74,7 +74,7 @@ def tokens_to_reach(
 
 
 def in_other_cost(tokens: Saving, baseline: BySeed, idea: BySeed, token_ratio: float) -> Saving | None:
-    """A saving in tokens as one in FLOPs or seconds, given each run's cost and the baseline's tokens over the idea's."""
+    """A saving in tokens as one in FLOPs or seconds, from each run's cost and the ratio of the two sides' tokens."""
     if not baseline or not idea:
         return None
     logs = [{seed: math.log(cost) for seed, cost in side.items()} for side in (baseline, idea)]

@@ -26,6 +26,7 @@ ROLES = {
 }
 SIZES = ("n_params", "tokens", "flops")
 FRACTIONAL = ("loss", "lr")  # These are never written with a unit or with groups of digits.
+DIVERGED = ("nan", "inf", "infinity", "diverged")  # in place of a loss
 UNITS = {"k": 1e3, "thousand": 1e3, "m": 1e6, "million": 1e6, "b": 1e9, "bn": 1e9, "billion": 1e9}
 UNITS |= {"t": 1e12, "trillion": 1e12}
 UNIT_IN_NAME = re.compile(rf"(.+?)_(?:in_)?({'|'.join(UNITS)})s?")
@@ -47,12 +48,12 @@ class Table:
     notes: list[str]  # how it was read
 
 
-def read_table(path: Path, named: dict[str, str] | None = None) -> Table:
-    """`named` gives the names of the columns whose roles the user has chosen."""
+def read_table(path: Path, named: dict[str, str] | None = None, keep_diverged: bool = False) -> Table:
+    """`named` has the columns whose roles the user chose. With `keep_diverged`, a loss such as NaN becomes infinite."""
     named = named or {}
     header, lines = _read_cells(path, named)
     columns = _columns(header, named, path)
-    lines, left_out = _lines_of_runs(lines, header, columns["loss"], path)
+    lines, left_out = _lines_of_runs(lines, header, columns["loss"], path, keep_diverged)
     taken = {column.index for column in columns.values()}
     unused = {index: name for index, name in enumerate(header) if name and index not in taken}
     fractions = (columns[role].index for role in FRACTIONAL if role in columns)
@@ -62,7 +63,9 @@ def read_table(path: Path, named: dict[str, str] | None = None) -> Table:
     for line, cells in lines.items():
         rows[line] = {role: _value(cells[one.index], role, one.unit, decimal_comma) for role, one in columns.items()}
         for role, column in columns.items():
-            if not 0 < rows[line][role] < math.inf:
+            if role == "loss" and cells[column.index].lower() in DIVERGED:
+                rows[line][role] = math.inf
+            elif not 0 < rows[line][role] < math.inf:
                 example = "1234,5" if decimal_comma else "1234.5"
                 raise UserError(
                     f"{path}, line {line}: {column.name} is {cells[column.index]!r}, "
@@ -80,7 +83,7 @@ def read_table(path: Path, named: dict[str, str] | None = None) -> Table:
 
 
 def role_of(name: str) -> str | None:
-    plain, without_unit = _plain(name), _split_unit(name)[0]
+    plain, without_unit = plain_name(name), _split_unit(name)[0]
     for role, pattern in ROLES.items():
         if re.fullmatch(pattern, plain if role in FRACTIONAL else without_unit):
             return role
@@ -91,28 +94,28 @@ def is_number(cell: str) -> bool:
     return any(math.isfinite(_value(cell, "size", 1.0, decimal_comma)) for decimal_comma in (False, True))
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", name.lower()))
 
 
 def _split_unit(name: str) -> tuple[str, float]:
     """`Params (M)` and `params_millions` give params and 1e6."""
-    match = UNIT_IN_NAME.fullmatch(_plain(name))
-    return (match[1], UNITS[match[2]]) if match else (_plain(name), 1.0)
+    match = UNIT_IN_NAME.fullmatch(plain_name(name))
+    return (match[1], UNITS[match[2]]) if match else (plain_name(name), 1.0)
 
 
 def _read_cells(path: Path, named: dict[str, str]) -> tuple[list[str], dict[int, list[str]]]:
     """The header, and the cells of each line below it. The header is the early line that names the most columns."""
     if path.stat().st_size > MAX_CSV_BYTES:
         raise UserError(f"{path} is over 16 MB, which is too large for a table of sizes and losses")
-    chosen = set(map(_plain, named.values()))
+    chosen = set(map(plain_name, named.values()))
     try:
         text = path.read_text(encoding="utf-8-sig")
         candidates = [((0, 0), 0, ",")]
         for delimiter, (start, line) in itertools.product(",;\t", enumerate(text.split("\n")[:MAX_TITLE_ROWS])):
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            names = [cell for cell in cells if _plain(cell) and not is_number(cell.strip())]
-            known = [name for name in names if role_of(name) or _plain(name) in chosen]
+            names = [cell for cell in cells if plain_name(cell) and not is_number(cell.strip())]
+            known = [name for name in names if role_of(name) or plain_name(name) in chosen]
             if len(names) > 1:
                 candidates.append(((len(known), len(names)), start, delimiter))
         _, start, delimiter = max(candidates, key=lambda candidate: candidate[0])
@@ -132,7 +135,9 @@ def _columns(header: list[str], named: dict[str, str], path: Path) -> dict[str, 
     places: dict[str, list[int]] = {}
     for role, name in named.items():
         exact = [index for index, cell in enumerate(header) if cell == name]
-        places[role] = exact or [index for index, cell in enumerate(header) if cell and _plain(cell) == _plain(name)]
+        places[role] = exact or [
+            index for index, cell in enumerate(header) if cell and plain_name(cell) == plain_name(name)
+        ]
         if not places[role]:
             raise UserError(f"{path} has no column {name!r} for --column {role}=. {listing}")
     taken = [index for indices in places.values() for index in indices]
@@ -163,7 +168,7 @@ def _columns(header: list[str], named: dict[str, str], path: Path) -> dict[str, 
 
 
 def _lines_of_runs(
-    lines: dict[int, list[str]], header: list[str], loss: Column, path: Path
+    lines: dict[int, list[str]], header: list[str], loss: Column, path: Path, keep_diverged: bool
 ) -> tuple[dict[int, list[str]], list[str]]:
     """The lines that are runs with a loss, and notes on the lines that were left out."""
     labels = {line: next(filter(None, cells)) for line, cells in lines.items()}
@@ -176,9 +181,9 @@ def _lines_of_runs(
             continue
         label, cell = labels[line], cells[loss.index]
         # Several rows that begin with `mean` are a variant of that name.
-        if SUMMARY_LABEL.fullmatch(_plain(label)) and (uses[label] == 1 or "total" in label.lower()):
+        if SUMMARY_LABEL.fullmatch(plain_name(label)) and (uses[label] == 1 or "total" in label.lower()):
             notes.append(f"left out line {line}, {label!r}, which is no run")
-        elif re.search(r"\d", cell) or (cell and cell in header):
+        elif re.search(r"\d", cell) or (cell and cell in header) or (keep_diverged and cell.lower() in DIVERGED):
             runs[line] = cells
         else:
             no_loss.append(str(line))

@@ -9,6 +9,7 @@ from helpers import shared_file
 from matplotlib.text import Text
 
 from kilnlm.report.figures import figures
+from kilnlm.report.findings import Findings
 from kilnlm.report.laws import NAMES, fit_laws, isoflop_law, loss_law, optimal_size, predicted_loss
 
 TRUE = {"E": 1.8, "A": 400, "B": 2000, "alpha": 0.34, "beta": 0.37}
@@ -71,8 +72,8 @@ def test_a_stray_run_does_not_cut_a_budget_in_two():
 
 
 def test_logarithmic_axes_have_numbers_for_ticks():
-    pictures = figures(None, [], None, [fit_laws(made_runs(np.random.default_rng(0)), [])])
-    for _, figure in (drawn := list(pictures)):
+    pictures = figures(Findings([], laws=[fit_laws(made_runs(np.random.default_rng(0)))]))
+    for _, figure, _ in (drawn := list(pictures)):
         figure.draw_without_rendering()
         assert not any("$" in text.get_text() for text in figure.findobj(Text))
     assert drawn[0][1].axes[1].get_yscale() == "log"

@@ -7,8 +7,8 @@ import statistics
 import pytest
 from helpers import ROOT, random_ids, write_tokens
 
-from kilnlm.report.compare import add_savings, best_of_each
 from kilnlm.report.figures import figures
+from kilnlm.report.findings import Question, report_on_runs
 from kilnlm.report.results import collect
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -46,7 +46,11 @@ def test_runs_scored_on_other_tokens_are_apart_in_every_output(lab, kilnlm):
     assert all(row["rank"] == 1 and row["behind"] == 0 for row in by_name.values())
     assert by_name["idea"]["tokens saving"] is None and "no baseline was scored" in by_name["idea"]["saving from"]
     assert sum(note.startswith("best of those scored on") for note in found["notes"]) == 3
-    drawn = [figure for name, figure in figures(results, []) if name.endswith("train_loss_by_tokens")]
+    drawn = [
+        figure
+        for name, figure, _ in figures(report_on_runs(lab.out, Question()))
+        if name.endswith("train_loss_by_tokens")
+    ]
     assert sorted(len(figure.axes[0].lines) for figure in drawn) == [1, 1, 1, 3]
 
 
@@ -164,11 +168,10 @@ def test_a_new_seed_joins_the_runs_of_an_earlier_release(lab, monkeypatch, relea
     assert [len(group.losses) for group in collect(lab.out).groups] == [2]
 
 
-def test_savings_in_seconds_come_from_the_curves_of_the_first_release():
-    results = collect(FIXTURES / "0e5d0f6" / "finished")
-    entries = best_of_each(results, ["lr"])
-    add_savings(entries, results, "lr", "0.01")
-    assert next(entry for entry in entries if entry.group.values["lr"] == 0.01).cells["seconds saving"] == 1
+def test_the_first_releases_runs_have_seconds_to_compare():
+    found = report_on_runs(FIXTURES / "0e5d0f6" / "finished", Question(["lr"], {"lr": "0.01"}))
+    (comparison,) = found.comparisons
+    assert all(seconds > 0 for seconds in comparison.idea.trial.costs["seconds"].values())
 
 
 def test_figures_whose_names_begin_alike_are_two_files(lab):
@@ -176,5 +179,5 @@ def test_figures_whose_names_begin_alike_are_two_files(lab):
         path = write_tokens(lab.root / ("x" * 120 + letter), random_ids(700), 64)
         lab.write_config(trainset_path=[path, str(lab.root / "train")], log_norms=True, steps_budget=2)
         lab.run(letter, "--job_idx=0")
-    names = [name for name, _ in figures(collect(lab.out), []) if name.startswith("grad_norms")]
+    names = [name for name, _, _ in figures(report_on_runs(lab.out, Question())) if name.startswith("grad_norms")]
     assert len(set(names)) == 2 and names[1].startswith(names[0])

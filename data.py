@@ -112,7 +112,7 @@ class TrainLoader:
             from kilnlm.corpus.plainlm_order import plainlm_order
 
             seed, n_ranks, shuffled_source = self._plainlm_shuffle
-            if shuffled_source == source.fingerprint() and n_taken < n_rows:
+            if shuffled_source == source.sample_checksum() and n_taken < n_rows:
                 return source, plainlm_order(n_rows, seed, n_ranks)[n_taken].item()
         return source, layout.row_at(n_taken, n_rows)
 

@@ -54,8 +54,8 @@ class Pretraining:
 
     def facts(self) -> DataFacts:
         facts = self.starting_point.data_facts(self.datasets) if self.starting_point else self.datasets.facts
-        scored = {f"task/{name}": digest for task in self.tasks for name, digest in task.digests.items()}
-        return self.datasets.with_digests(dataclasses.replace(facts, scored=scored))
+        scored = {f"task/{name}": checksum for task in self.tasks for name, checksum in task.checksums.items()}
+        return self.datasets.with_checksums(dataclasses.replace(facts, scored=scored))
 
     def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
         """Build and probe the model. `fresh` means that no checkpoint will be loaded, so init_from applies."""

@@ -48,9 +48,9 @@ class Datasets:
             metrics |= {f"valid/{name}/{key.removeprefix('valid/')}": value for key, value in own.items()}
         return metrics
 
-    def with_digests(self, facts: DataFacts) -> DataFacts:
+    def with_checksums(self, facts: DataFacts) -> DataFacts:
         """Add the checksums of all streams. This can read whole files, so only one rank calls it."""
-        train = {source.fingerprint(): source.checksum()[:16] for source in self.train}
+        train = {source.sample_checksum(): source.checksum()[:16] for source in self.train}
         held_out = {stream: stream.with_labels(stream.checksum_of_ids())[:16] for stream in self.held_out}
         valid = held_out[self.valid] if self.valid else None
         named = {f"valid/{name}": held_out[stream] for name, stream in self.named.items()}
@@ -78,10 +78,10 @@ class Datasets:
         if cfg.batch_size_start:
             lines.append(("ramp", f"{cfg.batch_size_start} rows at first, doubling until step {cfg.batch_ramp_steps}"))
         read = rows_read(record, start.rows_seen + cfg.rows_in(start.step, cfg.steps_budget))
-        for source, (fingerprint, weight) in zip(self.train, self.facts.weights.items(), strict=True):
+        for source, (key, weight) in zip(self.train, self.facts.weights.items(), strict=True):
             n_rows = source.n_rows(cfg.seq_len)
             share = f"{weight / sum(self.facts.weights.values()):.1%} of rows, " if len(self.train) > 1 else ""
-            epochs = f"{read[fingerprint] / n_rows:.3g} epochs over {n_rows:,} rows"
+            epochs = f"{read[key] / n_rows:.3g} epochs over {n_rows:,} rows"
             left_over = source.n_targets() - n_rows * cfg.seq_len
             detail = "scored by their labels" if source.is_labelled else f"{left_over:,} tokens left over"
             lines.append(("data", f"{source.name}: {share}{epochs} ({detail})"))
@@ -138,9 +138,9 @@ def open_datasets(cfg: Settings, tokenizer_of_start: TokenizerOfModel = lambda: 
 
     weights: dict[str, float] = {}
     for source, weight in zip(train, mixture.values(), strict=True):
-        if source.fingerprint() in weights:
+        if source.sample_checksum() in weights:
             raise UserError(f"{source.name} holds the same tokens as another source: give that one both weights")
-        weights[source.fingerprint()] = weight
+        weights[source.sample_checksum()] = weight
 
     document_end = vocabulary.eot_id if vocabulary else separator_id
     shares = shares_trained_on(train, held_out, document_end)
@@ -182,10 +182,10 @@ def _open_as_older_release(
     if cfg.began_in_format >= 3:
         return None
     summaries = (read_summary(run_path(cfg, name)) for name in (cfg.exp_name, cfg.resume_exp_name) if name)
-    recorded = {fingerprint for summary in summaries if summary for fingerprint in summary["data"]["weights"]}
+    recorded = {key for summary in summaries if summary for key in summary["data"]["weights"]}
     with contextlib.suppress(UserError):  # Opening the data by today's rules reports any error that remains.
         train, held_out = open_sources(cfg, names, tokenizer_of_start, as_in_format_2=True)
-        if all(source.fingerprint() in recorded for source in train):
+        if all(source.sample_checksum() in recorded for source in train):
             return train, held_out
     return None
 

@@ -53,11 +53,11 @@ class Mixture:
 
 
 def rows_read(record: Record, rows_seen: int) -> Counter[str]:
-    """Count the rows that a run and its ancestors have taken from each source, by the source's fingerprint."""
+    """Count the rows that a run and its ancestors have taken from each source, by its sample checksum."""
     read: Counter[str] = Counter()
     for weights, n in [*record.earlier_data, (record.data.weights, rows_seen)]:
         mixture = Mixture(weights.values())
-        read.update({fingerprint: mixture.count(source, n) for source, fingerprint in enumerate(weights)})
+        read.update({key: mixture.count(source, n) for source, key in enumerate(weights)})
     return read
 
 
@@ -81,5 +81,5 @@ def shuffled(index: int, n: int, key: str) -> int:
 
 @functools.lru_cache(256)
 def _round_keys(key: str) -> tuple[int, ...]:
-    digest = hashlib.sha512(key.encode()).digest()
-    return tuple(int.from_bytes(digest[8 * i : 8 * i + 8], "little") for i in range(ROUNDS))
+    bits = hashlib.sha512(key.encode()).digest()
+    return tuple(int.from_bytes(bits[8 * i : 8 * i + 8], "little") for i in range(ROUNDS))

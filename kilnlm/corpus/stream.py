@@ -57,7 +57,7 @@ class TokenStream:
         self.starts = [0, *itertools.accumulate(shard.n_tokens for shard in self.shards)]
         self.n_tokens = self.starts[-1]
         self.size_on_disk = sum(shard.n_tokens * shard.dtype.itemsize for shard in self.shards)
-        self._fingerprint = ""
+        self._sample_checksum = ""
         self._stamps = {shard.path: _stamp(shard.path) for shard in self.shards if not shard.content}
         self._checksums = {shard.path: shard.sha256 for shard in self.shards if shard.sha256}
         self._checking = threading.Lock()
@@ -128,18 +128,18 @@ class TokenStream:
         starts = [(self.n_tokens - WINDOW_TOKENS) * i // (SAMPLE_WINDOWS - 1) for i in range(SAMPLE_WINDOWS)]
         return np.concatenate([self.read(start, start + WINDOW_TOKENS, vocab_size) for start in starts])
 
-    def fingerprint(self) -> str:
+    def sample_checksum(self) -> str:
         """The key under which a run records this source: a checksum of its length, a sample and its manifest."""
-        if not self._fingerprint:
+        if not self._sample_checksum:
             checksums = "".join(shard.sha256 for shard in self.shards)
             summary = f"{self.n_tokens} {checksums}".encode() + self.sample().tobytes()
-            self._fingerprint = self.with_labels(hashlib.sha256(summary).hexdigest())
-        return self._fingerprint
+            self._sample_checksum = self.with_labels(hashlib.sha256(summary).hexdigest())
+        return self._sample_checksum
 
     def checksum(self) -> str:
         """A checksum of the contents. It costs no further reading if a manifest has each shard's checksum."""
         if all(shard.sha256 for shard in self.shards):
-            return self.fingerprint()
+            return self.sample_checksum()
         return self.with_labels(self.checksum_of_ids())
 
     def checksum_of_ids(self) -> str:

@@ -15,7 +15,7 @@ from kilnlm.experiment.checkpoint_folder import (
     pth_steps,
     require_step,
     resumable_checkpoint_at,
-    stored_digest,
+    stored_checksum,
 )
 from kilnlm.experiment.differences import CODE, CONFIG, TOKENIZER, Changes, describe, differences, resolve_like
 from kilnlm.experiment.identity import check_code
@@ -62,8 +62,8 @@ def start_branch(given: Settings, data: DataFacts, world_size: int) -> tuple[Rec
 
     record = dataclasses.replace(
         record,
-        earlier_data=parent.earlier_data if data.fingerprint == parent.data.fingerprint else data_read,
-        parent_digest=checkpoint.digest,
+        earlier_data=parent.earlier_data if data.mixture_checksum == parent.data.mixture_checksum else data_read,
+        parent_digest=checkpoint.checksum,
         inherited=inherited,
         ancestry=[*parent.ancestry, {"step": step} | {name: was for name, (was, _) in training_changes.items()}],
         init_digest=parent.init_digest,
@@ -82,7 +82,7 @@ def reopen_parent_checkpoint(branch: Record, run: Path) -> Checkpoint:
     parent_run = run_path(branch.settings, branch.parent.exp_name)
     checkpoint = _open_parent_checkpoint(parent_run, branch.parent.step, branch.data)
     if branch.parent_digest:
-        is_same = checkpoint.digest == branch.parent_digest
+        is_same = checkpoint.checksum == branch.parent_digest
     else:  # Format 1 recorded only the settings in which the parent differed.
         recorded = branch.ancestry[-1] if branch.ancestry else {}
         found = differences(checkpoint.record, branch.settings, branch.data)
@@ -108,11 +108,11 @@ def names_its_parent(branch: Record, cfg: Resolved) -> bool:
         return False
     if cfg.resume_exp_name == branch.parent.exp_name:
         return True
-    digest = stored_digest(run_path(cfg, cfg.resume_exp_name), branch.parent.step)
+    checksum = stored_checksum(run_path(cfg, cfg.resume_exp_name), branch.parent.step)
     if branch.parent_digest:
-        return digest == branch.parent_digest
+        return checksum == branch.parent_digest
     # Format 1 has no checksum to compare, so a parent that has left its old place is taken to be this one.
-    return bool(digest) and not run_path(cfg, branch.parent.exp_name).exists()
+    return bool(checksum) and not run_path(cfg, branch.parent.exp_name).exists()
 
 
 def _open_parent_checkpoint(run: Path, step: int | None, data: DataFacts) -> Checkpoint:

@@ -45,9 +45,9 @@ class Checkpoint:
     temporary: bool = False  # Only save_every_minutes asked for it, so the next such checkpoint replaces it.
 
     @property
-    def digest(self) -> str:
+    def checksum(self) -> str:
         """The checksums of its files, joined. Branches and memory banks know a checkpoint by this."""
-        return _digest(self.files)
+        return _checksum(self.files)
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -170,12 +170,12 @@ def newest_resumable_checkpoint(run: Path, last_step: int | None = None) -> Chec
     raise UserError(f"{run} has no checkpoint to go on from{where}. Choose another exp_name, or over_write=true.")
 
 
-def stored_digest(run: Path, step: int) -> str | None:
-    """`Checkpoint.digest` as checkpoint.json states it, without verifying the tensors. None if it can't be read."""
+def stored_checksum(run: Path, step: int) -> str | None:
+    """`Checkpoint.checksum` as checkpoint.json states it, without verifying the tensors. None if it can't be read."""
     with contextlib.suppress(OSError, ValueError, UserError):
         if pth_path(run, step).exists():
             return files.sha256(pth_path(run, step))
-        return _digest(_read_meta(checkpoint_path(run, step))["files"])
+        return _checksum(_read_meta(checkpoint_path(run, step))["files"])
     return None
 
 
@@ -187,14 +187,14 @@ def is_temporary(run: Path, step: int) -> bool:
 
 def steps_branched_from(run: Path, others: Iterable[tuple[Path, dict[str, Any]]], out_dir: Path) -> set[int]:
     """The steps of this run's checkpoints that one of `others`, each a folder and its summary, has branched from."""
-    steps, digest_at = checkpoint_steps(run), functools.cache(functools.partial(stored_digest, run))
+    steps, checksum_at = checkpoint_steps(run), functools.cache(functools.partial(stored_checksum, run))
     found = set()
     for path, summary in others:
         parent = summary["parent"]
         if not parent or parent["step"] not in steps:
             continue
         if summary.get("parent_digest"):
-            is_ours = summary["parent_digest"] == digest_at(parent["step"])
+            is_ours = summary["parent_digest"] == checksum_at(parent["step"])
         else:  # A branch of format 1 knows only its parent's name, or lies inside its parent's folder.
             is_ours = os.path.realpath(run) in map(os.path.realpath, (out_dir / parent["exp_name"], path.parent))
         if is_ours:
@@ -238,7 +238,7 @@ def _first_difference(saved: Record, run: Record, step: int) -> str | None:
 def _training_facts(record: Record) -> dict[str, Any]:
     """What decides a run's weights, under the names that a message gives them."""
     facts = {name: value for name, value in record.settings.to_dict().items() if record.kind_of(name) != EXECUTION}
-    facts["its data"] = record.data.fingerprint
+    facts["its data"] = record.data.mixture_checksum
     if record.parent_digest:
         facts["its parent"] = record.parent_digest
     if record.init_digest:
@@ -246,7 +246,7 @@ def _training_facts(record: Record) -> dict[str, Any]:
     return facts
 
 
-def _digest(contents: dict[str, dict[str, Any]]) -> str:
+def _checksum(contents: dict[str, dict[str, Any]]) -> str:
     return "".join(file["sha256"] for file in contents.values())
 
 

@@ -14,7 +14,7 @@ Changes = dict[str, list[Any]]  # From a setting's name to its old and its new v
 
 # The names of the changes that are not settings. Summaries store them. CONFIG is followed by a Hugging Face key.
 CODE, CONFIG = "code", "the model's "
-DATA, TOKENIZER = "the fingerprint of trainset_path", "the data's tokenizer"
+DATA, TOKENIZER = "the checksum of trainset_path", "the data's tokenizer"
 
 
 def resolve_like(
@@ -47,9 +47,9 @@ def differences(old: Record, cfg: Resolved, data: DataFacts) -> Changes:
     was, now = defaults | old.settings.to_dict(dotted=True), cfg.to_dict(dotted=True)
     pairs = {name: [was.get(name), now.get(name)] for name in was | now}
 
-    pairs[DATA] = [old.data.fingerprint, data.fingerprint]
-    if old.data.fingerprint == data.fingerprint and old.data.digests and data.digests:
-        pairs[DATA] = [old.data.digest, data.digest]
+    pairs[DATA] = [old.data.mixture_checksum, data.mixture_checksum]
+    if old.data.mixture_checksum == data.mixture_checksum and old.data.digests and data.digests:
+        pairs[DATA] = [old.data.checksum, data.checksum]
     if old.data.tokenizer and data.tokenizer:
         theirs, ours = Vocabulary(**old.data.tokenizer), Vocabulary(**data.tokenizer)
         if not theirs.matches(ours):

@@ -47,9 +47,9 @@ class UpdateStats:
 
 @dataclass(frozen=True)
 class DataFacts:
-    """What was found in the data files. A source is known by its fingerprint, which is a checksum of a sample of it."""
+    """What was found in the data files. A source is known by a checksum of a sample of it."""
 
-    weights: dict[str, float]  # The weight of each training source in the mixture, by its fingerprint.
+    weights: dict[str, float]  # The weight of each training source in the mixture, by that checksum.
     n_rows: int
     vocab_size: int
     tokenizer: dict[str, Any] | None
@@ -59,16 +59,16 @@ class DataFacts:
     scored: dict[str, str] = dataclasses.field(default_factory=dict)  # The checksums of task/<name> and valid/<name>.
 
     @property
-    def fingerprint(self) -> str:
+    def mixture_checksum(self) -> str:
         """A checksum of the mixture: which sources it has, and in what shares."""
         total = sum(Fraction(str(weight)) for weight in self.weights.values())
         shares = " ".join(f"{source} {Fraction(str(weight)) / total}" for source, weight in self.weights.items())
         return hashlib.sha256(shares.encode()).hexdigest()[:12]
 
     @property
-    def digest(self) -> str:
+    def checksum(self) -> str:
         """A checksum of the mixture and of the full contents of its sources."""
-        return hashlib.sha256(repr((self.fingerprint, list(self.digests.values()))).encode()).hexdigest()[:12]
+        return hashlib.sha256(repr((self.mixture_checksum, list(self.digests.values()))).encode()).hexdigest()[:12]
 
 
 def score_checksums(data: DataFacts, cfg: Settings) -> dict[str, str]:
@@ -79,11 +79,11 @@ def score_checksums(data: DataFacts, cfg: Settings) -> dict[str, str]:
     separator = tokenizer.get("eot_id") if cfg.separator_id is None else cfg.separator_id
     of_tokens = [cfg.seq_len, cfg.valid_tokens, [separator] if cfg.intra_doc_masking else None, pieces]
     of_tasks = [cfg.seq_len, _tokenizer_checksum(tokenizer)]
-    digests = {"valid": data.valid_digest} | data.scored
+    contents = {"valid": data.valid_digest} | data.scored
     return {
-        name: checksum(digest, of_tasks if name.startswith("task/") else of_tokens)
-        for name, digest in digests.items()
-        if digest not in (None, "lm-eval")  # An earlier release wrote that for any of lm-eval's tasks.
+        name: checksum(content, of_tasks if name.startswith("task/") else of_tokens)
+        for name, content in contents.items()
+        if content not in (None, "lm-eval")  # An earlier release wrote that for any of lm-eval's tasks.
     }
 
 
@@ -176,7 +176,7 @@ class Record:
         known = {
             "code": checksum(*self.earlier_code, self.code_checksum) if self.code or self.earlier_code else None,
             "tokenizer": _tokenizer_checksum(self.data.tokenizer or {}),
-            "train": self.data.digest if self.data.digests else None,
+            "train": self.data.checksum if self.data.digests else None,
             "init": self.init_digest or (self.data.hf_config or {}).get("base"),
             "parent": self.parent_digest and checksum(self.parent_digest),
         }

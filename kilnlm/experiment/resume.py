@@ -47,7 +47,7 @@ class Start:
     def progress(self) -> Progress:
         if self.checkpoint is None:
             return Progress()
-        if self.checkpoint.record.data.fingerprint != self.record.data.fingerprint:
+        if self.checkpoint.record.data.mixture_checksum != self.record.data.mixture_checksum:
             # A branch with other data starts a new stream of rows. Its record's `earlier_data` has the old count.
             return dataclasses.replace(self.checkpoint.progress, rows_seen=0)
         return self.checkpoint.progress

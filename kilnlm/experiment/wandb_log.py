@@ -20,7 +20,7 @@ def settings_hash(record: Record) -> str:
     names = sorted(keys_of_kind(MODEL, TRAINING))
     values: list[Any] = [(name, getattr(cfg, name)) for name in names if getattr(cfg, name) != KEYS[name].default]
     values += [*sorted(cfg.own.items()), *sorted((record.code or record.plugins).values()), *record.earlier_code]
-    return hashlib.sha256(repr((values, record.data.fingerprint, record.parent)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((values, record.data.mixture_checksum, record.parent)).encode()).hexdigest()[:16]
 
 
 def refuse_existing_run(record: Record) -> None:

@@ -25,7 +25,7 @@ class HarnessTask:
     name: str
     loaded: dict[str, Any]  # as lm-eval's TaskManager gives it
     requests: list[Request]
-    digests: dict[str, str]
+    checksums: dict[str, str]
 
     def score(self, scorer: Any) -> Scores:
         results = _evaluate(self.loaded, scorer, scorer.whole_texts)["results"]
@@ -97,15 +97,15 @@ def _try_out(name: str, loaded: dict[str, Any]) -> HarnessTask:
         """Their last digits depend on the CPU."""
         return {key: f"{value or 0:.6g}" for key, value in sorted(_metrics(found["results"].get(own, {})).items())}
 
-    digests = {}
+    checksums = {}
     for own in loaded["tasks"]:
         items = [(item["arguments"], item["target_hash"], item["doc_hash"]) for item in found["samples"][own]]
-        digests[own] = checksum([items, rounded_metrics(own)])
+        checksums[own] = checksum([items, rounded_metrics(own)])
     for own, group in loaded["groups"].items():
-        digests[own] = checksum(
-            [sorted(digests[task.task_name] for task in group.get_all_tasks()), rounded_metrics(own)]
+        checksums[own] = checksum(
+            [sorted(checksums[task.task_name] for task in group.get_all_tasks()), rounded_metrics(own)]
         )
-    return HarnessTask(name, loaded, requests, digests)
+    return HarnessTask(name, loaded, requests, checksums)
 
 
 def _evaluate(

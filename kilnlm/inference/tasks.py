@@ -32,7 +32,7 @@ class Task(Protocol):
     def requests(self) -> list[Request]: ...
 
     @property
-    def digests(self) -> dict[str, str]:
+    def checksums(self) -> dict[str, str]:
         """A checksum of the prompted items and the metrics, for its own name and, in a group, for each member's."""
 
     def score(self, scorer: Any, /) -> Scores: ...
@@ -55,7 +55,7 @@ class FileTask:
         return [(item.context, f" {text}") for item in self.items for text in item.choices]
 
     @property
-    def digests(self) -> dict[str, str]:
+    def checksums(self) -> dict[str, str]:
         return {self.name: checksum([vars(item) for item in self.items])}
 
     def score_items(self, likelihoods: Likelihoods) -> list[dict[str, float]]:
@@ -92,7 +92,7 @@ def open_tasks(names: str | None) -> list[Task]:
         from kilnlm.inference.harness import open_harness_tasks
 
         tasks += open_harness_tasks(theirs)
-    found = [name for task in tasks for name in task.digests]
+    found = [name for task in tasks for name in task.checksums]
     if twice := [name for name in found if found.count(name) > 1]:
         raise UserError(f"eval_tasks has two tasks called {twice[0]}; a file's name is what comes before its first dot")
     return tasks

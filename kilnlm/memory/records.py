@@ -56,7 +56,7 @@ def read_documents(name: str, needed: tuple[str, ...] = ("context", "question", 
     return documents
 
 
-def fingerprint(documents: list[Document]) -> str:
+def documents_checksum(documents: list[Document]) -> str:
     return hashlib.sha256(json.dumps([(one.text, one.questions) for one in documents]).encode()).hexdigest()
 
 

@@ -18,7 +18,7 @@ from kilnlm.layers.loss import IGNORE
 from kilnlm.memory.base import MAX_ANSWER_TOKENS
 from kilnlm.memory.episodes import drawn_bank, wrong_banks
 from kilnlm.memory.model import Episode, MemoryModel
-from kilnlm.memory.records import Document, fingerprint, read_documents
+from kilnlm.memory.records import Document, documents_checksum, read_documents
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import refuse_others_patches
@@ -52,19 +52,17 @@ class Amortizing:
         if not all(self.controls):
             notice("warning: validation has no wrong-bank control: the data has too few articles to make one")
         self.given, self.model = given, MemoryModel(given)
-        self.fingerprint = fingerprint(self.train)
+        self.checksum = documents_checksum(self.train)
 
     def facts(self) -> DataFacts:
         base, n_rows = self.model.base, len(self.train) // self.given.bank_size
-        facts = DataFacts(
-            {self.fingerprint: 1.0}, n_rows, base.tokenizer.vocabulary.size, None, {"base": base.checksum}
-        )
-        return replace(facts, valid_digest=fingerprint(self.valid) if self.valid else None)
+        facts = DataFacts({self.checksum: 1.0}, n_rows, base.tokenizer.vocabulary.size, None, {"base": base.checksum})
+        return replace(facts, valid_digest=documents_checksum(self.valid) if self.valid else None)
 
     def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
         self.record, self.cfg, self.layout = record, record.settings, Layout(record.settings, world)
         self.train_data = self
-        self._inherited = rows_read(record, 0)[self.fingerprint]
+        self._inherited = rows_read(record, 0)[self.checksum]
         return TorchEngine(self.model, self.cfg, world)  # type: ignore[arg-type]
 
     def describe(self, progress: Progress) -> list[tuple[str, str]]:

@@ -55,7 +55,7 @@ def _labels(runs: dict[int, Facts]) -> dict[int, str]:
 def _facts(summary: dict[str, Any]) -> dict[str, Facts]:
     record = Record.from_json(summary)
     cfg, data, identity = record.settings, record.data, record.identity
-    facts: dict[str, Facts] = {"train": [identity.get("train"), data.fingerprint], "init": [identity.get("init")]}
+    facts: dict[str, Facts] = {"train": [identity.get("train"), data.mixture_checksum], "init": [identity.get("init")]}
     vocabulary = data.tokenizer and (data.tokenizer["digest"] or data.tokenizer["name"])
     if data.tokenizer:
         facts["tokenizer"] = [data.tokenizer.get("contents"), vocabulary]

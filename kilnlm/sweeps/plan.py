@@ -10,7 +10,7 @@ from kilnlm.experiment.record import DataFacts, Record
 from kilnlm.experiment.resume import check_same_run
 from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.experiment.status import current_status, failure_cause, is_running
-from kilnlm.memory.records import fingerprint, read_documents
+from kilnlm.memory.records import documents_checksum, read_documents
 from kilnlm.messages import UserError, collect_notices, notice
 from kilnlm.settings.checks import refuse_idle_axes
 from kilnlm.settings.config_file import Sweep
@@ -99,8 +99,8 @@ def _check_resume(cfg: Settings, path: Path, old: Record, processes: int, data_c
 def _data_on_disk(cfg: Settings, recorded: DataFacts) -> DataFacts:
     """Open the data as it is now. The run's own vocabulary is used, so that no model has to be loaded."""
     if cfg.mode == "amortize":
-        weights = {fingerprint(read_documents(str(cfg.trainset_path))): 1.0}
+        weights = {documents_checksum(read_documents(str(cfg.trainset_path))): 1.0}
         return dataclasses.replace(recorded, weights=weights, digests={})
     cfg = cfg.replace(intra_doc_masking=False, vocab_size=recorded.vocab_size)
     datasets = open_datasets(cfg, lambda: (recorded.tokenizer or {}).get("name"))
-    return datasets.with_digests(datasets.facts)
+    return datasets.with_checksums(datasets.facts)

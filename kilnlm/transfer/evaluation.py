@@ -91,10 +91,10 @@ class Evaluator:
         tokenizer = record.data.tokenizer if record else None
         if not tokenizer and source.vocabulary:
             tokenizer = source.vocabulary.to_json()
-        of_tasks = {f"task/{name}": digest for task in tasks for name, digest in task.digests.items()}
+        of_tasks = {f"task/{name}": checksum for task in tasks for name, checksum in task.checksums.items()}
         facts = DataFacts({}, 0, 0, tokenizer, scored=of_tasks)
         if datasets:
-            facts = datasets.with_digests(facts)
+            facts = datasets.with_checksums(facts)
         for name in changed_scores(record, facts, record.settings) if record else ():
             key = "eval_tasks" if name.startswith("task/") else "validset_path"
             if self.given_keys.isdisjoint({key, "token_dtype", "seq_len"}):

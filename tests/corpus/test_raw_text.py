@@ -44,7 +44,7 @@ def test_an_edit_that_keeps_size_and_time_is_never_stale(lab, texts, capsys):
     path.write_text(path.read_text().replace("dawn", "dusk"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     lab.run(code=2, **texts)
-    assert "the fingerprint of trainset_path" in capsys.readouterr().err
+    assert "the checksum of trainset_path" in capsys.readouterr().err
 
 
 def test_shards_that_are_not_there_are_not_looked_for_on_the_hub(lab, capsys, monkeypatch):

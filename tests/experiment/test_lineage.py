@@ -98,8 +98,8 @@ def test_a_change_anywhere_in_another_tools_file_is_noticed(lab, kilnlm, capsys)
     ids[1100:15100] = 7
     np.save(lab.root / "tokens.npy", ids)
     lab.run("s", "--job_idx=0", code=2)
-    assert "the fingerprint of trainset_path (was" in capsys.readouterr().err
-    assert "the fingerprint of trainset_path (was" in kilnlm("sweep", "--config", lab.config, "--list", code=2)
+    assert "the checksum of trainset_path (was" in capsys.readouterr().err
+    assert "the checksum of trainset_path (was" in kilnlm("sweep", "--config", lab.config, "--list", code=2)
     lab.run("s", "--job_idx=0", trainset_path=lab.root / "copy.bin", token_dtype="uint32")
 
 

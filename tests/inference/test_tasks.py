@@ -32,7 +32,7 @@ TARGETS = [{"context": "import"[:i], "target": word} for i in range(4) for word 
 
 
 def checksum_of(task):
-    return task.digests[task.name]
+    return task.checksums[task.name]
 
 
 def write(path, items):
@@ -217,19 +217,19 @@ def rolling_file(data):
 
 @pytest.mark.slow
 def test_an_lm_eval_tasks_checksum_follows_its_prompts_shots_items_and_metrics(tmp_path):
-    def digest(data, **changes):
+    def checksum(data, **changes):
         return checksum_of(open_tasks(str(harness_file(data, "t", **changes)))[0])
 
     data = write(tmp_path / "a.jsonl", FOUR_WAY[:8])
     found = [
-        digest(data),
-        digest(data, doc_to_text="Q: {{context}}"),
-        digest(data, num_fewshot=1, fewshot_split="test"),
-        digest(data, target_delimiter=""),
-        digest(data, metric_list=[{"metric": "acc"}]),
-        digest(data, metric_list=[{"metric": "acc", "aggregation": "median"}]),
-        digest(write(tmp_path / "fewer.jsonl", FOUR_WAY[:7])),
-        digest(write(tmp_path / "gold.jsonl", [FOUR_WAY[0] | {"gold": 1}, *FOUR_WAY[1:8]])),
+        checksum(data),
+        checksum(data, doc_to_text="Q: {{context}}"),
+        checksum(data, num_fewshot=1, fewshot_split="test"),
+        checksum(data, target_delimiter=""),
+        checksum(data, metric_list=[{"metric": "acc"}]),
+        checksum(data, metric_list=[{"metric": "acc", "aggregation": "median"}]),
+        checksum(write(tmp_path / "fewer.jsonl", FOUR_WAY[:7])),
+        checksum(write(tmp_path / "gold.jsonl", [FOUR_WAY[0] | {"gold": 1}, *FOUR_WAY[1:8]])),
     ]
     assert len(set(found)) == len(found)
     (tmp_path / "moved").mkdir()
@@ -263,7 +263,7 @@ def test_a_groups_scores_are_lm_evals_own_and_each_name_has_a_checksum(tmp_path,
     theirs = simple_evaluate(Model(), tasks=["both"], task_manager=manager)["results"]
     (task,) = open_tasks("both")
     ours = task.score(scorer)
-    assert task.requests == asked and set(task.digests) == set(theirs) and len(set(task.digests.values())) == 3
+    assert task.requests == asked and set(task.checksums) == set(theirs) and len(set(task.checksums.values())) == 3
     assert {name: ours[f"task/{name}/acc"] for name in theirs} == {name: theirs[name]["acc,none"] for name in theirs}
 
 

@@ -17,9 +17,12 @@ if TYPE_CHECKING:
     from kilnlm.library import load, run
     from kilnlm.messages import Diverged, RunError, UserError
     from kilnlm.settings.keys import setting
-    from kilnlm.settings.registry import addon, mixer, mlp, optimizer, schedule
+    from kilnlm.settings.registry import addon, block, callback, mixer, mlp, model, norm, objective, optimizer, schedule
+    from models import Attention, Block
 
 __all__ = [
+    "Attention",
+    "Block",
     "Context",
     "Diverged",
     "Linear",
@@ -28,9 +31,14 @@ __all__ = [
     "RunError",
     "UserError",
     "addon",
+    "block",
+    "callback",
     "load",
     "mixer",
     "mlp",
+    "model",
+    "norm",
+    "objective",
     "optimizer",
     "read_runs",
     "run",
@@ -39,14 +47,15 @@ __all__ = [
 ]
 _HOMES = {
     "kilnlm.settings.keys": "setting",
-    "kilnlm.settings.registry": "addon mixer mlp optimizer schedule",
+    "kilnlm.settings.registry": "addon block callback mixer mlp model norm objective optimizer schedule",
+    "models" if IN_CHECKOUT else "kilnlm.models": "Attention Block",
     "kilnlm.layers.roles": "Linear ResidualOutput",
     "kilnlm.layers.context": "Context",
     "kilnlm.library": "run load",
     "kilnlm.experiment.runs": "Run read_runs",
     "kilnlm.messages": "UserError RunError Diverged",
 }
-_NEED_THE_TRAINER = ("run", "load")
+_NEED_THE_TRAINER = ("run", "load", "Attention", "Block")
 
 
 def __getattr__(name: str) -> Any:

@@ -10,14 +10,14 @@ from kilnlm.messages import UserError, notice
 from kilnlm.settings.effects import HUGGING_FACE, Circumstances
 from kilnlm.settings.keys import ALTERNATIVES, EXECUTION, KEYS, TRANSFORMER_KEYS, Settings
 from kilnlm.settings.plugins import check_distinct, installed_class
-from kilnlm.settings.registry import RESERVED, find, layer_names, listed, optimizer_names
+from kilnlm.settings.registry import RESERVED, find, is_whole_model, layer_names, listed, optimizer_names
 
 # The settings that mode=amortize refuses.
 PRETRAINING_KEYS = (
     *(name for name in TRANSFORMER_KEYS if name != "n_kv_heads"),  # A run's config.yaml always has that one set.
     *("model", "init_from", "dropout", "tokenizer", "token_dtype", "intra_doc_masking", "tokens_budget"),
     *("valid_tokens", "parallel", "activation_checkpointing", "sample_tokens", "head_lr"),
-    *("batch_size_start", "ema_decay", "eval_tasks"),
+    *("batch_size_start", "ema_decay", "eval_tasks", "objective", "logit_softcap", "z_loss"),
 )
 MAX_WIDTH = 1 << 26
 PLAIN_MLPS = ("glu", "mlp", "mlp_relu_sq")
@@ -49,7 +49,9 @@ def note_idle_keys(cfg: Settings, run: Circumstances | None = None) -> None:
 
 def refuse_layers_for_hugging_face(cfg: Settings) -> None:
     """A width or a plain MLP gets only a note, because plainLM's configs name them together with such a model."""
-    names = _given(cfg, ("mixers", "addons") if cfg.mlp_class in PLAIN_MLPS else ("mixers", "addons", "mlp_class"))
+    names = _given(cfg, ("mixers", "addons", "block", "norm"))
+    if cfg.mlp_class not in PLAIN_MLPS:
+        names.append("mlp_class")
     if names and cfg.began_in_format >= 3:
         raise UserError(
             f"{names[0]}={getattr(cfg, names[0])} would do nothing: a Hugging Face model has the layers of its own "
@@ -74,7 +76,7 @@ def refuse_idle_axes(axes: Iterable[str], jobs: Sequence[Settings]) -> None:
 def _why_idle_in_job(cfg: Settings, name: str) -> str | None:
     if cfg.resume:  # A branch's axes also choose its parent.
         return None
-    if cfg.model != "transformer" and HUGGING_FACE in KEYS[name].idle_if:
+    if cfg.model != "transformer" and not is_whole_model(cfg) and HUGGING_FACE in KEYS[name].idle_if:
         return f"with model={cfg.model}"
     if cfg.plugins or not RESERVED.issuperset(layer_names(cfg)):  # A user's code may read any key.
         return None
@@ -121,9 +123,11 @@ def _parts(cfg: Settings) -> Iterator[str]:
 
 
 def _model(cfg: Settings) -> Iterator[str]:
-    if len(set(listed(cfg.addons))) < len(listed(cfg.addons)):
-        yield f"addons ({cfg.addons}) has one twice"
-    if cfg.d_model % (2 * cfg.n_heads):
+    for key in ("addons", "callbacks"):
+        names = listed(getattr(cfg, key))
+        if len(set(names)) < len(names):
+            yield f"{key} ({getattr(cfg, key)}) has one twice"
+    if cfg.d_model % (2 * cfg.n_heads) and not is_whole_model(cfg):
         yield f"d_model ({cfg.d_model}) must be n_heads ({cfg.n_heads}) times an even head size"
     if cfg.n_heads % (cfg.n_kv_heads or 1):
         yield f"n_heads ({cfg.n_heads}) must be a multiple of n_kv_heads ({cfg.n_kv_heads})"

@@ -62,6 +62,10 @@ def mixers_ignore(cfg: Any, key: str, run: Circumstances | None) -> str | None:
     return f"with mixers={cfg.mixers}"
 
 
+def objective_ignores(cfg: Any, key: str, run: Circumstances | None) -> str | None:
+    return None if find("objective", cfg.objective, cfg.plugins).may_read(key) else f"with objective={cfg.objective}"
+
+
 def optimizer_ignores(cfg: Any, key: str, run: Circumstances | None) -> str | None:
     if any(find("optimizer", name, cfg.plugins).may_read(key) for name in optimizer_names(cfg)):
         return None
@@ -89,6 +93,7 @@ COOLDOWN_SETS_LENGTH = when(
     "on a cooldown, which ends after cooldown_steps",
     lambda cfg: cfg.is_cooldown and not 0 < (cfg.cooldown_steps or 0) < 1)
 BESIDE_LR_END = when("beside lr_end", lambda cfg: cfg.lr_end is not None)
+BESIDE_NORM = when("beside norm={cfg.norm}", lambda cfg: cfg.norm)
 NO_ADDONS = when("without addons", lambda cfg: not cfg.addons)
 BESIDE_EXPERT_WIDTH = when("beside expert_width", lambda cfg: cfg.mlp_class == "moe" and cfg.expert_width)
 TIED = when("with tie_embeddings=true", lambda cfg: cfg.tie_embeddings)

@@ -124,7 +124,7 @@ class Settings(_LayerSettings):
     # Model
     model: str = key(
         "transformer", MODEL,
-        "transformer, a Pythia size such as pythia-160m, or a Hugging Face name, folder or config.json")
+        "transformer, a plugin's model, a Pythia size such as pythia-160m, or a Hugging Face name, folder or config")
     init_from: str | None = key(None, MODEL, "take the initial weights from a run, a checkpoint or a pretrained model")
     reinit: str | None = key(
         None, MODEL, "with init_from, patterns of parameters to initialize afresh, such as *.gate_proj.weight")
@@ -148,7 +148,13 @@ class Settings(_LayerSettings):
         "glu", MODEL, "MLP of each block; glu is SwiGLU, and mlp uses SiLU", names="mlp", idle_if=idle.HUGGING_FACE)
     addons: str | None = key(
         None, MODEL, "extra layers, separated by commas", names="addon", several=True, idle_if=idle.HUGGING_FACE)
-    rms_norm: bool = key(True, MODEL, "use RMSNorm; false uses LayerNorm", idle_if=idle.HUGGING_FACE)
+    block: str | None = key(
+        None, MODEL, "a plugin's block; null uses the pre-norm block", names="block", idle_if=idle.HUGGING_FACE)
+    norm: str | None = key(
+        None, MODEL, "a plugin's norm, for the blocks and the head; null follows rms_norm", names="norm",
+        idle_if=idle.HUGGING_FACE)
+    rms_norm: bool = key(
+        True, MODEL, "use RMSNorm; false uses LayerNorm", idle_if=(idle.HUGGING_FACE, idle.BESIDE_NORM))
     qk_norm: bool = key(False, MODEL, "apply RMSNorm to each head's queries and keys", idle_if=idle.NO_ATTENTION)
     rope_theta: float = key(500_000.0, MODEL, "base of the rotary position embedding", low=1, idle_if=idle.NO_ATTENTION)
     tie_embeddings: bool = key(False, MODEL, "use the embedding matrix as the output head", idle_if=idle.HUGGING_FACE)
@@ -159,6 +165,14 @@ class Settings(_LayerSettings):
     mup_output_mult: float = key(1.0, MODEL, "factor on the logits", idle_if=idle.HUGGING_FACE)
     dropout: float = key(
         0.0, TRAINING, "dropout on the embedding and on each residual branch", high=0.999, idle_if=idle.HUGGING_FACE)
+
+    # Loss
+    objective: str = key("cross_entropy", MODEL, "the loss to train on", names="objective")
+    logit_softcap: float | None = key(
+        None, MODEL, "turn each logit z into c tanh(z / c), with this c; null or 0 leaves it",
+        idle_if=idle.objective_ignores)
+    z_loss: float = key(
+        0.0, TRAINING, "weight of the squared logsumexp of the logits in the loss", idle_if=idle.objective_ignores)
 
     # Memory (docs/memory.md)
     mode: Literal["pretrain", "amortize"] = key(
@@ -214,6 +228,8 @@ class Settings(_LayerSettings):
     table_lr: float | None = key(
         None, TRAINING, "peak learning rate of the addons' lookup tables; null uses embedding_lr", high=MAX_LR,
         idle_if=idle.NO_ADDONS)
+    lr_scales: dict[str, float] | None = key(
+        None, TRAINING, "factors on the learning rate by pattern of parameter names, such as {'*.mlp.*': 0.5}")
     weight_decay: float = key(
         Default(0.1), TRAINING,
         "weight decay on everything except vectors; the default is 0 if the optimizer can't decouple it", high=MAX_LR)
@@ -229,6 +245,9 @@ class Settings(_LayerSettings):
     grad_clip: float | None = key(1.0, TRAINING, "largest global norm of the gradient; null or 0 turns clipping off")
     ema_decay: float | None = key(
         None, TRAINING, "decay of a moving average of the weights, for valid/ema_loss and weights=ema", high=BELOW_ONE)
+    callbacks: str | None = key(
+        None, TRAINING, "plugins' classes to call at every update, separated by commas", names="callback",
+        several=True)
     fused_optim: bool = key(True, EXECUTION, "use the optimizer's fused kernel")
 
     # Learning rate schedule
@@ -393,7 +412,7 @@ ALTERNATIVES = (
 # The settings that shape kilnlm's own model.
 TRANSFORMER_KEYS = (
     *("d_model", "n_layers", "n_heads", "n_kv_heads", "expand", "mlp_class", "rms_norm", "qk_norm", "rope_theta"),
-    *("tie_embeddings", "mup_base_width", "mup_input_mult", "mup_output_mult", "mixers", "addons"),
+    *("tie_embeddings", "mup_base_width", "mup_input_mult", "mup_output_mult", "mixers", "addons", "block", "norm"),
     *(name for name, key in LAYER_KEYS.items() if key.kind == MODEL),
 )
 
@@ -451,6 +470,6 @@ def reference(plugins: str | None = None) -> str:
     lines = []
     for name, key in all_keys(plugins).items():
         lines.append(f"  {f'{name}={spell(key.default)}':<36}{key.help}")
-        if key.names:
+        if key.names and known(key.names, plugins):
             lines.append(f"  {'':<36}choices: {', '.join(filter(None, known(key.names, plugins)))}")
     return "\n".join(lines)

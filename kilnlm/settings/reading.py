@@ -142,6 +142,8 @@ class Reader:
             return {key.partition(".")[2]: items[0] for key, items in self.read(entries).items()} or None
         if name == "trainset_path" and isinstance(node, yaml.MappingNode):
             return _read_mixture(node, where)
+        if name == "lr_scales" and isinstance(node, yaml.MappingNode):
+            return self._lr_scales(node, where)
         if name == "validset_path" and isinstance(node, yaml.MappingNode):
             return self._named_sets(node, where)
         if name == "reinit" and isinstance(node, yaml.SequenceNode):
@@ -160,9 +162,22 @@ class Reader:
         try:
             if name == OPTIM_ARGS:
                 raise ValueError("a mapping such as {eps: 1e-8}")
+            if name == "lr_scales":
+                raise ValueError("a mapping such as {'*.mlp.*': 0.5}")
             return convert(name, node.value, self.plugins)
         except ValueError as error:
             raise UserError(f"{where}: {name} takes {error}, not {node.value!r}") from None
+
+    def _lr_scales(self, node: yaml.MappingNode, where: str) -> dict[str, float] | None:
+        scales = {}
+        for pattern, factor, _ in _entries(node, where):
+            if pattern in scales:
+                raise UserError(f"{where}: lr_scales has {pattern} twice")
+            try:
+                scales[pattern] = convert("lr", factor.value if isinstance(factor, yaml.ScalarNode) else "")
+            except ValueError as error:
+                raise UserError(f"{where}: {pattern} in lr_scales takes {error}") from None
+        return dict(sorted(scales.items())) or None
 
     def _named_sets(self, node: yaml.MappingNode, where: str) -> dict[str, str]:
         sets = {name: self.value("exp_name", path, where) for name, path, _ in _entries(node, where) if path.value}

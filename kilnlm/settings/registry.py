@@ -1,4 +1,4 @@
-"""The extension points: layers, optimizers and schedules are registered here by name, kilnlm's own and a user's alike.
+"""The extension points: models, layers, optimizers and other parts are registered here by name, ours and a user's.
 
 What a plugin registers is visible only to settings that name that plugin. Looking up a name never imports anything.
 
@@ -25,7 +25,8 @@ Tables = dict[str, dict[Any, Any]]  # by kind ("mixer", "setting" and so on), th
 # Where an addon can act: the embedding's output, each block's input, the normed inputs of its mixer and its MLP,
 # attention's keys and values, and the head's normed input.
 PLACES = ("embedding", "block", "mixer", "mlp", "keys", "values", "head")
-LAYER_SETTINGS = {"mixer": "mixers", "mlp": "mlp_class", "addon": "addons"}  # the setting that chooses each kind
+# The setting that chooses each kind of layer in kilnlm's own transformer.
+LAYER_SETTINGS = {"mixer": "mixers", "mlp": "mlp_class", "addon": "addons", "block": "block", "norm": "norm"}
 COOLDOWN = "linear_cooldown"  # The schedule of a cooldown branch. See Settings.is_cooldown.
 TABLES_NAME = "__kilnlm_tables__"  # A global of each module of a plugin, which holds what that module registered.
 
@@ -73,6 +74,12 @@ class OptimizerPart(Part):
     matrices_only: bool = False
     mup: str | None = "adam"
     sharded: bool | None = None
+    closure: bool = False
+
+
+@dataclass(frozen=True)
+class ObjectivePart(Part):
+    causal: bool = True
 
 
 @dataclass(frozen=True)
@@ -84,6 +91,21 @@ class AddonPart(Part):
 class SchedulePart(Part):
     warm_up: bool = True
     extends: bool = False
+
+
+def model(name: str, *, reads: str | None = None, check: Check | None = None) -> Callable[[F], F]:
+    """Register a whole model for `model`: an nn.Module with `__init__(cfg)` and `forward(tokens, context)`."""
+    return _decorator("model", name, lambda build: Part(build, reads, check))
+
+
+def block(name: str, *, reads: str | None = None, check: Check | None = None) -> Callable[[F], F]:
+    """Register a subclass of kilnlm.Block for `block`."""
+    return _decorator("block", name, lambda build: Part(build, reads, check))
+
+
+def norm(name: str, *, reads: str | None = None, check: Check | None = None) -> Callable[[F], F]:
+    """Register an nn.Module with `__init__(cfg)` and `forward(x)` for `norm`."""
+    return _decorator("norm", name, lambda build: Part(build, reads, check))
 
 
 def mixer(name: str, *, reads: str | None = None, check: Check | None = None) -> Callable[[F], F]:
@@ -112,12 +134,28 @@ def addon(name: str, at: str, *, reads: str | None = None, check: Check | None =
     return _decorator("addon", name, make_part)
 
 
+def objective(
+    name: str, causal: bool = True, *, reads: str | None = None, check: Check | None = None
+) -> Callable[[F], F]:
+    """Register an nn.Module with `__init__(cfg)` and `forward(logits, targets, context)` for `objective`.
+
+    It returns a loss for each token. With `causal=False` the model may look ahead, and validation uses this loss.
+    """
+    return _decorator("objective", name, lambda build: ObjectivePart(build, reads, check, causal))
+
+
+def callback(name: str, *, reads: str | None = None, check: Check | None = None) -> Callable[[F], F]:
+    """Register a class with `__init__(cfg, model)` for `callbacks`. kilnlm/optim/callbacks.py lists its methods."""
+    return _decorator("callback", name, lambda build: Part(build, reads, check))
+
+
 def optimizer(
     name: str,
     matrices_only: bool = False,
     *,
     mup: Literal["adam", "spectral"] | None = None,
     sharded: bool | None = None,
+    closure: bool = False,
     reads: str | None = None,
     check: Check | None = None,
 ) -> Callable[[F], F]:
@@ -125,10 +163,12 @@ def optimizer(
 
     `mup` is "adam" if each entry of a step has about the size of the learning rate, and "spectral" if the step's
     spectral norm has. `sharded` says whether it is correct on FSDP2's shards. With None, kilnlm tests that.
+    With `closure`, its `step` is given a function that computes the update's gradients again.
     """
     if mup not in (None, "adam", "spectral"):
         raise UserError(f"the optimizer {name} has mup={mup!r}, and the rules are 'adam' and 'spectral'")
-    return _decorator("optimizer", name, lambda build: OptimizerPart(build, reads, check, matrices_only, mup, sharded))
+    traits = (matrices_only, mup, sharded, closure)
+    return _decorator("optimizer", name, lambda build: OptimizerPart(build, reads, check, *traits))
 
 
 def schedule(
@@ -206,6 +246,11 @@ def find(kind: str, name: str | None, plugins: str | None) -> Any:
     return parts[name]
 
 
+def is_whole_model(cfg: Any) -> bool:
+    """Whether `model` names a plugin's model, and not kilnlm's transformer or a Hugging Face model."""
+    return cfg.model in known("model", cfg.plugins)
+
+
 def layer_names(cfg: Any) -> list[tuple[str, str]]:
     """The kind and the name of each layer that the settings choose."""
     return [(kind, name) for kind, key in LAYER_SETTINGS.items() for name in listed(getattr(cfg, key))]
@@ -249,6 +294,7 @@ def _register_ours() -> None:
     mixer("attention")(_later("kilnlm.layers.attention", "Attention"))
     for name in ("glu", "mlp", "mlp_relu_sq"):
         mlp(name)(_later("kilnlm.layers.mlp", "feed_forward", name))
+    objective("cross_entropy", reads="logit_softcap z_loss")(_later("kilnlm.layers.loss", "CrossEntropy"))
     for layer in layer_files.declarations():
         if layer.kind != "setting":  # keys.py takes those.
             decorator = globals()[layer.kind](*layer.args, **layer.kwargs)
@@ -274,6 +320,7 @@ def _register_ours() -> None:
         _later("kilnlm.optim.schedules", "constant"), "", warm_up=False, extends=True
     )
     RESERVED.update((kind, name) for kind, table in SHARED.items() for name in table)
+    RESERVED.add(("model", "transformer"))
 
 
 _register_ours()

@@ -100,6 +100,8 @@ def _registered_name(kind: str, name: str, plugins: str | None) -> str:
     alike = [other for other in names if other.lower() == name.lower()]
     if len(alike) == 1:
         return alike[0]
+    if not names:
+        raise ValueError(f"the name of a {kind} that a file in `plugins` registers")
     others = "a plugin's, or package.Class" if kind == "optimizer" else "a plugin's"
     raise ValueError(f"one of {', '.join(names)}, or {others}")
 

@@ -21,6 +21,13 @@ def token_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("KILNLM_CACHE", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
+@pytest.fixture(autouse=True)
+def no_loss_plot(request, monkeypatch):
+    """Drawing loss.png is half the time of a tiny run."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr("kilnlm.experiment.run_log.plot_losses", lambda *_: None)
+
+
 @pytest.fixture
 def lab(tmp_path):
     return Lab(tmp_path)

@@ -1,7 +1,12 @@
+import atexit
+import functools
 import json
 import os
+import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -72,8 +77,30 @@ def python(*arguments, ranks=1):
     return [sys.executable, *(launcher if ranks > 1 else []), *map(str, arguments)]
 
 
+@functools.cache
+def warm_commands():
+    """A folder whose `python`, `kilnlm` and `torchrun` are forked from a process that has imported torch."""
+    folder = Path(tempfile.mkdtemp())  # pytest's own folders can be too long for a socket's name.
+    atexit.register(shutil.rmtree, folder)
+    script, address = str(ROOT / "tests" / "warm_python.py"), str(folder / "socket")
+    modules = {"python": [], "kilnlm": ["-m", "kilnlm"], "torchrun": ["-m", "torch.distributed.run"]}
+    for name, module in modules.items():
+        command = shlex.join([sys.executable, "-IS", script, "call", address, *module])
+        (folder / name).write_text(f'#!/bin/sh\nWARM_PYTHON="{folder}/python" exec {command} "$@"\n')
+        (folder / name).chmod(0o755)
+    serve, environment = [sys.executable, script, "serve", address], os.environ | {"PYTHONPATH": ""}
+    server = subprocess.Popen(serve, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+    atexit.register(server.terminate)
+    assert server.stdout.readline() == b"ready\n"
+    return folder
+
+
 def call(*arguments, ranks=1, **options):
-    return subprocess.run(python(*arguments, ranks=ranks), capture_output=True, text=True, timeout=400, **options)
+    """Run Python to its end. It is a fresh interpreter if its environment or its own options may matter."""
+    command = python(*arguments, ranks=ranks)
+    if not options.get("env") and not str(arguments[0]).startswith(("-", str(ROOT / "benchmarks"))):
+        command[0] = warm_commands() / "python"
+    return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
 
 
 def wait_for(condition, process, seconds=120):
@@ -114,7 +141,7 @@ class Lab:
 
     def launch(self, name="a", ranks=1, fault=None, ok=True, env=None, **changes):
         script = [ROOT / "tests" / "faulty_train.py", fault] if fault else [ROOT / "train.py"]
-        result = call(*script, *self.arguments(name, **changes), ranks=ranks, env=os.environ | (env or {}))
+        result = call(*script, *self.arguments(name, **changes), ranks=ranks, env=env and os.environ | env)
         assert (result.returncode == 0) == ok, result.stderr
         return result
 

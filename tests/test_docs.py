@@ -12,16 +12,13 @@ Only settings files are made smaller (see `shrink`). A value on a command line i
 import os
 import pydoc_data.topics
 import re
-import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 import yaml
-from helpers import ROOT
+from helpers import ROOT, warm_commands
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^(?:<!-- (needs|file): ([^\n]*) -->\n+)?```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -72,38 +69,16 @@ def write_readers_text(folder):
     (folder / "held_out.txt").write_text((ROOT / "LICENSE").read_text())
 
 
-@pytest.fixture(scope="module")
-def commands():
-    """A folder for PATH, whose `python`, `kilnlm` and `torchrun` are forked from a process that has imported torch."""
-    script = str(ROOT / "tests" / "warm_python.py")
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "TORCHDYNAMO_DISABLE": "1", "PYTHONPATH": ""}
-    with tempfile.TemporaryDirectory() as folder:  # pytest's own folders can be too long for a socket's name.
-        address = f"{folder}/socket"
-        modules = {"python": [], "kilnlm": ["-m", "kilnlm"], "torchrun": ["-m", "torch.distributed.run"]}
-        for name, module in modules.items():
-            command = shlex.join([sys.executable, "-IS", script, "call", address, *module])
-            Path(folder, name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-            Path(folder, name).chmod(0o755)
-        serve = [sys.executable, script, "serve", address]
-        with subprocess.Popen(serve, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as server:
-            try:
-                assert server.stdout.readline() == b"ready\n"
-                yield folder
-            finally:
-                server.terminate()
-
-
 @pytest.mark.slow
 @every_page
-def test_the_commands_run(page, commands, tmp_path):
+def test_the_commands_run(page, tmp_path):
     text = page.read_text()
     keep_steps = bool(re.search(r"(resume_step|stop_at_step)=[\d$\[]", text))  # The page counts on certain steps.
     copy_checkout(tmp_path, keep_steps)
     write_readers_text(tmp_path)
     environment = os.environ | {
-        "PATH": os.pathsep.join([commands, os.path.dirname(sys.executable), os.environ["PATH"]]),
+        "PATH": os.pathsep.join([str(warm_commands()), os.path.dirname(sys.executable), os.environ["PATH"]]),
         "PYTHONPATH": str(tmp_path),
-        "WARM_PYTHON": f"{commands}/python",
         "PET_LOCAL_ADDR": "127.0.0.1",  # torchrun's --local-addr, since the host's name may not resolve.
         "OMP_NUM_THREADS": "1",
         "TORCHDYNAMO_DISABLE": "1",

@@ -41,7 +41,7 @@ def test_ranks_with_fewer_or_no_validation_batches(two_ranks):
 
 def loaders(tmp_path, valid_ids, **changes):
     paths = {
-        "trainset_path": write_tokens(tmp_path / "train", random_ids(200), 64),
+        "trainset_path": write_tokens(tmp_path / "train", random_ids(200, seed=1), 64),
         "validset_path": write_tokens(tmp_path / "valid", valid_ids, 64),
     }
     cfg = tiny(**paths, **changes)

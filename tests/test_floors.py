@@ -23,6 +23,7 @@ def test_every_requirement_has_a_floor():
 
 
 @pytest.mark.slow
+@pytest.mark.plots
 @pytest.mark.parametrize("optim", ["muon", "sfo_adamw"])
 def test_a_run_resumes_exactly(lab, optim):
     settings = {"optim": optim, "dropout": 0.1, "steps_budget": 6}

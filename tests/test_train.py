@@ -20,6 +20,7 @@ from kilnlm.cli import run_command
 from torch_utils import World
 
 
+@pytest.mark.plots
 def test_the_run_folder(lab, capsys):
     lab.run(log_every_steps=3, eval_every_steps=8, scheduler="warmup_constant", warmup_steps=10)
     assert lab.column("step") == [3, 6, 8, 9, 12, 15, 16, 18, 20]

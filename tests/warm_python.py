@@ -1,8 +1,8 @@
-"""A stand-in for `python` that starts at once, because importing torch takes longer than most commands of the docs.
+"""A stand-in for `python` that starts at once, because importing torch takes longer than most tests' runs.
 
 `serve SOCKET` imports the slow libraries, though nothing of kilnlm, and waits. `call SOCKET ARGUMENTS...` has that
 process fork a child, which takes over the caller's streams, folder and environment and does what `python ARGUMENTS...`
-would do. The child's sys.executable is the stand-in, so the jobs of a sweep start in the same way.
+would do. The child's sys.executable is the stand-in, so torchrun's workers start in the same way.
 """
 
 import json
@@ -21,7 +21,10 @@ def call(address, *arguments):
         pid = int(replies.readline())
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, lambda number, _: os.kill(pid, number))
-        sys.exit(int(replies.readline() or 1))
+        code = replies.readline()
+        if not code:  # The child was killed.
+            os.kill(os.getpid(), signal.SIGKILL)
+        sys.exit(int(code))
 
 
 def serve(address):
@@ -59,7 +62,9 @@ def answer(connection):
         os.environ.clear()
         os.environ.update(environment)
         sys.executable = environment["WARM_PYTHON"]
-        sys.path[:1] = [folder, environment["PYTHONPATH"]]
+        sys.path[:1] = [folder, *filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))]
+        if "OMP_NUM_THREADS" in environment:
+            sys.modules["torch"].set_num_threads(int(environment["OMP_NUM_THREADS"]))
         interpret(arguments)
         code = 0
     except SystemExit as ending:

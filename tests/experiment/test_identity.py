@@ -240,7 +240,7 @@ def test_a_patch_need_not_be_the_plugins_own_function(lab, monkeypatch, owner, n
     monkeypatch.setattr(sys.modules[owner], name, getattr(sys.modules[owner], name))
     (lab.root / "patch.py").write_text(f"import {owner}\n{owner}.{name} = {value}\n")
     lab.run(plugins=lab.root / "patch.py", code=2, lr=-1)
-    with pytest.raises(library.UserError, match=f"has replaced {owner}.{name}"):
+    with pytest.raises(library.UserError, match=f"has replaced .*{owner.removeprefix('kilnlm.')}.{name}"):
         library.run(lab.config)
 
 

@@ -62,9 +62,8 @@ STOPS = [("straight", {}), ("a", {"stop_at_step": 5}), ("a", {})]
 
 
 @slow
-def test_no_class_of_pytorch_optimizer_resumes_differently_in_silence(lab, capsys, monkeypatch):
+def test_no_class_of_pytorch_optimizer_resumes_differently_in_silence(lab, capsys):
     package = pytest.importorskip("pytorch_optimizer")
-    monkeypatch.setattr("kilnlm.experiment.run_log.plot_losses", lambda *_: None)
     classes = {name for name, kind in vars(package).items() if isinstance(kind, type)}
     classes = sorted(name for name in classes if issubclass(getattr(package, name), torch.optim.Optimizer))
     outcomes = {"same": [], "refused": [], "silent": []}

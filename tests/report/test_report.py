@@ -103,7 +103,7 @@ def columns(folder):
 @pytest.mark.parametrize(
     ("first", "second", "shown"),
     [
-        ({}, {"lr": 0.001, "trainset_path": "valid"}, ["lr", "data"]),
+        ({}, {"lr": 0.001, "trainset_path": "near_copy"}, ["lr", "data"]),
         ({"warmup_steps": 1}, {"lr": 0.02, "warmup_steps": 3}, ["lr", "warmup_steps"]),
         ({}, {"seed": 1, "dtype": "bfloat16"}, ["dtype"]),
         ({}, {"d_model": 32, "n_heads": 4}, ["d_model", "n_heads"]),
@@ -113,6 +113,7 @@ def columns(folder):
 def test_every_difference_that_the_user_caused_is_a_column(lab, show, monkeypatch, first, second, shown):
     monkeypatch.chdir(lab.root)
     lab.write_config(steps_budget=4)
+    lab.near_copy()
     lab.run("a", **first)
     lab.run("b", **second)
     show(lab.out)

@@ -109,8 +109,10 @@ def test_eval_repeats_the_runs_loss_and_writes_nothing(demo, kilnlm):
     for key in ("valid/loss", "valid/ppl", "valid/bpb"):
         assert found[key] == close(last[key])
     same = ["dtype=float32", "validset_path=demo:valid", "valid_tokens=2000"]
-    assert json.loads(kilnlm("eval", export, *same)) == close(found)
-    assert json.loads(call(ROOT, "eval", run, *same, ranks=2).stdout) == close(found)
+    scored = found.pop("scored")
+    for output in (kilnlm("eval", export, *same), call(ROOT, "eval", run, *same, ranks=2).stdout):
+        again = json.loads(output)
+        assert again.pop("scored") == scored and again == close(found)
     assert snapshot(run) == before
     assert "lr can't be set" in kilnlm("eval", run, "lr=1", code=2)
 

@@ -22,10 +22,10 @@ import torch
 from data import TrainLoader
 from kilnlm.corpus.datasets import open_datasets
 from kilnlm.corpus.shards import MANIFEST, Counts, ShardWriter
-from kilnlm.corpus.tokenizers import BUILT_IN
 from kilnlm.experiment.record import Record
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.resolve import resolve
+from kilnlm.tokenizers import BUILT_IN
 from torch_utils import World
 
 SEQ_LEN, ROWS = 2048, 64

@@ -23,9 +23,9 @@ from lm_eval.models.huggingface import HFLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kilnlm.commands import export
-from kilnlm.corpus.tokenizers import load_tokenizer
 from kilnlm.inference.likelihood import Scorer
 from kilnlm.inference.tasks import read_task
+from kilnlm.tokenizers import load_tokenizer
 from kilnlm.transfer.source import open_with_overrides
 from torch_utils import pytorch_setup
 

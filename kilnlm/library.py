@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kilnlm.corpus import tokenizers
+from kilnlm import tokenizers
 from kilnlm.experiment.jobs import choose_job
 from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.experiment.runs import Run

@@ -10,7 +10,6 @@ import torch
 from data import TrainLoader
 from engine import TorchEngine
 from kilnlm.corpus.datasets import open_datasets
-from kilnlm.corpus.tokenizers import load_tokenizer, located
 from kilnlm.experiment.identity import recorded_tokenizer, tokenizer_copies
 from kilnlm.experiment.record import DataFacts, Progress, Record
 from kilnlm.inference.validation import validation_metrics
@@ -21,6 +20,7 @@ from kilnlm.probes.uses import find_elementwise
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import refuse_others_patches
 from kilnlm.settings.registry import listed
+from kilnlm.tokenizers import load_tokenizer, located
 from models import Transformer, construct_model
 from torch_utils import StopFlag, World
 

@@ -20,10 +20,10 @@ from data import TrainLoader, ValidLoader
 from kilnlm.cli import run_command
 from kilnlm.corpus.datasets import open_datasets
 from kilnlm.corpus.shards import Counts, ShardWriter
-from kilnlm.corpus.tokenizers import Vocabulary
 from kilnlm.experiment.record import Record
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.resolve import resolve
+from kilnlm.tokenizers import Vocabulary
 from torch_utils import World
 
 ROOT = Path(__file__).parent.parent

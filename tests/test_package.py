@@ -27,8 +27,9 @@ LAYERS = [
     {"inference", "probes", "engine", "checkpoint_utils"},
     {"models", "data"},
     {"layers", "optim", "parallel"},
-    {"torch_utils", "corpus", "experiment", "sweeps", "cli"},
-    {"settings"},
+    {"corpus"},
+    {"torch_utils", "experiment", "sweeps", "cli"},
+    {"settings", "tokenizers", "hf_tokenizer"},
     {"files", "locks", "messages", "schemas"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}

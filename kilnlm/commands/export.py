@@ -12,12 +12,12 @@ from absl import flags
 
 from kilnlm import files
 from kilnlm.cli import parse_model_command
-from kilnlm.corpus.tokenizers import located
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import code_of
+from kilnlm.tokenizers import located
 
-ONLY_FOR_TRAINING = ("train.", "engine.", "data.", "corpus.", "optim.", "torch.optim.", "kilnlm.layers.init.")
+ONLY_FOR_TRAINING = ("train.", "engine.", "data.", "corpus.", "optim.", "torch.optim.", "layers.init.")
 
 
 def main(argv: list[str]) -> None:
@@ -59,7 +59,7 @@ def refuse_patched_model(cfg: Settings) -> None:
     """Refuse plugins that replace model code. Comparing logits can miss them, as they change the stock model too."""
     for plugin in code_of(cfg).values():
         for patch in plugin.patches:
-            if not patch.name.startswith(ONLY_FOR_TRAINING):
+            if not patch.name.removeprefix("kilnlm.").startswith(ONLY_FOR_TRAINING):
                 raise UserError(
                     f"{plugin.file.path.name} replaces {patch.name}, which an export can't take along. "
                     "`kilnlm eval`, `generate` and kilnlm.load run this model with its plugins"

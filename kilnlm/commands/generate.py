@@ -14,9 +14,9 @@ from tqdm import tqdm
 from kilnlm import files
 from kilnlm.cli import parse_model_command
 from kilnlm.corpus.prepare.documents import checked_text, json_object
-from kilnlm.corpus.tokenizers import printable
 from kilnlm.inference.scores import score
 from kilnlm.messages import UserError, notice
+from kilnlm.tokenizers import printable
 
 REFERENCE_FIELDS = ("reference", "references", "answer", "answers")
 MAX_INPUT_BYTES = 1 << 30

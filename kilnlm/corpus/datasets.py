@@ -12,12 +12,12 @@ from kilnlm.corpus.order import rows_read
 from kilnlm.corpus.overlap import refuse_overlap, shares_trained_on
 from kilnlm.corpus.sources import TokenizerOfModel, open_sources
 from kilnlm.corpus.stream import BLOCK_TOKENS, TokenStream
-from kilnlm.corpus.tokenizers import Vocabulary, load_tokenizer, located
 from kilnlm.experiment.record import DataFacts, Progress, Record
 from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.resolve import Resolved
+from kilnlm.tokenizers import Vocabulary, load_tokenizer, located
 
 
 @dataclass(frozen=True)

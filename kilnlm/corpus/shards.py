@@ -11,9 +11,9 @@ from typing_extensions import TypedDict
 
 from kilnlm import files
 from kilnlm.corpus.stream import VERIFY_BYTES, Shard, TokenStream
-from kilnlm.corpus.tokenizers import Vocabulary
 from kilnlm.experiment.stored import StoredVocabulary
 from kilnlm.messages import UserError
+from kilnlm.tokenizers import Vocabulary
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

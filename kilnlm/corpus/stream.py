@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from kilnlm import files
-from kilnlm.corpus.tokenizers import Vocabulary
 from kilnlm.messages import UserError, notice
+from kilnlm.tokenizers import Vocabulary
 
 MAX_OPEN_SHARDS = 128
 SAMPLE_WINDOWS, WINDOW_TOKENS = 64, 1024

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from kilnlm.corpus.tokenizers import Vocabulary, keep_copy, located
 from kilnlm.experiment.record import DataFacts, Record, score_checksums
 from kilnlm.experiment.run_files import PLUGINS, TOKENIZER, read_summary, run_path
 from kilnlm.messages import UserError
 from kilnlm.settings import user_code
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import Plugin, code_of
+from kilnlm.tokenizers import Vocabulary, keep_copy, located
 
 
 def match_code(record: Record, run: Path, now: dict[str, Plugin]) -> dict[str, str | None]:

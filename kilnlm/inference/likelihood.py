@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from kilnlm.corpus.tokenizers import Tokenizer
 from kilnlm.inference.scoring import Answer, Ids, Request, tokenized
 from kilnlm.inference.sharded import unrounded_weights
 from kilnlm.layers.loss import IGNORE
 from kilnlm.messages import Diverged
+from kilnlm.tokenizers import Tokenizer
 from torch_utils import World, all_gather, reseed
 
 BATCH_TOKENS, HEAD_ROWS = 2048, 256

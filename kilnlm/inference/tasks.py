@@ -11,11 +11,11 @@ from typing import Any, Protocol
 
 from kilnlm import files
 from kilnlm.corpus.prepare.documents import checked_text, json_object
-from kilnlm.corpus.tokenizers import Tokenizer
 from kilnlm.inference.scoring import Answer, Request, Scores, checksum, tokenized
 from kilnlm.messages import UserError
 from kilnlm.settings.registry import listed
 from kilnlm.settings.resolve import Resolved
+from kilnlm.tokenizers import Tokenizer
 
 MAX_CHARS = 1 << 28
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".gz")

@@ -5,10 +5,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from kilnlm.corpus.tokenizers import load_tokenizer
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, load_transformers
 from kilnlm.layers.hf_experts import N_EXPERTS
 from kilnlm.messages import UserError, first_line, notice
+from kilnlm.tokenizers import load_tokenizer
 from kilnlm.transfer.source import Source
 from kilnlm.transfer.stock import stock_model, stock_tokenizer
 

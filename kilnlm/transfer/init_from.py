@@ -15,13 +15,13 @@ from torch import Tensor
 from checkpoint_utils import load_weights
 from engine import TorchEngine
 from kilnlm.corpus.datasets import Datasets
-from kilnlm.corpus.tokenizers import located
 from kilnlm.experiment.record import DataFacts, Record
 from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, read_config
 from kilnlm.messages import UserError, did_you_mean, notice
 from kilnlm.settings.keys import MODEL, TRANSFORMER_KEYS, Settings, all_keys, spell
 from kilnlm.settings.resolve import Resolved, resolve
+from kilnlm.tokenizers import located
 from kilnlm.transfer.source import Source, open_source
 from torch_utils import all_gather, derive_seed, full_tensor
 

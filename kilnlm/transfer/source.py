@@ -13,7 +13,6 @@ from torch import Tensor
 
 from checkpoint_utils import load_weights, read_tensors
 from kilnlm import files
-from kilnlm.corpus.tokenizers import Tokenizer, Vocabulary, load_tokenizer, load_vocabulary, located
 from kilnlm.experiment import plainlm_checkpoint
 from kilnlm.experiment.checkpoint_folder import (
     META,
@@ -38,6 +37,7 @@ from kilnlm.settings.plugins import refuse_others_patches
 from kilnlm.settings.reading import Entry, override_entry
 from kilnlm.settings.registry import known, layer_names
 from kilnlm.settings.resolve import Resolved
+from kilnlm.tokenizers import Tokenizer, Vocabulary, load_tokenizer, load_vocabulary, located
 from models import LanguageModel, construct_model
 
 TRUST_KEYS = ("plugins", "allow_changed_plugins", "trust_remote_code", "import_packages")

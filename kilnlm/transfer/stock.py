@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from kilnlm.corpus.tokenizers import GPT2_NAME, Vocabulary, byte_letters, located
 from kilnlm.layers.hf_config import load_transformers
 from kilnlm.layers.huggingface import CausalLM
 from kilnlm.messages import UserError, first_line, import_extra
 from kilnlm.settings.registry import listed
+from kilnlm.tokenizers import GPT2_NAME, Vocabulary, byte_letters, located
 from kilnlm.transfer.families import config_of, family_of, weights_of
 from models import LanguageModel, Transformer
 
@@ -20,6 +20,7 @@ def stock_model(model: LanguageModel, eot_id: int | None) -> Any:
         if not type(model.lm).__module__.startswith("transformers.models."):
             raise UserError(f"model={model.cfg.model} needs code that stock transformers doesn't have")
         return model.lm
+    assert isinstance(model, Transformer)
     stock = _convert(model, eot_id).eval()
     length = 32 + (model.cfg.attention_window if "window" in listed(model.cfg.mixers) else 0)
     ids = torch.arange(min(model.cfg.seq_len, length))[None] % model.cfg.vocab_size

@@ -14,12 +14,12 @@ from hypothesis import given, strategies as st
 from rounding import close, in_float64, launch_in_float64
 
 import kilnlm as library
-from kilnlm.corpus.tokenizers import load_tokenizer
 from kilnlm.inference.likelihood import Scorer
 from kilnlm.inference.scoring import tokenized
 from kilnlm.inference.tasks import check_scorable, open_tasks, read_task
 from kilnlm.messages import UserError
 from kilnlm.probes.runner import without_zeros
+from kilnlm.tokenizers import load_tokenizer
 from models import construct_model
 from torch_utils import World
 

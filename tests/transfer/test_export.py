@@ -9,10 +9,10 @@ from helpers import ROOT, Lab, call, random_ids, shared_file, snapshot, tiny
 from rounding import assert_close, close, in_float64
 
 from kilnlm.corpus.shards import open_shards
-from kilnlm.corpus.tokenizers import BUILT_IN, load_tokenizer
 from kilnlm.inference.decoding import Sampling, generate
 from kilnlm.inference.scores import score
 from kilnlm.settings.config_file import PRESETS, read_sweep
+from kilnlm.tokenizers import BUILT_IN, load_tokenizer
 from kilnlm.transfer.families import FAMILIES
 from kilnlm.transfer.source import open_with_overrides
 from kilnlm.transfer.stock import stock_tokenizer

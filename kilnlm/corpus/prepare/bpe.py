@@ -14,9 +14,9 @@ from kilnlm.corpus.prepare.inputs import Input
 from kilnlm.corpus.prepare.preparation import BY_CONTENT, NOTHING, Recipe, choose_split, tail_start
 from kilnlm.corpus.prepare.readers import read_blocks
 from kilnlm.corpus.shards import FORMAT_VERSION, TOKENIZER, TRAINED_ON
-from kilnlm.corpus.tokenizers import writing_folder
 from kilnlm.locks import Lock
 from kilnlm.messages import UserError, import_extra, notice
+from kilnlm.tokenizers import writing_folder
 
 END_OF_TEXT = "<|endoftext|>"
 SMALLEST, LARGEST = 257, 1 << 20

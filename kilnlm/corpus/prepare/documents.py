@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from kilnlm.corpus.jsonl import checked_text, json_object
-from kilnlm.corpus.tokenizers import Tokenizer, Vocabulary, load_tokenizer, located
 from kilnlm.messages import UserError
+from kilnlm.tokenizers import Tokenizer, Vocabulary, load_tokenizer, located
 
 KEY_CHARS = 1 << 16
 

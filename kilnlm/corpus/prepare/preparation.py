@@ -26,11 +26,11 @@ from kilnlm.corpus.prepare.inputs import Input
 from kilnlm.corpus.prepare.readers import read_blocks
 from kilnlm.corpus.shards import FORMAT_VERSION, MANIFEST, UNFINISHED, Counts, ShardWriter, open_shards, read_manifest
 from kilnlm.corpus.stream import TokenStream
-from kilnlm.corpus.tokenizers import Tokenizer, Vocabulary, load_tokenizer
 from kilnlm.experiment.stored import StoredVocabulary
 from kilnlm.locks import Lock
 from kilnlm.messages import UserError, notice
 from kilnlm.schemas import fits_schema
+from kilnlm.tokenizers import Tokenizer, Vocabulary, load_tokenizer
 
 PROGRESS = "progress.json"
 SAVE_SECONDS = 2

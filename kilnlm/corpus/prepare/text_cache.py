@@ -16,10 +16,10 @@ from kilnlm.corpus.prepare.inputs import Input
 from kilnlm.corpus.prepare.text_copies import text_copies
 from kilnlm.corpus.shards import MANIFEST, open_shards
 from kilnlm.corpus.stream import TokenStream
-from kilnlm.corpus.tokenizers import Vocabulary, load_vocabulary
 from kilnlm.files import IN_CHECKOUT, ROOT
 from kilnlm.locks import Lock
 from kilnlm.messages import UserError, notice
+from kilnlm.tokenizers import Vocabulary, load_vocabulary
 
 ATTEMPTS = 3
 

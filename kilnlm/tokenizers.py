@@ -153,7 +153,7 @@ def _load(name: str, stamps: object) -> Tokenizer:
     if name.lower() in tiktoken.list_encoding_names():
         return _tiktoken(name.lower())
 
-    from kilnlm.corpus.hf_tokenizer import load_hf_tokenizer
+    from kilnlm.hf_tokenizer import load_hf_tokenizer
 
     return load_hf_tokenizer(name)
 

@@ -22,19 +22,22 @@ from kilnlm.settings.keys import reference
 LAYERS = [
     {"__main__", "commands", "library"},
     {"train"},
+    {"report"},
+    {"sweeps"},
     {"memory", "pretraining"},
-    {"transfer", "report"},
+    {"transfer"},
     {"inference", "probes", "engine", "checkpoint_utils"},
     {"models", "data"},
     {"layers", "optim", "parallel"},
     {"corpus"},
-    {"torch_utils", "experiment", "sweeps", "cli"},
+    {"torch_utils", "experiment", "cli"},
     {"settings", "tokenizers", "hf_tokenizer"},
     {"files", "locks", "messages", "schemas"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 # These files are loaded only once a model is being built, or by a plugin. models.py doesn't import them at its top.
 BUILT_ON = {"layers/attention.py": "models", "layers/mlp.py": "models", "layers/huggingface.py": "probes"}
+BUILT_ON["experiment/jobs.py"] = "sweeps"  # It imports that only for a sweep's job or a branch.
 
 
 def own_imports(path):

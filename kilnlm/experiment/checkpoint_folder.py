@@ -47,7 +47,7 @@ class Checkpoint:
     @property
     def checksum(self) -> str:
         """The checksums of its files, joined. Branches and memory banks know a checkpoint by this."""
-        return _checksum(self.files)
+        return _joined_checksums(self.files)
 
 
 def checkpoint_path(run: Path, step: int) -> Path:
@@ -175,7 +175,7 @@ def stored_checksum(run: Path, step: int) -> str | None:
     with contextlib.suppress(OSError, ValueError, UserError):
         if pth_path(run, step).exists():
             return files.sha256(pth_path(run, step))
-        return _checksum(_read_meta(checkpoint_path(run, step))["files"])
+        return _joined_checksums(_read_meta(checkpoint_path(run, step))["files"])
     return None
 
 
@@ -246,7 +246,7 @@ def _training_facts(record: Record) -> dict[str, Any]:
     return facts
 
 
-def _checksum(contents: dict[str, dict[str, Any]]) -> str:
+def _joined_checksums(contents: dict[str, dict[str, Any]]) -> str:
     return "".join(file["sha256"] for file in contents.values())
 
 

@@ -39,6 +39,7 @@ class Batch:
     positions: Tensor | None = None  # Each token's position in its document, with intra_doc_masking.
     seed: int = 0  # For dropout. It depends on the batch's place in the stream, and not on the rank.
     targets_per_row: float | None = None  # The global batch's mean, if the data has labels that mask some targets.
+    row_seeds: tuple[int, ...] = ()  # For an objective's noise. Each depends on its row's place in the stream alone.
 
     def arguments(self, device: torch.device) -> list[Any]:
         """The arguments of the model's forward."""
@@ -99,7 +100,8 @@ class TrainLoader:
         for share in layout.shares(rows_seen):
             batch = collate([self._locate(position, layout) for position in share], self.datasets, layout)
             seed = derive_seed(self.cfg.seed, self._rows_inherited + share.start)
-            batches.append(replace(batch, seed=seed, targets_per_row=targets_per_row))
+            row_seeds = tuple(derive_seed(self.cfg.seed, "row", self._rows_inherited + row) for row in share)
+            batches.append(replace(batch, seed=seed, targets_per_row=targets_per_row, row_seeds=row_seeds))
         return batches
 
     def _locate(self, position: int, layout: Layout) -> Row:
@@ -133,7 +135,9 @@ class ValidLoader:
         for start in range(0, n_rows, self.world.size * size):
             first = start + self.world.rank * size
             rows = [(stream, row) for row in range(first, min(first + size, n_rows))]
-            yield collate(rows, self.datasets, layout, max_targets=max(n_targets - first * seq_len, 0))
+            batch = collate(rows, self.datasets, layout, max_targets=max(n_targets - first * seq_len, 0))
+            # The run's seed has no part in these, so that all runs are validated on the same noise.
+            yield replace(batch, row_seeds=tuple(derive_seed("valid", row) for _, row in rows))
 
 
 def collate(rows: list[Row], datasets: Datasets, layout: Layout, max_targets: int | None = None) -> Batch:

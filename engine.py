@@ -109,14 +109,13 @@ class TorchEngine:
     def step(self, batch: Batch, last: bool = True) -> None:
         """Accumulate one micro-batch's gradients. With the update's `last` one they are averaged over the ranks."""
         self.replica.train()
-        self._layer_metrics.targets_per_row = batch.targets_per_row
         if self._ddp_needs_warm_up:
             self._warm_up_ddp(batch)
         with self._gradient_sync(last):
             loss = self._forward(batch, self._layer_metrics)  # This is a sum over the scored tokens.
             # Divide by the tokens of a full batch for now, and undo DDP's averaging. `update` corrects the count.
             self.scaler.scale(loss * (self.world.size / self._full_batch_tokens)).backward()
-        scored = batch.targets != IGNORE
+        scored = self._layer_metrics.batch.targets != IGNORE  # The objective may have changed the targets.
         self._losses.append(loss.detach())
         self._tokens += int(scored.sum())
         self._rows += int(scored.any(-1).sum())
@@ -158,7 +157,8 @@ class TorchEngine:
             numbers=metrics,
         )
 
-    def _forward(self, batch: Batch, layer_metrics: LayerMetrics | None = None) -> Tensor:
+    def _forward(self, batch: Batch, layer_metrics: LayerMetrics) -> Tensor:
+        layer_metrics.batch = batch
         reseed(batch.seed)  # Dropout and other random draws depend only on the batch's place in the run.
         with self.autocast():
             loss = self.replica(*batch.arguments(self.world.device), metrics=layer_metrics)
@@ -335,7 +335,7 @@ class TorchEngine:
         three or more ranks are summed. Without this, the first step after a resume would round differently.
         """
         before = Snapshot(self.model.modules())
-        self._forward(batch).backward()
+        self._forward(batch, LayerMetrics()).backward()
         self.model.zero_grad()
         before.restore()
         self._ddp_needs_warm_up = False
@@ -373,17 +373,19 @@ class TorchEngine:
         return table(rows)
 
 
-def mean_loss(model: nn.Module, batches: Iterable[Batch], world: World) -> float:
+def mean_loss(model: nn.Module, batches: Iterable[Batch], world: World, metrics: LayerMetrics | None = None) -> float:
     """The mean loss per scored token over the batches of all ranks. The model should be in eval mode.
 
     Under FSDP2 every rank must have the same number of batches, or it hangs.
     """
+    metrics = metrics or LayerMetrics()
     losses, tokens = [], 0
     for batch in batches:
+        metrics.batch = batch
         reseed(batch.seed)
         with torch.no_grad(), autocast(world):
-            losses.append(model(*batch.arguments(world.device)))
-        tokens += int((batch.targets != IGNORE).sum())
+            losses.append(model(*batch.arguments(world.device), metrics=metrics))
+        tokens += int((metrics.batch.targets != IGNORE).sum())
     loss, count = all_sum([math.fsum(torch.stack(losses).tolist()) if losses else 0, tokens], world)
     if not math.isfinite(loss):
         raise Diverged(f"diverged: the validation loss is {loss}")

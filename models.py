@@ -21,7 +21,8 @@ from kilnlm.layers.attention_kernels import MAX_BANDED_LENGTH, banded_attention,
 from kilnlm.layers.context import Context, KVCache, Mask, Rotation
 from kilnlm.layers.init import build_layer, init_weights
 from kilnlm.layers.language_model import LanguageModel
-from kilnlm.layers.metrics import LayerMetrics, add_auxiliary_losses
+from kilnlm.layers.loss import build_objective, final_logits, prepare, summed_loss
+from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.layers.roles import Linear, ResidualOutput, RMSNorm, idle_params
 from kilnlm.layers.snapshot import checkpointed
 from kilnlm.settings.keys import Settings
@@ -155,6 +156,7 @@ class Transformer(LanguageModel):
         if not cfg.tie_embeddings:
             self.lm_head = nn.Linear(cfg.d_model, cfg.vocab_size, bias=False, device="meta")
             self.lm_head.weight = nn.Parameter(torch.empty(shape))  # This skips torch's own slow initialisation.
+        self.objective = build_objective(cfg)
         init_weights(self, cfg, {self.embed_tokens.weight, self.head_weight})
 
     @property
@@ -180,22 +182,21 @@ class Transformer(LanguageModel):
     def forward(
         self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, metrics: LayerMetrics | None = None
     ) -> Tensor:
-        """The cross-entropy, summed over the scored targets. `loss_fn` applies the head too, a chunk at a time."""
+        """The loss, summed over the scored targets. `summed_loss` applies the head too, a chunk at a time."""
         context = self.new_context(inputs, positions)
-        loss = self.loss_fn(self.hidden_states(context), self.head_weight, targets, self.compiled)
-        if context.metrics and self.training:
-            loss = add_auxiliary_losses(loss, context.metrics, targets, metrics)
-        return loss
+        targets = prepare(self, context, targets, metrics)
+        return summed_loss(self, self.hidden_states(context), self.head_weight, targets, context, metrics)
 
     def logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
-        return F.linear(self.hidden_states(self.new_context(inputs, positions)), self.head_weight)
+        hidden = self.hidden_states(self.new_context(inputs, positions))
+        return final_logits(self, F.linear(hidden, self.head_weight))
 
     def next_logits(self, ids: Tensor, cache: list[KVCache] | None = None) -> tuple[Tensor, list[KVCache]]:
         start = ids.size(1) - 1 if cache else 0
         caches = cache or [KVCache(self.cfg.seq_len) for _ in self.layers]
         context = self.new_context(ids[:, start:], start=start)
         context.cache = caches[0]  # The addons outside the blocks keep their state with the first block's.
-        return F.linear(self.hidden_states(context, caches)[:, -1], self.head_weight), caches
+        return final_logits(self, F.linear(self.hidden_states(context, caches)[:, -1], self.head_weight)), caches
 
     def new_context(self, tokens: Tensor, positions: Tensor | None = None, start: int = 0) -> Context:
         """A document starts wherever `positions` returns to 0. Without them, each row counts up from `start`."""
@@ -205,7 +206,7 @@ class Transformer(LanguageModel):
         elif any(getattr(block.attn, "reads_mask", True) for block in self.layers):
             mask = self.document_mask(positions)
         rope = rotation(positions, self.head_dim, self.cfg.rope_theta)
-        return Context(tokens, positions.expand_as(tokens).contiguous(), rope, mask)
+        return Context(tokens, positions.expand_as(tokens).contiguous(), rope, mask, self.step)
 
     def compile_parts(self, device: torch.device | None = None) -> None:
         """Blocks of one kind share a compiled graph, so a deep model compiles as fast as a shallow one."""

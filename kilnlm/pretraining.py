@@ -13,7 +13,6 @@ from kilnlm.corpus.datasets import open_datasets
 from kilnlm.experiment.identity import recorded_tokenizer, tokenizer_copies
 from kilnlm.experiment.record import DataFacts, Progress, Record
 from kilnlm.inference.validation import validation_metrics
-from kilnlm.layers.labelled import LabelledHead
 from kilnlm.messages import UserError, notice, say
 from kilnlm.probes.leaks import refuse_leaks
 from kilnlm.probes.uses import find_elementwise
@@ -77,8 +76,6 @@ class Pretraining:
             notice("warning: nothing balances this model's experts: it has no balance loss, and no bias is moved")
         if cfg.began_in_format == 1:  # Such runs treat every two-dimensional parameter as a matrix.
             model.elementwise = set()
-        if any(source.is_labelled for source in self.datasets.train):
-            model.loss_fn = LabelledHead()
         engine = TorchEngine(model, cfg, world)
         if sharded:
             from kilnlm.probes.shards import refuse_wrong_on_shards

@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
 from kilnlm.inference.scoring import Answer, Ids, Request, tokenized
 from kilnlm.inference.sharded import unrounded_weights
 from kilnlm.layers.loss import IGNORE
+from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.messages import Diverged
 from kilnlm.tokenizers import Tokenizer
 from torch_utils import World, all_gather, reseed
 
-BATCH_TOKENS, HEAD_ROWS = 2048, 256
+BATCH_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -30,26 +30,6 @@ class Window:
     request: int
     ids: Ids  # At most seq_len + 1.
     scored: int  # How many of the last ids are scored.
-
-
-class RecordingHead:
-    """A `loss_fn` for the model that keeps the result of each scored token."""
-
-    def __init__(self) -> None:
-        self.results: list[Tensor] = []  # rows of a log-probability, and 1 where another token was likelier
-
-    def __call__(self, hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False) -> Tensor:
-        hidden, targets = hidden[targets != IGNORE], targets[targets != IGNORE]
-        for part, wanted in zip(hidden.split(HEAD_ROWS), targets.split(HEAD_ROWS), strict=True):
-            self.count(F.linear(part, weight), wanted)
-        return hidden.new_zeros(())
-
-    def count(self, logits: Tensor, targets: Tensor) -> None:
-        if not (kept := targets != IGNORE).all():
-            logits, targets = logits[kept], targets[kept]
-        logs = logits.float().log_softmax(-1)
-        chosen = logs.gather(-1, targets[:, None])[:, 0]
-        self.results.append(torch.stack((chosen, (chosen < logs.amax(-1)).float()), dim=-1))
 
 
 @dataclass(frozen=True)
@@ -106,15 +86,18 @@ class Scorer:
         for row, one in enumerate(batch):
             span = slice(len(one.ids) - one.scored, len(one.ids))
             targets[row, span] = ids[row, span]
-        head = RecordingHead()
-        of_training, self.model.loss_fn = self.model.loss_fn, head
+        results = []  # For each scored token, its log-probability, and 1 if another token was more likely.
+
+        def record(logits: Tensor, wanted: Tensor) -> None:
+            logs = logits.log_softmax(-1)
+            chosen = logs.gather(-1, wanted[:, None])[:, 0]
+            results.append(torch.stack((chosen, (chosen < logs.amax(-1)).float()), dim=-1))
+
+        inputs, targets = ids[:, :-1].contiguous().to(device), targets[:, 1:].contiguous().to(device)
         reseed(0)
-        try:
-            with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # Each length would be compiled anew.
-                self.model(ids[:, :-1].contiguous().to(device), targets[:, 1:].contiguous().to(device))
-        finally:
-            self.model.loss_fn = of_training
-        parts = torch.cat(head.results).cpu().double().split([one.scored for one in batch])
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):  # Each length would be compiled anew.
+            self.model(inputs, targets, metrics=LayerMetrics(record))
+        parts = torch.cat(results).cpu().double().split([one.scored for one in batch])
         return [(one.request, *part.sum(0).tolist()) for one, part in zip(batch, parts, strict=True)]
 
 

@@ -31,7 +31,7 @@ class KVCache(dict[str, Any]):
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.length = 0
-        self.of_parts: dict[str, dict[str, Any]] = {}  # a dict each for the MLP and the addons
+        self.of_parts: dict[str, KVCache] = {}  # a cache each for the MLP and the addons
 
     def extend(self, k: Tensor, v: Tensor) -> Tensor:
         """Append keys and values, and return all so far as [2, B, H, T, K]."""
@@ -45,14 +45,18 @@ class KVCache(dict[str, Any]):
 class Context:
     """It lasts for one forward pass. docs/hacking.md describes it for the authors of layers."""
 
-    def __init__(self, tokens: Tensor, positions: Tensor, rope: Rotation, mask: Mask) -> None:
+    def __init__(self, tokens: Tensor, positions: Tensor, rope: Any, mask: Mask, step: int = 0) -> None:
         self.tokens = tokens  # [B, T]
         self.positions = positions  # [B, T]; a document starts wherever they return to 0
-        self.rope = rope
+        self.rope: Rotation = rope  # None in a model that is not kilnlm's transformer
         self.mask = mask
+        # The number of updates that are done. It is a tensor, so that compiled code needn't be compiled again.
+        self.step = torch.full((), step, device=tokens.device)
         self.cache: Any = None  # while decoding, this layer's own dict
         self.shared: dict[str, Tensor] = {}  # tensors that layers leave for later layers
-        self.head: Any = None  # the head's matrix, [V, D], for the addons at the head
+        self.head: Any = None  # the head's matrix, [V, D], for the addons at the head and the objective
+        self.head_weight: Any = None  # the same without muP's scale
+        self.hidden: Any = None  # the head's input, [B, T, D], for the objective
         self.metrics: list[LayerMetric] = []
 
     def add_loss(self, name: str, values: Tensor, weight: float | Tensor) -> None:
@@ -60,7 +64,10 @@ class Context:
         self.metrics.append(LayerMetric(name, self._checked(name, values), weight))
 
     def log(self, name: str, values: Tensor) -> None:
-        """Log one value for each row. Their mean over the rows and the layers is logged as train/<name>."""
+        """Log one value for each row. Their mean over the rows and the layers is logged as train/<name>.
+
+        During validation it is logged as valid/<name>.
+        """
         self.metrics.append(LayerMetric(name, self._checked(name, values).detach(), None))
 
     def for_block(self, cache: KVCache | None) -> "Context":
@@ -80,7 +87,7 @@ class Context:
         if self.cache is None:
             return self
         other = copy.copy(self)
-        other.cache = self.cache.of_parts.setdefault(name, {})
+        other.cache = self.cache.of_parts.setdefault(name, KVCache(self.cache.capacity))
         return other
 
     def _checked(self, name: str, values: Tensor) -> Tensor:

@@ -6,13 +6,13 @@ What an architecture can do is found by trying it on four tokens, so there is no
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kilnlm.layers.context import Context
 from kilnlm.layers.hf_config import build_config, load_transformers, read_config
 from kilnlm.layers.hf_experts import has_experts, idle_expert_params
 from kilnlm.layers.language_model import LanguageModel
-from kilnlm.layers.loss import IGNORE, head_loss
+from kilnlm.layers.loss import IGNORE, build_objective, final_logits, prepare, summed_loss
 from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.messages import UserError, first_line
 from kilnlm.probes.runner import Probe, require
@@ -38,6 +38,7 @@ class CausalLM(LanguageModel):
         except ValueError as error:
             raise UserError(f"cannot build {self.family} as a causal LM: {first_line(error)}") from None
         self.lm.get_input_embeddings().padding_idx = None  # It is often the end-of-text id, whose row must train.
+        self.objective = build_objective(cfg)
         self.idle_params = idle_expert_params(self.lm)
 
         text = config.get_text_config()
@@ -63,36 +64,35 @@ class CausalLM(LanguageModel):
             inputs, targets = inputs[:rows], targets[:rows]
             positions = None if positions is None else positions[:rows]
 
-        head_inputs: list[Tensor] = []
+        counting_up = torch.arange(inputs.size(1), device=inputs.device).expand_as(inputs)
+        context = Context(inputs, counting_up if positions is None else positions, None, None, self.step)
+        targets = prepare(self, context, targets, metrics)
 
         def capture(_: nn.Module, arguments: tuple[Tensor]) -> Tensor | None:
-            """If loss_fn is to apply the head, the model's own head runs on a single token, which costs little."""
-            head_inputs.append(arguments[0])
+            """If the loss is to apply the head, the model's own head runs on a single token, which costs little."""
+            context.hidden, context.head = arguments[0], self.head_weight
             return arguments[0][:, -1:] if self.fused else None
 
         options = self._router_options if balancing else {}
         with self.lm.get_output_embeddings().register_forward_pre_hook(capture):
-            output = self._run(inputs, positions, **options)
+            output = self._run(context.tokens, positions, **options)
         if self.fused:
-            loss = self.loss_fn(head_inputs[0], self.head_weight, targets, self.compiled)
+            loss = summed_loss(self, context.hidden, context.head, targets, context, metrics)
         else:
-            logits = output.logits.float().flatten(0, 1)
-            loss = F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORE, reduction="sum")
-            if self.loss_fn is not head_loss and not self.training:
-                self.loss_fn.count(logits, targets.flatten())  # type: ignore[attr-defined]
+            loss = summed_loss(self, output.logits, None, targets, context, metrics)
         aux = output.get("aux_loss")
         if balancing and isinstance(aux, Tensor):
             loss = loss + self.aux_weight * (aux - aux.detach()) * (targets != IGNORE).sum()
         return loss
 
     def logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
-        return self._run(inputs, positions).logits
+        return final_logits(self, self._run(inputs, positions).logits)
 
     def next_logits(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
         with self.lm.get_output_embeddings().register_forward_pre_hook(lambda _, arguments: arguments[0][:, -1:]):
             output = self.lm(input_ids=ids[:, -1:] if cache else ids, use_cache=True, **cache or {})
         name = next((name for name in CACHE_NAMES if name in output), None)
-        return output.logits[:, -1], name and {name: output[name]}
+        return final_logits(self, output.logits[:, -1]), name and {name: output[name]}
 
     @property
     def head_weight(self) -> Tensor:
@@ -156,7 +156,7 @@ class CausalLM(LanguageModel):
         """
         try:
             self.eval()
-            self.fused = self._logits_are_a_plain_product()  # Only then can head_loss apply the head.
+            self.fused = self._logits_are_a_plain_product()  # Only then can the loss apply the head.
             self.aux_weight = self._balance_loss_weight()
             self.elementwise = elementwise_slots(self, lambda: self.logits(self._four_tokens()))
             require(self.leak_probes())
@@ -193,7 +193,7 @@ class CausalLM(LanguageModel):
         head = self.lm.get_output_embeddings()
         known = torch.linspace(-90, 90, len(self.head_weight))[None, None].to(self.head_weight.device)
         with head.register_forward_hook(lambda *_: known.clone()):
-            logits = self.logits(self._four_tokens()[:, :1])
+            logits = self._run(self._four_tokens()[:, :1], None).logits
         return type(head) is nn.Linear and head.bias is None and torch.equal(logits, known)
 
     def _depends(self, logits_at: slice, inputs_at: slice, positions: Tensor | None = None) -> bool:

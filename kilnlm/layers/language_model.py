@@ -1,26 +1,26 @@
 """The interface through which training, scoring and generation use a model, kilnlm's own or Hugging Face's."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kilnlm.layers.loss import head_loss
 from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.layers.roles import Slot
+from kilnlm.settings.registry import find
 from kilnlm.settings.resolve import Resolved
 
 
 class LanguageModel(nn.Module):
     layers: Any  # the blocks, in an nn.ModuleList; FSDP2 shards them one by one
+    objective: nn.Module  # from build_objective; its parameters are the model's
 
     def __init__(self, cfg: Resolved) -> None:
         super().__init__()
         self.cfg = cfg
         self.compiled = False
-        # Data with labels and task scoring replace this with a function of the same signature.
-        self.loss_fn: Callable[..., Tensor] = head_loss
+        self.causal: bool = find("objective", cfg.objective, cfg.plugins).causal
+        self.step = 0  # the number of updates that are done, for context.step
         # Parameters that have several dimensions but are trained as vectors. kilnlm/probes/uses.py finds them.
         self.elementwise: set[Slot] = set()
 

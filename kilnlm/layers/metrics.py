@@ -2,26 +2,29 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kilnlm.layers.context import LayerMetric
-from kilnlm.layers.loss import IGNORE
 from kilnlm.messages import UserError
 from torch_utils import World, all_gather
 
 
 class LayerMetrics:
-    """One rank's running sums over the micro-batches of one update.
+    """One rank's running sums over the micro-batches of one update, or of one validation.
 
     The model adds to it during its forward pass. It can't be a dict, because DDP and FSDP2 copy dict arguments.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, observer: Callable[[Tensor, Tensor], None] | None = None) -> None:
         self.sums: dict[str, Tensor | float] = defaultdict(float)
         self.rows: dict[str, Tensor | float] = defaultdict(float)  # rows times layers, for context.log only
-        self.targets_per_row: float | None = None  # the update's mean, if labels leave some tokens unscored
+        # The caller puts the Batch here before each forward pass. Afterwards it has the targets that were scored.
+        self.batch: Any = None
+        self.observer = observer  # It is shown the logits of the scored tokens and their targets, a chunk at a time.
 
     def add(self, metric: LayerMetric, total: Tensor, real_rows: Tensor) -> None:
         self.sums[metric.name] += total.double() if total.is_cpu else total
@@ -44,22 +47,30 @@ class LayerMetrics:
 
 
 def add_auxiliary_losses(
-    loss: Tensor, reported: list[LayerMetric], targets: Tensor, metrics: LayerMetrics | None
+    loss: Tensor, reported: list[LayerMetric], scored: Tensor, objective: nn.Module, metrics: LayerMetrics | None
 ) -> Tensor:
-    """Add the layers' losses to `loss`, and record all that they reported in `metrics`.
+    """Add the layers' losses to `loss`, and record all that they reported in `metrics`. `scored` is a mask, [B, T].
 
-    An auxiliary loss adds its gradient but not its value, so that train/loss stays the cross-entropy.
+    An auxiliary loss adds its gradient but not its value, so that train/loss stays the objective's. Validation
+    ignores it.
     """
-    real_rows = (targets != IGNORE).any(dim=1)  # The others only fill up the micro-batch.
-    targets_per_row = (metrics.targets_per_row if metrics else None) or targets.size(1)
+    real_rows = scored.any(dim=1)  # The others only fill up the micro-batch.
+    # The engine divides by the update's scored targets, and this factor turns that into a mean over its rows.
+    targets_per_row: Tensor | float = scored.size(1)
+    if hasattr(objective, "prepare"):  # The update's count isn't known yet, so each row is weighted by its own.
+        targets_per_row = scored.sum(dim=1)
+    elif metrics and metrics.batch and metrics.batch.targets_per_row:
+        targets_per_row = metrics.batch.targets_per_row
+
     only_logged = {metric.name for metric in reported if metric.weight is None}
     for metric in reported:
-        total = torch.where(real_rows, metric.values, 0).sum()
+        values = torch.where(real_rows, metric.values, 0)
         if metric.weight is not None:
             if metric.name in only_logged:
                 raise UserError(f"{metric.name} is given to both context.add_loss and context.log: rename one")
-            # The engine divides by the update's targets, and this factor turns that into a mean over its rows.
-            loss = loss + metric.weight * targets_per_row * (total - total.detach())
+            if not objective.training:
+                continue
+            loss = loss + (metric.weight * targets_per_row * (values - values.detach())).sum()
         if metrics:
-            metrics.add(metric, total.detach(), real_rows)
+            metrics.add(metric, values.detach().sum(), real_rows)
     return loss

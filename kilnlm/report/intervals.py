@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import scipy
 
 FALSE_ALARMS = 0.05  # the share of intervals that may miss the truth
@@ -41,13 +42,13 @@ def difference(first: BySeed, second: BySeed) -> Difference:
         gaps = [first[seed] - second[seed] for seed in shared]
         if len(gaps) == 1:
             return Difference(gaps[0], 1, paired=True)
-        variance = max(statistics.variance(gaps), 2 * rounding) if any(gaps) else 0.0
+        variance = max(_variance(gaps), 2 * rounding) if any(gaps) else 0.0
         return Difference(statistics.fmean(gaps), len(gaps), True, math.sqrt(variance / len(gaps)), len(gaps) - 1)
 
     mean = statistics.fmean(first.values()) - statistics.fmean(second.values())
     if fewest == 1:
         return Difference(mean, 1, paired=False)
-    one, other = (max(statistics.variance(side.values()), rounding) / len(side) for side in (first, second))
+    one, other = (max(_variance(list(side.values())), rounding) / len(side) for side in (first, second))
     degrees = (one + other) ** 2 / (one**2 / (len(first) - 1) + other**2 / (len(second) - 1))
     if len(first) != len(second):  # Welch's formula is too bold when the smaller side has very few seeds.
         degrees = min(degrees, 2 * (fewest - 1))
@@ -75,6 +76,10 @@ def seeds_needed(gap: Difference, false_alarms: float, luck: float, allowance: f
 
 def t_quantile(probability: float, degrees: float) -> float:
     return float(scipy.special.stdtrit(degrees, probability))
+
+
+def _variance(values: list[float]) -> float:
+    return float(np.var(values, ddof=1))
 
 
 def _rounding_variance(values: list[float]) -> float:

@@ -15,8 +15,11 @@ import scipy
 
 from kilnlm.report.intervals import BySeed, difference, t_quantile
 
+Z = 1
 FAR_ABOVE = 0.25  # A loss that exceeds the best by this share of it has diverged, and says nothing about the optimum.
-STEPS_PAST_EDGE = 2  # Past the edge of a grid, the loss is assumed to keep falling for this many steps.
+# Past the edge of a grid, the loss is assumed to keep falling for two steps, and a learning rate's for a factor of 8.
+STEPS_PAST_EDGE = 2
+LR_FACTOR_PAST_EDGE = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,11 +78,11 @@ class Best:
 
     def allowance(self, noise: float) -> float:
         """What finer tuning could still gain. `noise` is the standard deviation of a difference of two runs."""
-        total = sum(_gain_along(self.curve(key), self.trial.values[key]) for key in self.tuned_keys)
+        total = sum(_gain_along(key, self.curve(key), self.trial.values[key]) for key in self.tuned_keys)
         if self.tuning_seeds and self.rivals:
             # A setting that lost by less than the noise may be the better one, and no later seed would show it.
             lead = min(self.scores[rival] for rival in self.rivals) - self.scores[self.trial]
-            total += max(noise / math.sqrt(self.tuning_seeds) - lead, 0)
+            total += max(Z * noise / math.sqrt(self.tuning_seeds) - lead, 0)
         return total
 
     @functools.cached_property
@@ -120,7 +123,7 @@ def best_of(trials: Sequence[Trial]) -> Best | None:
     return Best(best, best.losses, scores, 0)
 
 
-def _gain_along(curve: dict[float, float], best: float) -> float:
+def _gain_along(key: str, curve: dict[float, float], best: float) -> float:
     """How far below its best point a tuning curve could reach."""
     values = list(curve)
     index = values.index(best)
@@ -128,7 +131,11 @@ def _gain_along(curve: dict[float, float], best: float) -> float:
     rises = {value: curve[value] - curve[best] for value in neighbors}
     rises = {value: rise for value, rise in rises.items() if rise <= FAR_ABOVE * curve[best]}
     if len(neighbors) == 1 and best != 0:
-        return STEPS_PAST_EDGE * sum(rises.values())
+        further: float = STEPS_PAST_EDGE
+        if key.endswith("lr") and min(neighbors) > 0:
+            further = max(further, abs(math.log(LR_FACTOR_PAST_EDGE, best / neighbors[0])))
+        # A neighbor that is far higher may have diverged, or the curve may be that steep.
+        return further * min(curve[neighbors[0]] - curve[best], FAR_ABOVE * curve[best])
     if len(rises) < len(neighbors):  # The loss could keep falling until it diverges.
         return sum(rises.values())
     if len(neighbors) == 1:
@@ -154,4 +161,4 @@ def _mean(losses: BySeed, seeds: Iterable[Hashable]) -> float:
 
 
 def _is_number(value: Any) -> bool:
-    return type(value) in (int, float)
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -36,7 +36,7 @@ def plant(lab):
         summary = real | {"step": step, "tokens": 64 * step, "seconds": step_seconds * step, "flops": 1e6 * step}
         summary |= {"valid/loss": loss, "train/loss": loss, "status": "finished" if loss else "diverged"}
         summary |= {"n_params": n_params, "n_active_params": n_params, "given": {"steps_budget": steps}}
-        summary["settings"] = real["settings"] | {"sampler_seed": None, "steps_budget": steps} | changes
+        summary["settings"] = real["settings"] | {"sampler_seed": changes.get("seed", 0), "steps_budget": steps} | changes
         (path / "summary.json").write_text(json.dumps(summary))
 
     return plant

@@ -38,7 +38,7 @@ from kilnlm.experiment.run_log import RunLog
 from kilnlm.experiment.status import attempt
 from kilnlm.messages import notice
 from kilnlm.optim.optimizers import with_tried_optimizers
-from kilnlm.pretraining import Pretraining
+from kilnlm.pretraining import Pretraining, with_tokens_budget
 from kilnlm.settings.config_file import checked
 from kilnlm.settings.keys import Settings
 from torch_utils import (
@@ -71,6 +71,8 @@ def train(given: Settings, job: Job | None = None) -> None:
 def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: Job) -> None:
     given = with_tried_optimizers(with_defaults_of_its_release(given), world.device)
     task = open_task(given)
+    if given.tokens_per_param:
+        given = with_tokens_budget(given, task.facts())
 
     # Rank 0 looks at the folder and decides for all ranks whether this is a new run, a resumed run or a branch.
     start = from_rank_zero(lambda: plan_start(given, task.facts(), world.size, folder, job), world)

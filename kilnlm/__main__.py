@@ -16,6 +16,7 @@ COMMANDS = {
     "generate": "continue a prompt, or answer a file of them",
     "export": "write a model for Hugging Face transformers",
     "sweep": "list a sweep's jobs, or run the unfinished ones here or on SLURM",
+    "compare": "find out whether an idea beats the baseline: tune both, confirm on fresh seeds, and grow the model",
     "report": "compare the runs in a folder, and fit a scaling law",
     "memory": "add documents to a bank, and answer questions from it",
 }

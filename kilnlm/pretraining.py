@@ -13,15 +13,32 @@ from kilnlm.corpus.datasets import open_datasets
 from kilnlm.experiment.identity import recorded_tokenizer, tokenizer_copies
 from kilnlm.experiment.record import DataFacts, Progress, Record
 from kilnlm.inference.validation import validation_metrics
+from kilnlm.layers.language_model import LanguageModel
+from kilnlm.layers.roles import idle_params
 from kilnlm.messages import UserError, notice, say
 from kilnlm.probes.leaks import refuse_leaks
 from kilnlm.probes.uses import find_elementwise
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import refuse_others_patches
 from kilnlm.settings.registry import listed
+from kilnlm.settings.resolve import resolve_model, with_budget_for
 from kilnlm.tokenizers import load_tokenizer, located
 from models import Transformer, construct_model
 from torch_utils import StopFlag, World
+
+
+def with_tokens_budget(given: Settings, data: DataFacts) -> Settings:
+    """Count the model's parameters, if the budget is given as tokens_per_param."""
+    return with_budget_for(given, active_params(model_for_counting(given, data))) if given.tokens_per_param else given
+
+
+def model_for_counting(given: Settings, data: DataFacts) -> LanguageModel:
+    return construct_model(resolve_model(given, data.vocab_size, data.n_rows), meta=True, hf_config=data.hf_config)
+
+
+def active_params(model: LanguageModel) -> int | None:
+    idle = idle_params(model)
+    return None if idle is None else sum(param.numel() for param in model.parameters()) - idle
 
 
 class Pretraining:

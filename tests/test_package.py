@@ -21,7 +21,7 @@ from kilnlm.settings.keys import reference
 # A module may import from its own row and from those below it.
 LAYERS = [
     {"__main__", "commands", "library"},
-    {"train"},
+    {"train", "compare"},
     {"report"},
     {"sweeps"},
     {"memory", "pretraining"},

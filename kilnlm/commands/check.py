@@ -19,7 +19,7 @@ def main(argv: list[str]) -> None:
     from data import TrainLoader
     from kilnlm.layers.roles import idle_params
     from kilnlm.optim.optimizers import with_tried_optimizers
-    from kilnlm.pretraining import Pretraining
+    from kilnlm.pretraining import Pretraining, with_tokens_budget
     from kilnlm.probes.runner import run_probe
     from kilnlm.probes.suite import BATCHES, ROWS, all_probes
     from models import construct_model
@@ -32,6 +32,7 @@ def main(argv: list[str]) -> None:
     facts = mode.facts()
     if facts.hf_config:
         refuse_layers_for_hugging_face(given)
+    given = with_tokens_budget(given, facts)
     cfg = resolve(given, facts.vocab_size, facts.n_rows, 1)
     record = Record.new(given, cfg, facts)
     small = Record.new(given, cfg.replace(batch_size=ROWS, micro_batch_size=ROWS, num_workers=0), facts)

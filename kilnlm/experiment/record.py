@@ -15,7 +15,7 @@ from kilnlm.settings.resolve import Resolved
 # These settings are filled in from others, so two runs may differ in them although the user wrote the same.
 OPEN_KEYS = (
     *("vocab_size", "n_kv_heads", "steps_budget", "tokens_budget", "epochs", "warmup_steps", "cooldown_steps"),
-    *("cooldown_ratio", "lr_start", "lr_end", "lr_end_pct", "batch_ramp_steps"),
+    *("cooldown_ratio", "lr_start", "lr_end", "lr_end_pct", "batch_ramp_steps", "tokens_per_param"),
 )
 
 

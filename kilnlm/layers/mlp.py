@@ -12,8 +12,6 @@ from kilnlm.layers.roles import Linear, ResidualOutput
 from kilnlm.settings.keys import Settings
 from models import GLU
 
-WIDTH_MULTIPLE = 256
-
 
 class MLP(nn.Module):
     def __init__(self, d_model: int, width: int, activation: Callable[[Tensor], Tensor]) -> None:
@@ -42,6 +40,6 @@ def feed_forward(name: str, cfg: Settings, layer_index: int) -> nn.Module:
 
 
 def mlp_width(cfg: Settings) -> int:
-    """`expand` times `d_model`, rounded up to a multiple of 256."""
+    """`expand` times `d_model`, rounded up to a multiple of `mlp_multiple`."""
     width = int(Fraction(cfg.expand) * cfg.d_model)  # Rounding down first makes 2.6667 give the same width as 8/3.
-    return WIDTH_MULTIPLE * math.ceil(width / WIDTH_MULTIPLE)
+    return cfg.mlp_multiple * math.ceil(width / cfg.mlp_multiple)

@@ -17,7 +17,7 @@ PRETRAINING_KEYS = (
     *(name for name in TRANSFORMER_KEYS if name != "n_kv_heads"),  # A run's config.yaml always has that one set.
     *("model", "init_from", "dropout", "tokenizer", "token_dtype", "intra_doc_masking", "tokens_budget"),
     *("valid_tokens", "parallel", "activation_checkpointing", "sample_tokens", "head_lr"),
-    *("batch_size_start", "ema_decay", "eval_tasks", "objective", "logit_softcap", "z_loss"),
+    *("batch_size_start", "ema_decay", "eval_tasks", "objective", "logit_softcap", "z_loss", "tokens_per_param"),
 )
 MAX_WIDTH = 1 << 26
 PLAIN_MLPS = ("glu", "mlp", "mlp_relu_sq")
@@ -107,8 +107,10 @@ def _data(cfg: Settings) -> Iterator[str]:
         yield "eval is on but validset_path is not set: set it, or eval=false"
     if isinstance(cfg.trainset_path, dict) and len(cfg.trainset_path) > 1 and cfg.epochs is not None:
         yield "a mixture's sources each have their own epochs: set steps_budget or tokens_budget"
-    if {cfg.steps_budget, cfg.tokens_budget, cfg.epochs} == {None} and not cfg.is_cooldown:
-        yield "the run has no length: set steps_budget, tokens_budget or epochs"
+    if {cfg.steps_budget, cfg.tokens_budget, cfg.tokens_per_param, cfg.epochs} == {None} and not cfg.is_cooldown:
+        yield "the run has no length: set steps_budget, tokens_budget, tokens_per_param or epochs"
+    if cfg.tokens_per_param == 0:
+        yield "tokens_per_param must be above 0"
     if (cfg.batch_size_start is None) != (not cfg.batch_ramp_steps):
         yield "a batch that grows needs both batch_size_start and batch_ramp_steps"
 

@@ -139,7 +139,10 @@ class Settings(_LayerSettings):
     n_kv_heads: int | None = key(
         None, MODEL, "number of key and value heads; null uses n_heads", low=1, idle_if=idle.NO_ATTENTION)
     expand: Ratio = key(
-        Ratio("8/3"), MODEL, "MLP width divided by d_model; the width is rounded up to a multiple of 256",
+        Ratio("8/3"), MODEL, "MLP width divided by d_model; the width is rounded up to a multiple of mlp_multiple",
+        idle_if=(idle.HUGGING_FACE, idle.BESIDE_EXPERT_WIDTH))
+    mlp_multiple: int = key(
+        256, MODEL, "the MLP's width is rounded up to a multiple of this", low=1, high=1 << 20,
         idle_if=(idle.HUGGING_FACE, idle.BESIDE_EXPERT_WIDTH))
     mixers: str = key(
         "attention", MODEL, "token mixer of each block; a pattern such as a,a,b repeats", names="mixer", several=True,
@@ -198,6 +201,9 @@ class Settings(_LayerSettings):
         None, TRAINING, "length of the run in steps (optimizer updates)", low=1, idle_if=idle.COOLDOWN_SETS_LENGTH)
     tokens_budget: int | None = key(
         None, TRAINING, "length of the run in tokens, rounded down to whole steps", low=1,
+        idle_if=idle.COOLDOWN_SETS_LENGTH)
+    tokens_per_param: float | None = key(
+        None, TRAINING, "length of the run in tokens for each active parameter, embeddings included", high=1e12,
         idle_if=idle.COOLDOWN_SETS_LENGTH)
     epochs: float | None = key(
         None, TRAINING, "length of the run in passes over the data, rounded down to whole steps",
@@ -403,7 +409,7 @@ KEYS = {f.name: Key(f.type, f.default, **f.metadata) for f in dataclasses.fields
 
 # The settings of a group say the same thing in different ways, so only one of them is given.
 ALTERNATIVES = (
-    ("steps_budget", "tokens_budget", "epochs"),
+    ("steps_budget", "tokens_budget", "tokens_per_param", "epochs"),
     ("grad_accumulation_steps", "batch_size"),
     ("cooldown_steps", "cooldown_ratio"),
     ("lr_end", "lr_end_pct"),
@@ -413,6 +419,7 @@ ALTERNATIVES = (
 TRANSFORMER_KEYS = (
     *("d_model", "n_layers", "n_heads", "n_kv_heads", "expand", "mlp_class", "rms_norm", "qk_norm", "rope_theta"),
     *("tie_embeddings", "mup_base_width", "mup_input_mult", "mup_output_mult", "mixers", "addons", "block", "norm"),
+    "mlp_multiple",
     *(name for name, key in LAYER_KEYS.items() if key.kind == MODEL),
 )
 

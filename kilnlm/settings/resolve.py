@@ -118,6 +118,20 @@ def resolve(
     return Resolved.from_dict(cfg.to_dict() | known | spent, cfg.began_in_format)
 
 
+def with_budget_for(cfg: Settings, n_params: int | None) -> Settings:
+    """Turn tokens_per_param into the tokens_budget of a model with this many active parameters, before resolving."""
+    if cfg.tokens_per_param is None:
+        return cfg
+    if n_params is None:
+        raise UserError("this model's active parameters can't be counted, so give tokens_budget for tokens_per_param")
+    return cfg.replace(tokens_per_param=None, tokens_budget=math.floor(_exact(cfg.tokens_per_param) * n_params))
+
+
+def resolve_model(cfg: Settings, vocab_size: int, train_rows: int) -> Resolved:
+    """Settings that are good for building the model, before its size and thus the budget is known."""
+    return resolve(with_budget_for(cfg, 1 << 50), vocab_size, train_rows, world_size=1)
+
+
 def _exact(value: float) -> Fraction:
     """The decimal that the user wrote: in floats, 0.29 of 100 steps would round down to 28."""
     return Fraction(str(value))

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import Self
+from typing import Generic, Self, TypeVar
 
 from kilnlm.cli import usable_cores
 from kilnlm.experiment.run_files import read_summary, run_path
@@ -18,19 +18,20 @@ from kilnlm.settings.keys import Settings
 from kilnlm.sweeps.jobs import job_arguments
 
 REFUSED = 2  # The exit code of a job that raised a UserError.
+Name = TypeVar("Name")  # Whatever the caller knows a job by.
 
 
 def run_locally(jobs: dict[int, Settings], frozen: Path) -> None:
     """Run these jobs of a frozen sweep file. A job that fails doesn't stop the others."""
     waiting, failed = list(jobs), []
-    with Workers(worker_environments(list(jobs.values()))) as workers:
+    with Workers[int](worker_environments(list(jobs.values()))) as workers:
         while waiting or workers.running:
             if waiting and workers.has_room:
                 number = waiting.pop(0)
                 if _is_taken(run_path(jobs[number])):
                     notice(f"job {number} is skipped: another process has taken it")
                 else:
-                    workers.start(number, frozen)
+                    workers.start(number, number, frozen)
                 continue
             number, code = workers.wait()
             path = run_path(jobs[number])
@@ -62,14 +63,14 @@ def _visible_gpus() -> list[str]:
     return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
 
 
-class Workers:
+class Workers(Generic[Name]):
     """One process of worker.py for each environment. On leaving the `with` block, running jobs save and stop."""
 
     def __init__(self, environments: list[dict[str, str]]) -> None:
         self._unused = list(environments)  # A worker is started only when a job needs it.
         self._idle: list[subprocess.Popen[bytes]] = []
         self._selector = selectors.DefaultSelector()
-        self.running: dict[int, subprocess.Popen[bytes]] = {}  # By job number.
+        self.running: dict[Name, subprocess.Popen[bytes]] = {}
 
     def __enter__(self) -> Self:
         self._previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -88,26 +89,26 @@ class Workers:
     def has_room(self) -> bool:
         return bool(self._idle or self._unused)
 
-    def start(self, number: int, frozen: Path) -> None:
+    def start(self, name: Name, number: int, frozen: Path) -> None:
         worker = self._idle.pop() if self._idle else _start_worker(self._unused.pop(0))
         assert worker.stdin and worker.stdout
-        self.running[number] = worker
-        self._selector.register(worker.stdout, selectors.EVENT_READ, number)
+        self.running[name] = worker
+        self._selector.register(worker.stdout, selectors.EVENT_READ, name)
         job = {"arguments": [f"--job_idx={number}", *job_arguments(frozen)], "log": str(log_path(number, frozen))}
         worker.stdin.write(json.dumps(job).encode() + b"\n")
         worker.stdin.flush()
 
-    def wait(self) -> tuple[int, int]:
-        """Wait until a job ends, and return its number and its exit code."""
+    def wait(self) -> tuple[Name, int]:
+        """Wait until a job ends, and return its name and its exit code."""
         ready, _ = self._selector.select()[0]
-        number, worker = ready.data, self.running[ready.data]
+        name, worker = ready.data, self.running[ready.data]
         assert worker.stdout
         answer = worker.stdout.readline()
         if not answer:
-            raise RunError(f"the process that starts jobs ended with exit code {worker.wait()}, during job {number}")
+            raise RunError(f"the process that starts jobs ended with exit code {worker.wait()}")
         self._selector.unregister(worker.stdout)
-        self._idle.append(self.running.pop(number))
-        return number, int(answer)
+        self._idle.append(self.running.pop(name))
+        return name, int(answer)
 
 
 def _start_worker(environment: dict[str, str]) -> subprocess.Popen[bytes]:

@@ -10,10 +10,10 @@ from kilnlm.experiment.run_files import read_summary
 from kilnlm.messages import UserError
 from kilnlm.settings.keys import EXECUTION, KEYS, OPTIM_ARGS, Settings, all_keys, keys_of_kind
 from kilnlm.settings.registry import known
-from kilnlm.settings.resolve import resolve
+from kilnlm.settings.resolve import resolve, with_budget_for
 from kilnlm.sweeps.manifest import Manifest, Values
 
-BUDGETS = frozenset({"steps_budget", "tokens_budget", "epochs"})
+BUDGETS = frozenset({"steps_budget", "tokens_budget", "tokens_per_param", "epochs"})
 # A job stays the same job when one of these changes, unless it is swept. Resuming checks the files that they name.
 CHANGEABLE = frozenset({*keys_of_kind(EXECUTION), "init_from"})
 # One value of these can be written in several ways, such as a warmup in steps or as a fraction of the budget.
@@ -91,7 +91,8 @@ def _resolves_to(job: Values, summary: dict[str, Any] | None, key: JobKey) -> bo
         return False
     run, processes = Record.from_json(summary), summary["hardware"]["processes"]
     try:
-        cfg = resolve(Settings.from_dict(job), run.data.vocab_size, run.data.n_rows, processes, run.inherited)
+        given = with_budget_for(Settings.from_dict(job), summary.get("n_active_params", summary["n_params"]))
+        cfg = resolve(given, run.data.vocab_size, run.data.n_rows, processes, run.inherited)
     except UserError:
         return False
     from_parent = ("lr_start", "resume_exp_name") if cfg.is_cooldown else ("resume_exp_name",)

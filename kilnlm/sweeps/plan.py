@@ -15,6 +15,7 @@ from kilnlm.messages import UserError, collect_notices, notice
 from kilnlm.settings.checks import refuse_idle_axes
 from kilnlm.settings.config_file import Sweep
 from kilnlm.settings.keys import Settings
+from kilnlm.settings.resolve import with_budget_for
 from kilnlm.sweeps.jobs import settings_by_number
 
 # These keys decide which tokens a job trains on.
@@ -65,7 +66,10 @@ def job_state(cfg: Settings, data_cache: dict[str, DataFacts]) -> JobState:
 
     if summary and (summary["step"] or has_checkpoint or summary["status"] == "diverged"):
         status, step = current_status(path, summary), summary["step"]
-        is_extended = _check_resume(cfg, path, Record.from_json(summary), summary["hardware"]["processes"], data_cache)
+        given = with_budget_for(cfg, summary.get("n_active_params", summary["n_params"]))
+        is_extended = _check_resume(
+            given, path, Record.from_json(summary), summary["hardware"]["processes"], data_cache
+        )
         if is_extended and status == "finished":
             status = "stopped"
     else:

@@ -20,7 +20,7 @@ from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, read_config
 from kilnlm.messages import UserError, did_you_mean, notice
 from kilnlm.settings.keys import MODEL, TRANSFORMER_KEYS, Settings, all_keys, spell
-from kilnlm.settings.resolve import Resolved, resolve
+from kilnlm.settings.resolve import Resolved, resolve_model
 from kilnlm.tokenizers import located
 from kilnlm.transfer.source import Source, open_source
 from torch_utils import all_gather, derive_seed, full_tensor
@@ -103,7 +103,7 @@ class StartingPoint:
         if asked > vocab_size or given.vocab_size not in (None, vocab_size):
             raise UserError(f"init_from has a vocab_size of {vocab_size}, but this run asks for {asked}")
         if not source.hf_config:
-            _check_same_model(resolve(given, vocab_size, datasets.facts.n_rows, 1), source.settings)
+            _check_same_model(resolve_model(given, vocab_size, datasets.facts.n_rows), source.settings)
         elif own_config:
             own_config.get("text_config", own_config)["vocab_size"] = vocab_size
             own_config |= {key: value for key, value in source.hf_config.items() if key in (GENERATION, ORIGIN)}

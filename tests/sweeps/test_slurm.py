@@ -1,5 +1,6 @@
 """A real SLURM of its own on loopback. It needs root, Debian's packages and KILNLM_TEST_SLURM=1."""
 
+import json
 import os
 import re
 import shutil
@@ -169,3 +170,39 @@ def test_a_finished_sweep_of_the_release_grows_while_an_array_is_queued(lab):
         (lr, "finished", 1) for lr in (0.05, 0.02, 0.06)
     ]
     assert snapshot(lab.out / "sweep").items() >= before.items()
+
+
+def test_a_study_runs_in_rounds_and_survives_kills(lab):
+    lab.write_config(exp_name="s", steps_budget=30, save_last_checkpoint=False)
+    study = ["compare", "--config", lab.config, "--idea=optim=muon", "--sizes=1", "--seeds=2", "--json"]
+
+    def compare(*arguments):
+        result = call(ROOT, *study, *arguments, cwd=lab.root)
+        assert result.returncode == 0, result.stderr
+        return result
+
+    def finished():
+        summaries = lab.out.glob("s/*/*/summary.json")
+        return [path.parent for path in summaries if json.loads(path.read_text())["status"] == "finished"]
+
+    name = re.search(r"scancel (--name=\S+)\.", compare("--slurm", "--", *SMALL).stderr)[1]
+    until(finished)
+    output("scancel", name)
+    until(queue_is_empty)
+    before = {path: snapshot(path) for path in finished()}
+    assert not (lab.out / "s" / "report.html").exists()
+
+    compare("--slurm", "--", *SMALL)
+    compare("--slurm", "--", *SMALL)  # This must not start a second chain of rounds.
+    jobs = [line.split() for line in output("squeue", "--noheader", "--format=%F %K").splitlines()]
+    assert sum(task == "N/A" for _, task in jobs) == 1
+    for array in {array for array, task in jobs if task != "N/A"}:
+        output("scancel", "--signal=KILL", "--full", array)  # The next round starts these runs again.
+    until(queue_is_empty, 900)
+
+    assert "optim=muon: " in (lab.out / "s" / "compare.log").read_text()
+    assert before == {path: snapshot(path) for path in before}
+    (on_slurm,) = json.loads(compare("--slurm").stdout)["comparisons"]
+    (here,) = json.loads(compare("exp_name=here").stdout)["comparisons"]
+    assert (on_slurm["best"], on_slurm["verdict"]) == (here["best"], here["verdict"])
+    assert on_slurm["gap"] == pytest.approx(here["gap"], abs=1e-3)

@@ -1,0 +1,71 @@
+"""Run a study on this machine. Whenever a job ends, the plan is updated and its worker gets the next job."""
+
+import sys
+import time
+
+from tqdm import tqdm
+
+from kilnlm.compare.jobs import StudyFolder
+from kilnlm.compare.printing import best_so_far, cost_of, describe_run, usual_cost
+from kilnlm.compare.study import Run
+from kilnlm.messages import notice
+from kilnlm.sweeps.local import Workers, log_path, worker_environments
+
+POLL_SECONDS = 1.0  # For jobs that another process runs, such as those that a killed study left behind.
+
+
+def run_study(folder: StudyFolder) -> None:
+    study = folder.study
+    most_at_once = [variant.cfg for variant in study.variants.values()] * max(study.n_seeds, 3)
+    with folder.lock(), Workers[Run](worker_environments(most_at_once)) as workers, Progress(folder) as progress:
+        while True:
+            folder.refresh()
+            for job in folder.record():
+                if workers.has_room and job.run not in workers.running:
+                    folder.note_start(job, log_path(job.number, job.frozen))
+                    workers.start(job.run, job.number, job.frozen)
+            progress.show()
+            if workers.running:
+                workers.wait()
+            elif folder.unfinished:
+                time.sleep(POLL_SECONDS)
+            else:
+                return
+
+
+class Progress:
+    """A bar over the study's expected compute, or one line for each run where stderr is no terminal."""
+
+    def __init__(self, folder: StudyFolder) -> None:
+        self.folder = folder
+        self.bar = tqdm(
+            bar_format="{percentage:3.0f}%|{bar:16}| {elapsed} {desc}", leave=False, disable=None, dynamic_ncols=True
+        )
+        self.seen: set[Run] | None = None
+        self.told: set[str] = set()
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bar.close()
+
+    def show(self) -> None:
+        folder, study = self.folder, self.folder.study
+        if self.seen is None:
+            self.seen = set(folder.losses)
+            if self.seen:
+                notice(f"{len(self.seen)} runs are done already")
+        for run, loss in folder.losses.items():
+            if run not in self.seen and not sys.stderr.isatty():
+                notice(describe_run(study, run, loss))
+            self.seen.add(run)
+        for name, error in folder.failures.items():
+            if name not in self.told:
+                notice(f"{name} failed, so it gets no more runs: {error}")
+            self.told.add(name)
+
+        done = cost_of(study, [run for run in folder.plan.runs if run in folder.losses])
+        self.bar.total = max(usual_cost(study, folder.plan), done + cost_of(study, list(folder.unfinished)), 1)
+        self.bar.n = done
+        self.bar.set_description_str(best_so_far(study, folder.plan, folder.losses))

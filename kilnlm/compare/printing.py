@@ -1,0 +1,127 @@
+"""What `compare` says about a study: its plan and cost, its progress, and its results."""
+
+import math
+import statistics
+from collections.abc import Iterable
+from typing import Any
+
+from kilnlm.compare.ladder import scaled_model
+from kilnlm.compare.plan import SECOND_BUDGET, Losses, Plan, run_budgets
+from kilnlm.compare.study import BASELINE, Run, Study
+from kilnlm.messages import table
+from kilnlm.sweeps.jobs import describe
+
+
+def run_flops(study: Study, size: int, budget: int = 1) -> int:
+    """Every variant is taken to cost what the baseline does."""
+    one = study.sizes[size]
+    return (one.flops_per_token or 6 * one.n_params) * one.tokens * budget
+
+
+def cost_of(study: Study, runs: Iterable[Run]) -> int:
+    return sum(run_flops(study, run.size, run.budget) for run in runs)
+
+
+def usual_cost(study: Study, plan: Plan) -> int:
+    """Return the FLOPs of the runs up to the current size, and of those that the rest usually takes."""
+    total = cost_of(study, [run for run in plan.runs if run.size < plan.size])
+    for size in range(plan.size, len(study.sizes)):
+        for variant in study.variants.values():
+            cost = cost_of(study, [run for run in plan.runs if (run.variant, run.size) == (variant.name, size)])
+            if variant.name not in plan.stopped and (variant.name, size) not in plan.winners:
+                cost = max(cost, run_flops(study, size) * sum(run_budgets(study, variant, size, worst_case=False)))
+            total += cost
+    return total
+
+
+def size_rows(study: Study, losses: Losses) -> list[dict[str, Any]]:
+    """Return the plan with its cost, one row for each size."""
+    rows, cfg = [], study.baseline.cfg
+    for index, size in enumerate(study.sizes):
+        model = cfg.replace(**scaled_model(cfg, size.width_factor, size.depth_factor))
+        row = {"size": index + 1, "d_model": model.d_model, "n_layers": model.n_layers}
+        row |= {"n_params": size.n_params, "tokens": size.tokens, "runs_done": sum(run.size == index for run in losses)}
+        for name, worst_case in (("usual", False), ("max", True)):
+            budgets = [
+                one for variant in study.variants.values() for one in run_budgets(study, variant, index, worst_case)
+            ]
+            row |= {f"{name}_runs": len(budgets), f"{name}_flops": run_flops(study, index, sum(budgets))}
+        rows.append(row)
+    return rows
+
+
+def describe_plan(study: Study, losses: Losses) -> str:
+    seeds = study.confirmation_seeds
+    variants = [["variant", "tuning starts from"]]
+    variants += [[name, describe(one.values(one.start)) or "(nothing to tune)"] for name, one in study.variants.items()]
+    rows, cfg = size_rows(study, losses), study.baseline.cfg
+    sizes = [["size", "d_model", "n_layers", "parameters", "tokens", "epochs", "runs done", "usually", "at most"]]
+    for row in rows:
+        shape = [str(row[name]) if cfg.model == "transformer" else "-" for name in ("d_model", "n_layers")]
+        epochs = f"{row['tokens'] / (study.data.n_rows * cfg.seq_len):.2g}"
+        counts = [str(row[name]) for name in ("runs_done", "usual_runs", "max_runs")]
+        sizes.append([str(row["size"]), *shape, f"{row['n_params']:,}", f"{row['tokens']:,}", epochs, *counts])
+
+    def total(name: str) -> str:
+        runs, flops = (sum(row[f"{name}_{part}"] for row in rows) for part in ("runs", "flops"))
+        largest_runs = flops / run_flops(study, len(rows) - 1)
+        return f"{runs} runs and {flops:.1e} FLOPs, as much as {largest_runs:.0f} runs of size {len(rows)}"
+
+    fresh = f"seeds {seeds[0]} to {seeds[-1]}" if len(seeds) > 1 else f"seed {seeds[0]}"
+    method = (
+        f"At each size, every variant is tuned on seed {study.tuning_seed} and confirmed on {fresh}.\n"
+        f"The baseline also trains on {SECOND_BUDGET}x the tokens, to show what a gap in loss is worth."
+    )
+    cost = table([["usually", total("usual")], ["at most", total("max")], ["folder", str(study.folder)]])
+    return "\n\n".join([table(variants), table(sizes), method, cost])
+
+
+def describe_run(study: Study, run: Run, loss: float) -> str:
+    purpose = "tune" if run.seed == study.tuning_seed else "confirm"
+    if run.budget > 1:
+        purpose = f"{run.budget}x tokens"
+    variant = study.variants[run.variant]
+    settings = describe(variant.values(run.point) | {"seed": run.seed})
+    name = run.variant.ljust(max(map(len, study.variants)))
+    return f"size {run.size + 1}/{len(study.sizes)}  {name}  {purpose:<9}  {_loss(loss):<8}  {settings}"
+
+
+def best_so_far(study: Study, plan: Plan, losses: Losses) -> str:
+    """Give each variant's best loss on the tuning seed, at the size that is being worked on."""
+    parts = []
+    for name, variant in study.variants.items():
+        tuned = [run for run in losses if (run.variant, run.size, run.seed) == (name, plan.size, study.tuning_seed)]
+        if tuned:
+            best = min(tuned, key=losses.__getitem__)
+            parts.append(f"{name} {_loss(losses[best])} ({describe(variant.values(best.point)) or 'untuned'})")
+    return f"{len(losses)} runs, size {plan.size + 1}/{len(study.sizes)}, best: {', '.join(parts) or 'none yet'}"
+
+
+def describe_results(study: Study, plan: Plan, losses: Losses, comparisons: list[dict[str, Any]]) -> str:
+    """Return a table of each variant's confirmed loss at each size. `comparisons` are those of the report's JSON."""
+    rows = [["size", "parameters", "variant", "tuned to", "loss", "gap (95% interval)", "token saving", "verdict"]]
+    for (name, size), point in plan.winners.items():
+        loss = statistics.fmean(losses[Run(name, size, point, seed)] for seed in study.confirmation_seeds)
+        heading = [str(size + 1), f"{study.sizes[size].n_params:,}"] if name == BASELINE else ["", ""]
+        row = [*heading, name, describe(study.variants[name].values(point)), _loss(loss)]
+        own = [one for one in comparisons if one["variant"] == name]
+        if own:
+            one = min(own, key=lambda one: abs(math.log(one["tokens"] / study.sizes[size].tokens)))
+            rows.append([*row, _interval(one, "gap", "{:+.3f}"), _interval(one, "saving", "{:.2f}x"), one["verdict"]])
+        else:
+            rows.append([*row, "", "", ""])
+    return table(rows)
+
+
+def _interval(comparison: dict[str, Any], name: str, template: str) -> str:
+    value, low, high = (comparison[name + end] for end in ("", "_low", "_high"))
+    if value is None:
+        return "-"
+    if low is None and high is None:
+        return template.format(value)
+    low, high = ("?" if end is None else template.format(end) for end in (low, high))
+    return f"{template.format(value)} ({low} to {high})"
+
+
+def _loss(loss: float) -> str:
+    return f"{loss:.4f}" if math.isfinite(loss) else "diverged"

@@ -1,0 +1,101 @@
+"""Coordinate descent on a grid of settings. It knows nothing of runs, so it can be replayed on a table of losses."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kilnlm.settings.keys import Key, Steps
+
+Point = tuple[int, ...]  # An index into each tuned key's grid.
+Evaluate = Callable[[list[Point]], list[float]]  # Final losses, with infinity for a setting that diverged.
+
+GRID_RATIO = math.sqrt(2)
+GRID_REACH = 36  # Grid points on each side of the starting value.
+COARSE_STRIDE = 3
+RUNS_FROM_SCRATCH, RUNS_FROM_NEARBY = 16, 8  # The most runs for each tuned key.
+
+
+def grid(start: float, key: Key | None) -> list[Any]:
+    """Return a key's values in ascending order, spaced by GRID_RATIO around `start`."""
+    low, high = (key.low, key.high) if key else (-math.inf, math.inf)
+    is_steps = key is not None and key.type in (Steps, Steps | None)
+    factors = [GRID_RATIO**power for power in range(-GRID_REACH, GRID_REACH + 1) if power]
+    values: list[Any]
+    if isinstance(start, int) or (is_steps and start >= 1):
+        values = [round(start * factor) for factor in factors]
+    elif 0.5 < start < 1 and (key is None or high <= 1):  # For a momentum, what matters is the distance from 1.
+        values = [round(1 - _three_digits((1 - start) * factor), 12) for factor in factors]
+    else:
+        values = [_three_digits(start * factor) for factor in factors]
+    if is_steps and start < 1:
+        values = [value for value in values if value < 1]
+    return sorted({start, *(value for value in values if value > 0 and low <= value <= high)})
+
+
+def _three_digits(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+def max_runs(n_keys: int, from_scratch: bool) -> int:
+    return max(n_keys * (RUNS_FROM_SCRATCH if from_scratch else RUNS_FROM_NEARBY), 1)
+
+
+def best_point(losses: dict[Point, float]) -> Point:
+    """Of points with equal losses, the one that was tried first wins."""
+    return min(losses, key=losses.__getitem__)
+
+
+def tune(
+    lengths: Sequence[int],
+    start: Point,
+    evaluate: Evaluate,
+    from_scratch: bool = True,
+    known: dict[Point, float] | None = None,
+) -> dict[Point, float]:
+    """Search grids of these lengths until the best point has no better neighbour, and return every loss that was seen.
+
+    The first key should be the learning rate. A search `from_scratch` begins with large strides, and any other expects
+    the best point to be near `start`. `known` has the losses of an earlier search that this one continues.
+    """
+    losses, limit = dict(known or {}), max_runs(len(lengths), from_scratch)
+
+    def visit(points: list[Point]) -> None:
+        on_grid = [point for point in points if all(0 <= i < n for i, n in zip(point, lengths, strict=True))]
+        new = [point for point in dict.fromkeys(on_grid) if point not in losses][: max(limit - len(losses), 0)]
+        losses.update(zip(new, evaluate(new), strict=True))
+
+    def descend(stride: int) -> None:
+        previous = None
+        while best_point(losses) != previous:
+            previous = best_point(losses)
+            for axis in range(len(lengths)):
+                visit(_neighbours(best_point(losses), axis, stride))
+
+    if not lengths:
+        visit([start])
+        return losses
+    visit([start, *_neighbours(start, 0, COARSE_STRIDE if from_scratch else 1)])
+    for distance in range(2 * COARSE_STRIDE, start[0] + 1, 2 * COARSE_STRIDE):
+        if math.isinf(min(losses.values())):  # Everything has diverged so far.
+            visit([_moved(start, 0, -distance)])
+    if math.isinf(min(losses.values())):
+        return losses
+
+    if from_scratch:
+        previous = None
+        while best_point(losses) != previous:
+            descend(COARSE_STRIDE)
+            # Far too high a learning rate can give a poor but finite loss that has dips of its own, so look well below.
+            previous = best_point(losses)
+            if min(point[0] for point in losses) > previous[0] - 2 * COARSE_STRIDE:
+                visit([_moved(previous, 0, -3 * COARSE_STRIDE)])
+    descend(1)
+    return losses
+
+
+def _neighbours(point: Point, axis: int, stride: int) -> list[Point]:
+    return [_moved(point, axis, -stride), _moved(point, axis, stride)]
+
+
+def _moved(point: Point, axis: int, distance: int) -> Point:
+    return (*point[:axis], point[axis] + distance, *point[axis + 1 :])

@@ -10,9 +10,9 @@ Nothing else is needed to continue (see train.py). The folder is written under a
 complete, so a kill never leaves half a checkpoint. Resuming verifies the checksum, and falls back to an older
 checkpoint if the newest is damaged.
 
-A run saves every `save_every_steps`, at its last step, when it is asked to stop, and when an error ends it while the
-weights are still good. It also saves once `save_every_minutes` have passed without a checkpoint. That one is temporary:
-the next of its kind replaces it.
+A run saves every `save_every_steps` (unset by default), at its last step, when it is asked to stop, and when an error
+ends it while the weights are still good. It also saves once `save_every_minutes` (20) have passed without a checkpoint.
+That one is temporary: the next of its kind replaces it. By default all others are kept, with the optimizers' state.
 
 Safetensors files hold no code, and torch.distributed.checkpoint's HuggingFaceStorageReader opens them. Its writer is
 not used, because it serializes in memory and holds the GIL, which would triple the memory of a save and halt training.
@@ -97,7 +97,7 @@ def save_checkpoint(state: dict[str, Tensor], checkpoint: Checkpoint) -> None:
         (partial / TENSORS).chmod(partial.stat().st_mode & 0o666)  # safetensors ignores the umask.
         if (checkpoint.path.parent / METRICS).exists():  # The metrics up to this step must reach the disk first.
             files.sync(checkpoint.path.parent / METRICS)
-        seal(partial, checkpoint)  # Adds checkpoint.json, and gives the folder its final name.
+        seal(partial, checkpoint)  # `seal` adds checkpoint.json, and gives the folder its final name.
     except (OSError, safetensors.SafetensorError) as error:
         shutil.rmtree(partial, ignore_errors=True)
         raise CannotSave(
@@ -242,4 +242,4 @@ class Checkpointer:
             notice(f"warning: step {progress.step} could not be saved: {first_line(failure)}")
             return
         if not is_stop:
-            notice(f"step {progress.step} is saved in {self.folder.path}; resume=true goes on from there")
+            notice(f"step {progress.step} is saved in {self.folder.path}; to resume, run it again without over_write")

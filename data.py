@@ -5,8 +5,9 @@ one endless stream, in which the row at any position can be computed directly: e
 only on the seed and the epoch's number, and several sources are interleaved in a fixed pattern.
 
 An update reads the positions [rows_seen, rows_seen + batch_size) of that stream, which are its global batch. Ranks and
-micro-batches only divide that range among themselves. So the one integer `rows_seen` says where a resumed run or a
-branch continues, with any number of ranks, and the loader has no state to save.
+micro-batches only divide that range among themselves, in parts of at most `micro_batch_size` rows. So the one integer
+`rows_seen` says where a resumed run or a branch continues, with any number of ranks, and the loader has no state to
+save. Only a branch that changes the training data starts a new stream, and counts from 0 again.
 """
 
 import math

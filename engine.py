@@ -19,13 +19,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from data import Batch
-from kilnlm.experiment.overview import RunFacts
 from kilnlm.experiment.record import UpdateStats
 from kilnlm.layers.loss import IGNORE
 from kilnlm.layers.metrics import LayerMetrics
-from kilnlm.layers.roles import Role, idle_params, parameter_roles
 from kilnlm.layers.snapshot import Snapshot
-from kilnlm.messages import Diverged, UserError, table
+from kilnlm.messages import Diverged, UserError
 from kilnlm.optim.ema import EMA
 from kilnlm.optim.norms import Norms
 from kilnlm.optim.optimizers import construct_optimizers, evaluation_weights, explain_optimizer_error
@@ -35,7 +33,7 @@ from kilnlm.probes.unsaved_state import UnsavedStateCheck, load_unsaved_state
 from kilnlm.settings.registry import find
 from kilnlm.settings.resolve import Resolved
 from models import LanguageModel, Transformer
-from torch_utils import World, all_sum, can_compile, derive_seed, full_tensor, local, reseed
+from torch_utils import World, all_sum, can_compile, derive_seed, local, reseed
 
 COMPARE_RANKS_EVERY_STEPS = 100
 
@@ -339,38 +337,6 @@ class TorchEngine:
         self.model.zero_grad()
         before.restore()
         self._ddp_needs_warm_up = False
-
-    # What is printed and recorded at the start of a run
-
-    def facts(self) -> RunFacts:
-        world, params = self.world, self.params
-        roles, flops = parameter_roles(self.model), self.model.flops_per_token()
-        return RunFacts(
-            hardware={
-                "device": world.device_name,
-                "processes": world.size,
-                "parallel": self.cfg.parallel if world.size > 1 else None,
-                "dtype": str(world.dtype).removeprefix("torch."),
-                "compiled": self.compiled,
-            },
-            n_params=sum(param.numel() for param in params.values()) + getattr(self.model, "n_frozen_params", 0),
-            n_trainable_params=sum(param.numel() for param in params.values() if param.requires_grad),
-            n_body_params=sum(p.numel() for name, p in params.items() if roles[name] in (Role.HIDDEN, Role.VECTOR)),
-            peak_tokens_per_s=world.peak_flops / flops if world.peak_flops and flops else None,
-            n_idle_params=idle_params(self.model),
-            flops_per_token=flops or getattr(self.model, "rough_flops_per_token", None),
-        )
-
-    def parameter_table(self) -> str:
-        """Every rank must call it."""
-        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        peak_lrs = {param: self.cfg.lr * group["lr_scale"] for group in groups for param in group["params"]}
-        rows = [["parameter", "shape", "role", "mean", "std", "peak lr"]]
-        for name, role in parameter_roles(self.model).items():
-            weight = full_tensor(self.params[name].detach()).float()
-            figures = (weight.mean(), weight.std() if weight.numel() > 1 else 0, peak_lrs.get(self.params[name], 0))
-            rows.append([name, " x ".join(map(str, weight.shape)), role.value, *(f"{x:.3g}" for x in figures)])
-        return table(rows)
 
 
 def mean_loss(model: nn.Module, batches: Iterable[Batch], world: World, metrics: LayerMetrics | None = None) -> float:

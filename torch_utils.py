@@ -204,7 +204,10 @@ def derive_seed(*parts: object) -> int:
 
 def reseed(seed: int) -> None:
     """Seed every global generator that a layer or an optimizer might draw from."""
-    torch.manual_seed(seed)
+    if torch.cuda.is_initialized() or torch.backends.mps.is_available():
+        torch.manual_seed(seed)
+    else:  # torch.manual_seed takes milliseconds to queue the seeds of devices that aren't in use.
+        torch.default_generator.manual_seed(seed)
     np.random.seed(seed % 2**32)
     random.seed(seed)
 
@@ -299,8 +302,8 @@ def explain_failures() -> Iterator[None]:
 class StopFlag:
     """Whether this process has been asked to stop, by a signal, a time limit or a stop file.
 
-    Asking interrupts nothing. The loop passes the request to `TorchEngine.update`, where the ranks agree on it. They
-    then finish that step, save and exit.
+    A request never interrupts an update. The loop passes it to `TorchEngine.update`, where the ranks agree on it. They
+    then finish that step, save and exit. Only a long validation is cut short, by `watching`.
     """
 
     SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)

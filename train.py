@@ -1,25 +1,32 @@
 """Train one model: `python train.py --config FILE [key=value ...]`, or the same under torchrun.
 
 A step is one update of the weights. It reads one global batch as several micro-batches (data.py), accumulates their
-gradients and steps the optimizer (engine.py). Then it saves (checkpoint_utils.py), validates and logs, when due.
+gradients and steps the optimizer (engine.py). Then it saves (checkpoint_utils.py), validates, and appends a line to
+the run's metrics.jsonl, each when it is due. By default the rows are shuffled, the optimizer is AdamW, the gradient's
+norm is clipped to 1, and the learning rate follows a cosine. kilnlm/settings/keys.py has every setting and its default.
 
-A run's whole state is its weights, its optimizers' state, and the counts of steps, rows and tokens in `Progress`. The
-next batch, the learning rate and every random seed are computed from the settings and those counts. So there is no
+A run's state is its weights, its optimizers' state, and the counts of steps, rows and tokens in `Progress`. The next
+batch, the learning rate and every random seed are computed from the settings and those counts. So there is no
 state of a data loader, a scheduler or a random generator to save, and all three ways to start use the same loop:
 
-- **A new run** starts at step 0 in the folder `<out_dir>/<exp_name>`.
+- **A new run** starts at step 0 in the folder `<out_dir>/<exp_name>`. On SIGTERM or Ctrl-C it finishes its step,
+  saves, and exits with code 0.
 - **A resumed run** is the same command again; it needs no flag. It loads the folder's newest intact checkpoint that
   has optimizer state, drops the metrics logged after it, and continues exactly as if it had never stopped. Settings
   that say how to execute the run, such as the micro-batch size or the number of ranks, may change, and then the numbers
-  agree up to rounding. The budget may grow if the schedule allows it, as `wsd` does. Any other change is refused.
-- **A branch** (`resume=true resume_exp_name=PARENT`) loads another run's checkpoint and continues in a folder of its
-  own, where it may change training settings. The parent's checkpoints and metrics stay as they are.
+  agree up to rounding. The budget may grow if no past learning rate depended on it, as under `scheduler=wsd`
+  (warm-up, stable, decay). Any other change is refused.
+- **A branch** is the parent's command plus `resume=true resume_exp_name=PARENT exp_name=NEW`. It loads the parent's
+  checkpoint and continues in a folder of its own, where it may change training settings. The parent's checkpoints and
+  metrics stay as they are, and the parent may still be running.
 
-A **cooldown** is a branch with `resume=true scheduler=linear_cooldown resume_step=N cooldown_steps=K`. By default its
-folder is inside the parent's. It takes over the weights, optimizer state and counts of the parent's checkpoint at step
-N, so it reads the rows that the parent would have read next. It has no warm-up: the learning rate falls from the
-parent's value at step N to `lr_end`, and the run ends at step N + K. One long run at a constant learning rate can thus
-give a finished model for every budget at which it saved a checkpoint.
+A **cooldown** is a branch: the parent's command plus `resume=true scheduler=linear_cooldown resume_step=N
+cooldown_steps=K`. Without `resume_exp_name`, `exp_name` names the parent, and the cooldown's folder is
+`<parent>/cooldown_from_N_for_K`. It takes over the weights, optimizer state and counts of the parent's checkpoint at
+step N, so it reads the rows that the parent would have read next. That checkpoint also holds the parent's next learning
+rate, L. With no warm-up, the cooldown's update k = 0, ..., K - 1 uses L + (lr_end - L) k / K, where `lr_end` is 0 by
+default, and the run ends at step N + K. One long run at a constant learning rate can thus give a finished model for
+every budget at which it saved a checkpoint.
 """
 
 import contextlib
@@ -29,15 +36,16 @@ from typing import Any
 
 from checkpoint_utils import Checkpointer, maybe_load_checkpoint
 from kilnlm.cli import parse_train_command, run_command
+from kilnlm.experiment.model_facts import model_facts, parameter_table
 from kilnlm.experiment.overview import note_unused_settings, print_ending, print_overview
 from kilnlm.experiment.record import Job, Progress, UpdateStats
-from kilnlm.experiment.resume import name_cooldown_branch, plan_start, with_defaults_of_its_release
+from kilnlm.experiment.resume import name_cooldown_branch, plan_start, with_format_of_existing_run
 from kilnlm.experiment.run_files import STOP, TRACE, run_path
 from kilnlm.experiment.run_folder import RunFolder
 from kilnlm.experiment.run_log import RunLog
 from kilnlm.experiment.status import attempt
 from kilnlm.messages import notice
-from kilnlm.optim.optimizers import with_tried_optimizers
+from kilnlm.optim.optimizers import check_optimizer_settings
 from kilnlm.pretraining import Pretraining, with_tokens_budget
 from kilnlm.settings.config_file import checked
 from kilnlm.settings.keys import Settings
@@ -69,28 +77,31 @@ def train(given: Settings, job: Job | None = None) -> None:
 
 
 def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: Job) -> None:
-    given = with_tried_optimizers(with_defaults_of_its_release(given), world.device)
+    given = with_format_of_existing_run(given)  # A run that an earlier release began keeps that release's defaults.
+    given = check_optimizer_settings(given, world.device)  # A user's optimizer must not ignore any of them.
     task = open_task(given)
     if given.tokens_per_param:
         given = with_tokens_budget(given, task.facts())
 
     # Rank 0 looks at the folder and decides for all ranks whether this is a new run, a resumed run or a branch.
+    # `start.record` describes the run (its settings, and checksums of its data and code), and is saved with it.
     start = from_rank_zero(lambda: plan_start(given, task.facts(), world.size, folder, job), world)
-    cfg = start.record.settings  # The settings with everything resolved: for example, the budget is now in steps.
+    cfg = start.record.settings  # This is `given` with everything filled in: the budget is now in steps, for example.
     if start.finished:
         notice(f"{folder.path} is already finished, at step {cfg.steps_budget}; over_write=true would start afresh")
         return
     note_unused_settings(given, start, world.device.type, world.size, task.token_dtypes)
 
     engine = task.build(start.record, world, fresh=not start.checkpoint)
-    start = dataclasses.replace(start, record=task.record)  # The record now has the checksum of init_from's weights.
+    start = dataclasses.replace(start, record=task.record)  # `build` adds the checksum of init_from's weights.
     progress = maybe_load_checkpoint(start, engine)
-    print_overview(start, engine.facts(), task.describe(progress))
+    facts = model_facts(engine)  # its parameters, FLOPs and hardware
+    print_overview(start, facts, task.describe(progress))
     if cfg.print_parameters:
-        notice(engine.parameter_table())
+        notice(parameter_table(engine))
 
     with (
-        RunLog(folder, start, engine.facts(), job) as log,
+        RunLog(folder, start, facts, job) as log,
         Checkpointer(engine, start.record, folder) as checkpoints,  # It also saves if an error ends the loop.
         profiler(cfg.profile_steps, folder.path / TRACE, world) as profiler_step,
     ):
@@ -99,6 +110,7 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
             scores = task.validate(engine, stop) if cfg.is_due(progress.step, cfg.eval_every_steps) else {}
             log.write(progress, start.pending_log_row, scores)
 
+        # last_step is steps_budget, or stop_at_step if that is earlier. `log.remember` sets stop_reason.
         while progress.step < cfg.last_step and not log.stop_reason:
             # Accumulate the gradients of this rank's part of the global batch.
             stopwatch = Stopwatch()
@@ -138,7 +150,7 @@ def advance(progress: Progress, rows: int, stats: UpdateStats) -> Progress:
 
 def open_task(given: Settings) -> Any:
     """A task opens the data, builds the model and validates it. The usual one is next-token prediction."""
-    if given.mode == "amortize":
+    if given.mode == "amortize":  # This trains a memory for a frozen model. See docs/memory.md.
         from kilnlm.memory.training import Amortizing
 
         return Amortizing(given)

@@ -18,7 +18,7 @@ def main(argv: list[str]) -> None:
     # Imported only now, so that --help and mistakes in the settings don't wait for torch.
     from data import TrainLoader
     from kilnlm.layers.roles import idle_params
-    from kilnlm.optim.optimizers import with_tried_optimizers
+    from kilnlm.optim.optimizers import check_optimizer_settings
     from kilnlm.pretraining import Pretraining, with_tokens_budget
     from kilnlm.probes.runner import run_probe
     from kilnlm.probes.suite import BATCHES, ROWS, all_probes
@@ -27,7 +27,7 @@ def main(argv: list[str]) -> None:
 
     launched = pytorch_setup(given)
     world = World(launched.device, launched.dtype)  # The probes run in one process.
-    given = with_tried_optimizers(given, world.device)
+    given = check_optimizer_settings(given, world.device)
     mode = Pretraining(given)
     facts = mode.facts()
     if facts.hf_config:

@@ -71,7 +71,7 @@ def name_cooldown_branch(given: Settings) -> Settings:
     return dataclasses.replace(given, exp_name=name, resume_exp_name=given.exp_name)
 
 
-def with_defaults_of_its_release(given: Settings) -> Settings:
+def with_format_of_existing_run(given: Settings) -> Settings:
     """A run that an earlier release began, and any branch of it, keeps that release's defaults.
 
     This comes before the data is opened, because the release can decide which files a path stands for.

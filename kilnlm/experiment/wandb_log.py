@@ -12,13 +12,24 @@ from kilnlm.experiment.record import Record
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.keys import KEYS, MODEL, TRAINING, keys_of_kind
 
+# wandb has the hashes of earlier releases, so these lists and their order never change. Newer settings count if set.
+ALWAYS_HASHED = """seq_len vocab_size sampler sampler_seed intra_doc_masking separator_id model init_from reinit d_model
+    n_layers n_heads n_kv_heads expand mlp_class rms_norm qk_norm rope_theta tie_embeddings mup_base_width
+    mup_input_mult mup_output_mult dropout mode encoder memory_slots prefix_length document_tokens bank_size
+    backprop_dropout steps_budget tokens_budget epochs grad_accumulation_steps batch_size optim lr embedding_lr head_lr
+    vector_lr weight_decay beta1 beta2 eps dampening muon_momentum grad_clip scheduler warmup_steps cooldown_steps
+    cooldown_ratio cooldown_shape lr_start lr_end lr_end_pct seed""".split()  # noqa: SIM905
+HASHED_IF_SET = """mixers optim_args rest_optim batch_size_start batch_ramp_steps ema_decay addons bigram_rows table_lr
+    attention_window n_memories memories_per_token n_experts experts_per_token expert_width
+    balance_weight""".split()  # noqa: SIM905
+
 
 def settings_hash(record: Record) -> str:
     """Equal for two runs that would train the same model."""
     cfg = record.settings
-    # Defaults are left out, so that adding a setting to kilnlm doesn't change the hash of existing runs.
-    names = sorted(keys_of_kind(MODEL, TRAINING))
-    values: list[Any] = [(name, getattr(cfg, name)) for name in names if getattr(cfg, name) != KEYS[name].default]
+    values: list[Any] = [getattr(cfg, name) for name in ALWAYS_HASHED]
+    later = dict.fromkeys([*HASHED_IF_SET, *sorted(set(keys_of_kind(MODEL, TRAINING)) - set(ALWAYS_HASHED))])
+    values += [(name, getattr(cfg, name)) for name in later if getattr(cfg, name) != KEYS[name].default]
     values += [*sorted(cfg.own.items()), *sorted((record.code or record.plugins).values()), *record.earlier_code]
     return hashlib.sha256(repr((values, record.data.mixture_checksum, record.parent)).encode()).hexdigest()[:16]
 

@@ -68,7 +68,7 @@ class SignSGD(Optimizer):
                 param.mul_(1 - group["lr"] * group["weight_decay"]).sub_(buffer.sign(), alpha=group["lr"])
 
 
-def with_tried_optimizers(given: Settings, device: torch.device) -> Settings:
+def check_optimizer_settings(given: Settings, device: torch.device) -> Settings:
     """Refuse settings that an optimizer would ignore, and decide the default weight decay. Every rank must call it."""
     if given.began_in_format < 3 or not optimizers_to_try(given):
         return given.replace(weight_decay=float(given.weight_decay))

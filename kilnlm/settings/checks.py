@@ -87,6 +87,11 @@ def _why_idle_in_job(cfg: Settings, name: str) -> str | None:
 
 
 def _why_idle(cfg: Settings, name: str, run: Circumstances | None = None) -> str | None:
+    of_transformer = HUGGING_FACE in KEYS[name].idle_if
+    if of_transformer and is_whole_model(cfg):
+        model = find("model", cfg.model, cfg.plugins)  # It is None if the plugin was only declared, for a sweep.
+        if model and not model.may_read(name):
+            return f"with model={cfg.model}"
     reasons = (idle(cfg, name, run) for idle in KEYS[name].idle_if)
     return next((str(reason) for reason in reasons if reason), None)
 
@@ -118,6 +123,8 @@ def _data(cfg: Settings) -> Iterator[str]:
 def _parts(cfg: Settings) -> Iterator[str]:
     """Every layer, optimizer and schedule that the settings name must exist, and pass its own check."""
     named = [(key.names, name) for field, key in KEYS.items() if key.names for name in listed(getattr(cfg, field))]
+    if is_whole_model(cfg):
+        named.append(("model", cfg.model))
     for kind, name in dict.fromkeys(named):
         part = find(kind, name, cfg.plugins)
         if problem := part.check and part.check(cfg):
@@ -142,6 +149,9 @@ def _model(cfg: Settings) -> Iterator[str]:
         yield "reinit draws weights of init_from again, so it needs init_from"
     if not cfg.mup_input_mult * cfg.mup_output_mult:
         yield "mup_input_mult and mup_output_mult must be above 0"
+    mup = _given(cfg, ("mup_base_width", "mup_input_mult", "mup_output_mult"))
+    if mup and is_whole_model(cfg):
+        yield f"{mup[0]} applies only to kilnlm's transformer, and model={cfg.model} has its own initial values"
     if cfg.set_memory_fraction == 0:
         yield "set_memory_fraction must be above 0"
 

@@ -63,6 +63,11 @@ class Comparison:
     def gap(self) -> float | None:
         return self.measured.mean if self.measured else None
 
+    @property
+    def is_lopsided(self) -> bool:
+        """Whether only one side has several settings."""
+        return (len(self.idea.trials) > 1) != (len(self.baseline.trials) > 1)
+
     def saving(self, cost: str = "tokens") -> tuple[float | None, ...]:
         """The ratio and the two ends of its interval."""
         return self.savings[cost].ratios() if cost in self.savings else (None, None, None)

@@ -79,16 +79,20 @@ class Findings:
             self.warnings += found.refusals
 
     def text_rows(self, rounded: bool) -> list[list[str]]:
-        """The rows as text, below a header."""
+        """The rows below a header. If rounded, an interval shares the column of its estimate."""
+        keys = [key for key in self.rows[0] if not (rounded and key.endswith((" low", " high")))]
 
-        def cell(key: str, value: Any) -> str:
+        def text(row: dict[str, Any], key: str) -> str:
+            value, ends = row[key], (row.get(f"{key} low"), row.get(f"{key} high"))
             if self.results and key in self.results.axes:
                 return spell(value)
-            if isinstance(value, float) and rounded:
-                return f"{value:.2f}x" if key.endswith(" saving") else f"{value:.4f}"
-            return "" if value is None else str(value)
+            if not rounded or not isinstance(value, float):
+                return "" if value is None else str(value)
+            if key.endswith(" saving"):
+                return wording.saving_text(value, *ends)
+            return wording.gap_text(value, *ends, ".4f") if key == "gap" else f"{value:.4f}"
 
-        return [list(self.rows[0]), *([cell(*pair) for pair in row.items()] for row in self.rows)]
+        return [keys, *([text(row, key) for key in keys] for row in self.rows)]
 
     def to_json(self) -> str:
         by_variant = {one.label: one.found for one in self.laws}
@@ -218,6 +222,8 @@ def _compare(found: Findings, baselines: list[str]) -> None:
     for variant in dict.fromkeys(cell.variant for cell in found.cells):
         if variant != found.baseline and variant not in found.trends:
             found.warnings.append(f"{variant} is not compared: the baseline has no result at its size and budget")
+    for variant in dict.fromkeys(one.variant for one in found.comparisons if one.is_lopsided):
+        found.warnings.append(f"only one of {variant} and the baseline was tuned, which may explain their gap")
     if any(one.measured for one in found.comparisons) and not any(one.savings for one in found.comparisons):
         found.notes.append("a saving needs finished runs of a second budget, in which the loss falls with tokens")
 
@@ -241,19 +247,23 @@ def _standings(found: Findings) -> dict[Cell, dict[str, Any]]:
         standing: dict[str, Any] = {"rank": 1 + sum(loss < losses[cell] for loss in others)}
         standing["behind"] = losses[cell] - min(others)
         if found.baseline:
-            one = compared.get(cell)
-            standing |= {key: getattr(one, key, None) for key in ("gap", "gap_low", "gap_high", "verdict")}
-            if cell.variant == found.baseline:
-                ratios: dict[str, Any] = dict.fromkeys(COSTS, 1.0)
-                source = "the baseline"
-            elif one:
-                ratios = {cost: one.saving(cost)[0] for cost in COSTS}
-                source = one.saving_from or "no second budget"
-            else:
-                ratios, source = dict.fromkeys(COSTS), "no baseline was scored on these tokens at this size and budget"
-            standing |= {f"{cost} saving": ratio for cost, ratio in ratios.items()} | {"saving from": source}
+            standing |= _comparison_columns(compared.get(cell), is_baseline=cell.variant == found.baseline)
         standings[cell] = standing
     return standings
+
+
+def _comparison_columns(one: Comparison | None, is_baseline: bool) -> dict[str, Any]:
+    unknown = (None, None, None)
+    estimates: dict[str, tuple[float | None, ...]] = {"gap": (one.gap, one.gap_low, one.gap_high) if one else unknown}
+    estimates |= {f"{cost} saving": one.saving(cost) if one else unknown for cost in COSTS}
+    columns: dict[str, Any] = {"verdict": one.verdict if one else None}
+    for name, (value, low, high) in estimates.items():
+        columns |= {name: value, f"{name} low": low, f"{name} high": high}
+    if is_baseline:
+        return columns | {f"{cost} saving": 1.0 for cost in COSTS} | {"saving from": "the baseline"}
+    if one:
+        return columns | {"saving from": one.saving_from or "no second budget"}
+    return columns | {"saving from": "no baseline was scored on these tokens at this size and budget"}
 
 
 def _loss_columns(cell: Cell, metric: str) -> dict[str, Any]:
@@ -337,10 +347,10 @@ def power_law_points(results: Sequence[Result], variant: str = "", part: str = "
     for (size, budget), (n, d, losses) in best.items():
         series[f"parameters, at {budget:,.0f} tokens" if budget else "parameters"].append((n, losses))
         series[f"tokens, at {size:,.0f} parameters" if size else "tokens"].append((d, losses))
-        if size and budget and each_size_once:
+        if size and budget and each_size_once and len(set(ratios.values())) > 1:
             series["parameters, each with its own budget"].append((n, losses))
         elif size and budget and len(set(budgets.values())) > 1:
-            series[f"parameters, at {ratios[budget / size]:.3g} tokens for each"].append((n, losses))
+            series[f"parameters, at {float(f'{ratios[budget / size]:.2g}'):g} tokens for each"].append((n, losses))
     found = []
     for unit, entries in series.items():
         if len({x for x, _ in entries}) == len(entries) >= laws.MIN_SIZES:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kilnlm.report.comparisons import Cell, Comparison
 from kilnlm.report.findings import Findings
 from kilnlm.report.formats import latex_text
-from kilnlm.report.wording import decimals, size_of, span_of
+from kilnlm.report.wording import decimals, gap_text, saving_text, size_of
 from kilnlm.settings.keys import spell
 
 
@@ -34,11 +34,11 @@ class PaperTable:
     def as_latex(self) -> str:
         """A tabular that needs no package, below its caption as a comment."""
         alignment = "l" * self.names + "c" * (len(self.header) - self.names)
-        lines = [f"% {latex_text(self.caption)}", f"\\begin{{tabular}}{{{alignment}}}", "\\hline"]
+        lines = [f"% {latex_text(self.caption)}", f"\\begin{{tabular}}{{@{{}}{alignment}@{{}}}}", "\\hline"]
         lines += [" & ".join(map(latex_text, self.header)) + " \\\\", "\\hline"]
         for heading, rows in self.sections:
             if heading:
-                lines.append(f"\\multicolumn{{{len(self.header)}}}{{l}}{{\\emph{{{latex_text(heading)}}}}} \\\\")
+                lines.append(f"\\multicolumn{{{len(self.header)}}}{{@{{}}l}}{{\\emph{{{latex_text(heading)}}}}} \\\\")
             # The extra space keeps one row's subscripts from the next row's superscripts.
             lines += [" & ".join(entry.latex for entry in row) + " \\\\[2pt]" for row in rows]
             lines.append("\\hline")
@@ -63,19 +63,22 @@ def _of_comparisons(found: Findings) -> PaperTable:
         names[found.baseline] = "baseline"
 
     has_savings = any(one.savings for one in found.comparisons)
+    widths = [one.gap_high - one.gap_low for one in found.comparisons if one.gap_high and one.gap_low]
+    form = f".{decimals(statistics.median(widths))}f" if widths else ".4f"
     sizes = [size_of(cell) for cell in by_baseline]
     sections = []
     for size, (baseline, own) in zip(sizes, by_baseline.items(), strict=True):
-        rows = [[_text(names[baseline.variant]), _loss_of(baseline), _text(""), _text(""), _text("")]]
+        rows = [[_text(names[baseline.variant]), _loss_of(baseline, form), _text(""), _text(""), _text("")]]
         for one in own:
-            rows.append([_text(names[one.variant]), _loss_of(one.idea), _gap(one), _saving(one), _text(one.verdict)])
+            results = [_loss_of(one.idea, form), _gap(one, form), _saving(one), _text(one.verdict)]
+            rows.append([_text(names[one.variant]), *results])
         if not has_savings:
             rows = [row[:3] + row[4:] for row in rows]
         sections.append((f"{size}, {baseline.shape}" if sizes.count(size) > 1 else size, rows))
-    header = [key or "Variant", "Loss", "Gap", "Token saving", "Verdict"]
+    header = [key or "Variant", "Loss", "Gap", "Saving", "Verdict"]
     caption = (
         "Each variant at its best setting. The loss is the mean and standard deviation over seeds. "
-        "The gap to the baseline and any saving come with 95% intervals."
+        "The gap to the baseline and any saving in tokens come with 95% intervals."
     )
     return PaperTable(header if has_savings else header[:3] + header[4:], sections, 1, caption)
 
@@ -103,37 +106,33 @@ def _text(text: str) -> Entry:
     return Entry(text, latex_text(text))
 
 
-def _loss_of(cell: Cell) -> Entry:
-    return _mean_and_spread(cell.best.losses.values()) if cell.best else _text("diverged")
+def _loss_of(cell: Cell, form: str) -> Entry:
+    return _mean_and_spread(cell.best.losses.values(), form) if cell.best else _text("diverged")
 
 
-def _mean_and_spread(values: Iterable[float]) -> Entry:
+def _mean_and_spread(values: Iterable[float], form: str = ".4f") -> Entry:
     losses = list(values)
     if len(losses) == 1:
-        return Entry(f"{losses[0]:.4f}", f"${losses[0]:.4f}$")
-    mean, spread = statistics.fmean(losses), statistics.stdev(losses)
-    return Entry(f"{mean:.4f} +- {spread:.4f}", f"${mean:.4f} \\pm {spread:.4f}$")
+        return Entry(format(losses[0], form), f"${losses[0]:{form}}$")
+    mean, spread = format(statistics.fmean(losses), form), format(statistics.stdev(losses), form)
+    return Entry(f"{mean} +- {spread}", f"${mean} \\pm {spread}$")
 
 
-def _gap(one: Comparison) -> Entry:
+def _gap(one: Comparison, form: str) -> Entry:
     gap, low, high = one.gap, one.gap_low, one.gap_high
     if gap is None:
         return _text("")
-    if low is None or high is None:
-        return Entry(f"{gap:+.4f}", f"${gap:+.4f}$")
-    form = f".{decimals(high - low)}f"
-    return Entry(f"{gap:+{form}} ({low:+{form}} to {high:+{form}})", f"${gap:+{form}}{_errors(gap, low, high, form)}$")
+    errors = "" if low is None else _errors(gap, low, high, form)
+    return Entry(gap_text(gap, low, high, form), f"${gap:+{form}}{errors}$")
 
 
 def _saving(one: Comparison) -> Entry:
     ratio, low, high = one.saving()
-    if ratio and (low or high):
-        return Entry(f"{ratio:.2f}x ({span_of(low, high)})", f"${ratio:.2f}{_errors(ratio, low, high, '.2f')}$")
-    if ratio:
-        return Entry(f"{ratio:.2f}x", f"${ratio:.2f}$")
-    if low:
-        return Entry(f"at least {low:.2f}x", f"$\\geq {low:.2f}$")
-    return Entry(f"at most {high:.2f}x", f"$\\leq {high:.2f}$") if high else _text("")
+    text = saving_text(ratio, low, high)
+    if ratio is None:
+        return _text(text)
+    errors = _errors(ratio, low, high, ".2f") if low or high else ""
+    return Entry(text, f"${ratio:.2f}{errors}$")
 
 
 def _errors(value: float, low: float | None, high: float | None, form: str) -> str:

@@ -15,7 +15,6 @@ import scipy
 
 from kilnlm.report.intervals import BySeed, difference, t_quantile
 
-Z = 1
 FAR_ABOVE = 0.25  # A loss that exceeds the best by this share of it has diverged, and says nothing about the optimum.
 # Past the edge of a grid, the loss is assumed to keep falling for two steps, and a learning rate's for a factor of 8.
 STEPS_PAST_EDGE = 2
@@ -82,7 +81,7 @@ class Best:
         if self.tuning_seeds and self.rivals:
             # A setting that lost by less than the noise may be the better one, and no later seed would show it.
             lead = min(self.scores[rival] for rival in self.rivals) - self.scores[self.trial]
-            total += max(Z * noise / math.sqrt(self.tuning_seeds) - lead, 0)
+            total += max(noise / math.sqrt(self.tuning_seeds) - lead, 0)
         return total
 
     @functools.cached_property

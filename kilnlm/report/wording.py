@@ -37,6 +37,9 @@ def _sentence(own: list[Comparison], trend: str) -> str:
     clauses = [_verdict(last)]
     if len(own) > 1:
         clauses[0] = f"At {size_of(last.baseline)}, {clauses[0]}"
+    loser = last.baseline if (last.gap or 0) < 0 else last.idea
+    if loser.best and loser.best.edges and last.gap_low is not None:
+        clauses.append(f"the best {loser.best.edges[0]} of {loser.variant} is at the edge of its grid")
     others = [one.verdict for one in own if one is not last]
     for verdict in ("better", "worse"):
         if verdict in others and verdict != last.verdict:
@@ -59,7 +62,7 @@ def _verdict(one: Comparison) -> str:
         return f"{name} is undecided, since one seed gives no interval: {gap_alone}"
     form = f".{decimals(high - low)}f"
     if one.verdict == "undecided":
-        return f"{name} is undecided, with a gap of {gap:+{form}} ({low:+{form}} to {high:+{form}}): {_remedy(one)}"
+        return f"{name} is undecided, with a gap of {gap_text(gap, low, high, form)}: {_remedy(one)}"
     near, far = sorted([abs(low), abs(high)])
     return f"{name} is {one.verdict} by {abs(gap):{form}} ({near:{form}} to {far:{form}}){_saving(one, ' and needs')}"
 
@@ -71,10 +74,8 @@ def _saving(one: Comparison, lead: str) -> str:
     if saving.log < 0:
         saving, direction = saving.inverse(), "more"
     ratio, low, high = saving.ratios()
-    if ratio is None:
-        return f"{lead} at least {low:.2f}x {direction} tokens" if low else ""
-    span = f" ({span_of(low, high)})" if low or high else ""
-    return f"{lead} {ratio:.2f}x {direction} tokens{span}"
+    text = saving_text(ratio, low, high, f"x {direction} tokens")
+    return f"{lead} {text}" if text else ""
 
 
 def _remedy(one: Comparison) -> str:
@@ -87,11 +88,19 @@ def _remedy(one: Comparison) -> str:
     return f"about {one.seeds_needed} seeds would tell"
 
 
-def span_of(low: float | None, high: float | None) -> str:
-    """The interval of a ratio, of which at least one end is known."""
+def gap_text(gap: float, low: float | None, high: float | None, form: str) -> str:
+    return f"{gap:+{form}}" if low is None else f"{gap:+{form}} ({low:+{form}} to {high:+{form}})"
+
+
+def saving_text(ratio: float | None, low: float | None, high: float | None, unit: str = "x") -> str:
+    """A ratio with what is known of its interval, or only a bound if the ratio itself is out of reach."""
+    if ratio is None:
+        return f"at least {low:.2f}{unit}" if low else ""
     if low and high:
-        return f"{low:.2f} to {high:.2f}"
-    return f"at least {low:.2f}" if low else f"at most {high:.2f}"
+        return f"{ratio:.2f}{unit} ({low:.2f} to {high:.2f})"
+    if low or high:
+        return f"{ratio:.2f}{unit} ({'at least' if low else 'at most'} {low or high:.2f})"
+    return f"{ratio:.2f}{unit}"
 
 
 def size_of(cell: Cell) -> str:

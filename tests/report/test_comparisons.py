@@ -36,7 +36,9 @@ def plant(lab):
         summary = real | {"step": step, "tokens": 64 * step, "seconds": step_seconds * step, "flops": 1e6 * step}
         summary |= {"valid/loss": loss, "train/loss": loss, "status": "finished" if loss else "diverged"}
         summary |= {"n_params": n_params, "n_active_params": n_params, "given": {"steps_budget": steps}}
-        summary["settings"] = real["settings"] | {"sampler_seed": changes.get("seed", 0), "steps_budget": steps} | changes
+        summary["settings"] = (
+            real["settings"] | {"sampler_seed": changes.get("seed", 0), "steps_budget": steps} | changes
+        )
         (path / "summary.json").write_text(json.dumps(summary))
 
     return plant
@@ -119,7 +121,7 @@ def test_a_study_is_judged_on_its_fresh_seeds_and_priced_at_every_size(lab, plan
         assert one["saving_low"] < saving < one["saving_high"] and one["saving"] == pytest.approx(saving, abs=0.03)
     assert [one["verdict"] for one in content["comparisons"] if one not in muon] == ["undecided"] * 3
     assert content["trends"] == {"optim=muon": "shrinks", "qk_norm=true": "holds"} and not content["warnings"]
-    assert sorted(law["variant"] for law in content["power_laws"]) == ["baseline", "optim=muon", "qk_norm=true"]
+    assert {law["variant"] for law in content["power_laws"]} == {"baseline", "optim=muon", "qk_norm=true"}
     assert re.fullmatch(
         r"At 90k parameters and 57.6k tokens, optim=muon is better by 0.02\d+ \(.*\) and needs 1.\d\dx fewer tokens "
         r"\(.*\); the saving shrinks as the model grows.",

@@ -12,6 +12,7 @@ from kilnlm.files import IN_CHECKOUT, MAIN_MODULES, ROOT
 
 if TYPE_CHECKING:
     from kilnlm.experiment.runs import Run, read_runs
+    from kilnlm.frozen_models import frozen
     from kilnlm.layers.context import Context
     from kilnlm.layers.roles import Linear, ResidualOutput
     from kilnlm.library import load, run
@@ -33,6 +34,7 @@ __all__ = [
     "addon",
     "block",
     "callback",
+    "frozen",
     "load",
     "mixer",
     "mlp",
@@ -51,11 +53,12 @@ _HOMES = {
     "models" if IN_CHECKOUT else "kilnlm.models": "Attention Block",
     "kilnlm.layers.roles": "Linear ResidualOutput",
     "kilnlm.layers.context": "Context",
+    "kilnlm.frozen_models": "frozen",
     "kilnlm.library": "run load",
     "kilnlm.experiment.runs": "Run read_runs",
     "kilnlm.messages": "UserError RunError Diverged",
 }
-_NEED_THE_TRAINER = ("run", "load", "Attention", "Block")
+_NEED_THE_TRAINER = ("run", "load", "frozen", "Attention", "Block")
 
 
 def __getattr__(name: str) -> Any:

@@ -24,7 +24,7 @@ LAYERS = [
     {"train", "compare"},
     {"report"},
     {"sweeps"},
-    {"memory", "pretraining"},
+    {"memory", "pretraining", "frozen_models"},
     {"transfer"},
     {"inference", "probes", "engine", "checkpoint_utils"},
     {"models", "data"},

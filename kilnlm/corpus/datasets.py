@@ -12,7 +12,7 @@ from kilnlm.corpus.order import rows_read
 from kilnlm.corpus.overlap import refuse_overlap, shares_trained_on
 from kilnlm.corpus.sources import TokenizerOfModel, open_sources
 from kilnlm.corpus.stream import BLOCK_TOKENS, TokenStream
-from kilnlm.experiment.record import DataFacts, Progress, Record
+from kilnlm.experiment.record import DataFacts, Progress, Record, validated_objective
 from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.keys import Settings
@@ -154,7 +154,8 @@ def open_datasets(cfg: Settings, tokenizer_of_start: TokenizerOfModel = lambda: 
             raise
         notice(f"warning: this run goes on as it began, but a new one would be refused: {error}")
     n_rows = sum(source.n_rows(cfg.seq_len) for source in train)
-    facts = DataFacts(weights, n_rows, vocab_size, vocabulary.to_json() if vocabulary else None)
+    tokenizer = vocabulary.to_json() if vocabulary else None
+    facts = DataFacts(weights, n_rows, vocab_size, tokenizer, objective=validated_objective(cfg))
     return Datasets(train, next(iter(held_out), None), vocabulary, separator_id, facts, _named(cfg, held_out), shares)
 
 

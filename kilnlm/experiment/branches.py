@@ -67,6 +67,7 @@ def start_branch(given: Settings, data: DataFacts, world_size: int) -> tuple[Rec
         inherited=inherited,
         ancestry=[*parent.ancestry, {"step": step} | {name: was for name, (was, _) in training_changes.items()}],
         init_digest=parent.init_digest,
+        frozen=parent.frozen,
         plainlm_shuffle=parent.plainlm_shuffle,
         earlier_code=parent.earlier_code,
     )

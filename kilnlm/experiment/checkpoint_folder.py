@@ -243,6 +243,8 @@ def _training_facts(record: Record) -> dict[str, Any]:
         facts["its parent"] = record.parent_digest
     if record.init_digest:
         facts["its first weights"] = record.init_digest
+    if record.frozen:
+        facts["its frozen models"] = record.identity["frozen"]
     return facts
 
 

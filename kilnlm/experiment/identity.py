@@ -77,7 +77,8 @@ def _names(code: Iterable[str]) -> str:
 def changed_scores(old: Record, data: DataFacts, cfg: Settings) -> dict[str, list[Any]]:
     """The validation sets and tasks that are scored on something else now, with both checksums."""
     was = score_checksums(old.data, old.settings)
-    now = score_checksums(dataclasses.replace(data, tokenizer=old.data.tokenizer), cfg)  # Compared separately.
+    # The tokenizer and the objective's code and settings are compared separately.
+    now = score_checksums(dataclasses.replace(data, tokenizer=old.data.tokenizer, objective=old.data.objective), cfg)
     return {name: [was[name], now[name]] for name in now if was.get(name, now[name]) != now[name]}
 
 

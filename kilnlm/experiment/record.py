@@ -9,7 +9,7 @@ from typing import Any
 
 from kilnlm.settings.keys import KEYS, MODEL, Settings, all_keys
 from kilnlm.settings.plugins import LOADED, code_of
-from kilnlm.settings.registry import listed
+from kilnlm.settings.registry import find, known, listed
 from kilnlm.settings.resolve import Resolved
 
 # These settings are filled in from others, so two runs may differ in them although the user wrote the same.
@@ -57,6 +57,7 @@ class DataFacts:
     digests: dict[str, str] = dataclasses.field(default_factory=dict)  # The full checksum of each training source.
     valid_digest: str | None = None
     scored: dict[str, str] = dataclasses.field(default_factory=dict)  # The checksums of task/<name> and valid/<name>.
+    objective: str | None = None  # From `validated_objective`. None means that validation measures the cross-entropy.
 
     @property
     def mixture_checksum(self) -> str:
@@ -78,6 +79,8 @@ def score_checksums(data: DataFacts, cfg: Settings) -> dict[str, str]:
     pieces = tokenizer.get("digest") or tokenizer.get("name")
     separator = tokenizer.get("eot_id") if cfg.separator_id is None else cfg.separator_id
     of_tokens = [cfg.seq_len, cfg.valid_tokens, [separator] if cfg.intra_doc_masking else None, pieces]
+    if data.objective:
+        of_tokens.append(data.objective)
     of_tasks = [cfg.seq_len, _tokenizer_checksum(tokenizer)]
     contents = {"valid": data.valid_digest} | data.scored
     return {
@@ -85,6 +88,19 @@ def score_checksums(data: DataFacts, cfg: Settings) -> dict[str, str]:
         for name, content in contents.items()
         if content not in (None, "lm-eval")  # An earlier release wrote that for any of lm-eval's tasks.
     }
+
+
+def validated_objective(cfg: Settings) -> str | None:
+    """For an objective that is not causal, a checksum of what its validation loss may depend on.
+
+    That is its name, and the code and the settings of the plugin that defines it.
+    """
+    if find("objective", cfg.objective, cfg.plugins).causal:
+        return None
+    homes = [plugin for plugin in code_of(cfg).values() if cfg.objective in plugin.tables["objective"]]
+    declared = homes[0].tables["setting"] if homes else known("setting", cfg.plugins)
+    values = {name: getattr(cfg, name) for name in sorted(declared)}
+    return checksum(cfg.objective, [plugin.checksum for plugin in homes], values)
 
 
 def checksum(*values: Any) -> str:
@@ -121,6 +137,7 @@ class Record:
     given_warmup: float | None
     given: dict[str, Any] = dataclasses.field(default_factory=dict)  # OPEN_KEYS as the user wrote them.
     init_digest: str | None = None  # The checksum of the weights that init_from gave.
+    frozen: dict[str, str] = dataclasses.field(default_factory=dict)  # The checksum of each `kilnlm.frozen` model.
 
     # A branch's origin.
     parent: Parent | None = None
@@ -173,14 +190,15 @@ class Record:
 
         Whatever the run doesn't use, or didn't record, is left out.
         """
-        known = {
+        parts = {
             "code": checksum(*self.earlier_code, self.code_checksum) if self.code or self.earlier_code else None,
             "tokenizer": _tokenizer_checksum(self.data.tokenizer or {}),
             "train": self.data.checksum if self.data.digests else None,
             "init": self.init_digest or (self.data.hf_config or {}).get("base"),
+            "frozen": checksum(*sorted(self.frozen.values())) if self.frozen else None,
             "parent": self.parent_digest and checksum(self.parent_digest),
         }
-        return {name: value for name, value in known.items() if value} | score_checksums(self.data, self.settings)
+        return {name: value for name, value in parts.items() if value} | score_checksums(self.data, self.settings)
 
     def started_with(self, given: Settings) -> "Record":
         """Record the plugins that are loaded now, and the settings as they were written for this start."""

@@ -28,6 +28,7 @@ class StoredData(TypedDict):
     digests: NotRequired[dict[str, str]]
     valid_digest: NotRequired[str | None]
     scored: NotRequired[dict[str, str]]
+    objective: NotRequired[str | None]
 
 
 class StoredParent(TypedDict):
@@ -48,6 +49,7 @@ class StoredRecord(TypedDict):
     own_kinds: NotRequired[dict[str, str]]
     given: NotRequired[dict]
     init_digest: NotRequired[str | None]
+    frozen: NotRequired[dict[str, str]]
     parent_digest: NotRequired[str | None]
     inherited: NotRequired[list[int] | None]
     ancestry: NotRequired[list[dict]]

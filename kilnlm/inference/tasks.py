@@ -13,7 +13,7 @@ from kilnlm import files
 from kilnlm.corpus.prepare.documents import checked_text, json_object
 from kilnlm.inference.scoring import Answer, Request, Scores, checksum, tokenized
 from kilnlm.messages import UserError
-from kilnlm.settings.registry import listed
+from kilnlm.settings.registry import find, listed
 from kilnlm.settings.resolve import Resolved
 from kilnlm.tokenizers import Tokenizer
 
@@ -99,7 +99,13 @@ def open_tasks(names: str | None) -> list[Task]:
 
 
 def check_scorable(tasks: Sequence[Task], tokenizer: Tokenizer, cfg: Resolved) -> None:
-    """A model may have fewer rows than its tokenizer has ids, if its training data never uses the others."""
+    """Refuse tasks that the model can't be scored on."""
+    if not find("objective", cfg.objective, cfg.plugins).causal:
+        raise UserError(
+            f"eval_tasks are scored from left to right, and objective={cfg.objective} is not causal: "
+            "the model could see the answers. Set eval_tasks=null."
+        )
+    # A model may have fewer rows than its tokenizer has ids, if its training data never uses the others.
     if tokenizer.vocabulary.size <= cfg.vocab_size:
         return
     for task in tasks:

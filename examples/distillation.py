@@ -1,0 +1,30 @@
+"""Distillation: train on a mixture of the cross-entropy and the KL divergence from a teacher's predictions.
+
+kilnlm train exp_name=teacher
+kilnlm train plugins=examples/distillation.py objective=distillation teacher=runs/teacher exp_name=student
+"""
+
+import torch.nn.functional as F
+from torch import nn
+
+import kilnlm
+
+kilnlm.setting("teacher", None, "a run, a checkpoint or a Hugging Face model with the same vocabulary", type=str)
+kilnlm.setting("teacher_weight", 0.5, "share of the KL divergence in the loss", low=0, high=1)
+
+
+@kilnlm.objective("distillation")
+class Distillation(nn.Module):
+    def __init__(self, cfg):
+        super().__init__()
+        self.teacher = kilnlm.frozen(cfg.teacher)
+        self.weight = cfg.teacher_weight
+        self.packed = cfg.intra_doc_masking
+
+    def forward(self, logits, targets, context):
+        student = logits.log_softmax(-1)
+        teacher = self.teacher.logits(context.tokens, context.positions if self.packed else None).log_softmax(-1)
+        divergence = (teacher.exp() * (teacher - student)).sum(-1)
+        cross_entropy = F.nll_loss(student.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
+        context.log("kl", divergence.mean(1))
+        return (1 - self.weight) * cross_entropy + self.weight * divergence

@@ -29,7 +29,6 @@ from kilnlm.commands import prepare
 from kilnlm.inference.scores import score
 from kilnlm.memory import baselines, model as memory_model
 from kilnlm.memory.records import Document
-from kilnlm.memory.trained import open_memory
 
 BANK, QUESTIONS_A_STEP, VOCABULARY, WIDTH = 8, 32, 2048, 128
 STAGES = {"phrases": (4, 400), "sentences": (BANK, 3000)}  # the bank's size, and the last step
@@ -185,7 +184,8 @@ def main() -> None:
         if not (out / "base").exists():
             write_parts(seen, out, args.renaming, args.scale, args.seed)
         run = train(out, args.seed, args.scale, dict(text.split("=", 1) for text in args.changes))
-        print(json.dumps(evaluate(open_memory(str(run))[0], seen, held_out, args.banks, not args.no_baselines)))
+        model, _ = memory_model.open_memory(str(run))
+        print(json.dumps(evaluate(model, seen, held_out, args.banks, not args.no_baselines)))
 
 
 if __name__ == "__main__":

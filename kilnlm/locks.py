@@ -1,7 +1,9 @@
-"""One writer for a folder, also on a cluster's file system.
+"""Let only one process write to a folder, even on a cluster's file system.
 
-A lock ends with its process, however that dies. But some mounts have no locks, or locks that hold on one node only.
-So the writer also leaves a claim: a file named after its process, which it touches every few seconds.
+Two mechanisms work together. The first is the operating system's lock on the file .lock, which is released however the
+process dies. Some mounts have no such locks, or have locks that other nodes can't see. So the writer also leaves a
+claim: an empty file named .lock.<pid>.<random>.<host>, which it touches every few seconds. A claim is ignored once its
+process is known to have ended, or once nobody has touched it for a minute.
 """
 
 import contextlib
@@ -21,9 +23,9 @@ from typing import IO
 
 from kilnlm.messages import UserError
 
-LOCK = ".lock"  # The names of claims begin with it too.
+LOCK = ".lock"
 TOUCH_SECONDS = 5.0
-STALE_SECONDS = 60.0  # A claim that has not been touched for so long is that of a dead job.
+STALE_SECONDS = 60.0
 GONE = (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)  # NFS gives ESTALE for what another client has deleted.
 FLOCK = "hhqqi4x"  # Linux's struct flock
 WHOLE_FILE = struct.pack(FLOCK, fcntl.F_WRLCK, os.SEEK_SET, 0, 0, 0)
@@ -36,7 +38,7 @@ class Lock:
         self._folder, self._file = folder, (folder / LOCK).open("a+b")
         self._claim_name = f"{LOCK}.{os.getpid()}.{uuid.uuid4().hex[:8]}.{socket.gethostname()}"
         self._closed = threading.Event()
-        # Try at least twice: the first try can collide with is_locked, or with another process that backs off too.
+        # The first try can fail for nothing: is_locked may be looking, or two new writers may both have backed off.
         for _ in itertools.count() if wait else range(2):
             if _take(self._file) and self._claim():
                 threading.Thread(target=self._keep_touching, daemon=True).start()
@@ -83,6 +85,7 @@ class Lock:
         return own.exists()
 
     def _claim_is_in(self, folder: Path) -> bool:
+        """Whether the folder holds both the file that this process has locked, and its claim."""
         try:
             same_lock = os.path.samestat(os.fstat(self._file.fileno()), (folder / LOCK).stat())
             return same_lock and bool((folder / self._claim_name).stat())
@@ -99,6 +102,7 @@ class Lock:
 
 
 def is_locked(folder: Path) -> bool:
+    """Whether a writer has the folder. This neither waits nor writes, so it judges a claim by its age."""
     with contextlib.suppress(OSError), (folder / LOCK).open("rb") as file:
         if _is_taken(file):
             return True
@@ -110,12 +114,16 @@ def is_locked(folder: Path) -> bool:
 
 
 def without_locks(names: list[str]) -> set[str]:
+    """Drop the lock and the claims from a folder's listing."""
     return {name for name in names if name != LOCK and not name.startswith(f"{LOCK}.")}
 
 
 def _take(file: IO[bytes]) -> bool:
-    """On GPFS flock holds on one node only, while fcntl's locks hold on all. Unlike lockf's, an OFD lock outlives
-    the closing of other handles on its file."""
+    """Try to take the operating system's lock, and return False if another process has it.
+
+    Linux gets an open file description (OFD) lock. On GPFS, flock holds on one node only, and lockf is released as soon
+    as the process closes any other handle on the file.
+    """
     try:
         if sys.platform == "linux":
             fcntl.fcntl(file, fcntl.F_OFD_SETLK, WHOLE_FILE)
@@ -123,7 +131,7 @@ def _take(file: IO[bytes]) -> bool:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except (BlockingIOError, PermissionError):
         return False
-    except OSError:  # The mount has no locks, so the claim decides alone.
+    except OSError:  # The mount has no locks, so only the claims decide.
         pass
     return True
 

@@ -6,23 +6,16 @@ MODEL is a run or a checkpoint of `mode: amortize`. If its base or encoder has m
 A FILE is JSONL (plain or gzip) or SQuAD's JSON; for add, a .txt or .md file is one document."""
 
 import json
-import statistics
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from absl import flags
 from tqdm import tqdm
 
 from kilnlm import files
 from kilnlm.cli import parse_flags
-from kilnlm.inference.scores import score
-from kilnlm.memory.records import read_documents, read_texts
+from kilnlm.memory.records import mean_scores, read_documents, read_texts
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.config_file import read_overrides
-
-if TYPE_CHECKING:
-    from torch import Tensor
-
-    from kilnlm.memory.model import MemoryModel
 
 KEYS = ("plugins", "allow_changed_plugins", "base", "encoder", "device", "trust_remote_code", "import_packages")
 
@@ -54,15 +47,12 @@ def _add(name: str, changes: dict[str, Any], values: flags.FlagValues) -> None:
     texts = [text for path in values.input for text in read_texts(path)]
 
     from kilnlm.memory.bank import add_documents
-    from kilnlm.memory.trained import open_memory
+    from kilnlm.memory.model import open_memory
 
     model, checkpoint_id = open_memory(name, **changes)
 
-    def encode(new: list[str]) -> "Tensor":
-        limit = model.cfg.document_tokens
-        n_truncated = sum(len(model.encoder_ids(text, cut=False)) > limit for text in new)
-        if n_truncated:
-            notice(f"warning: {n_truncated} document(s) truncated to {limit} tokens")
+    def encode(new: list[str]) -> Any:
+        _warn_of_truncation(model.n_truncated_documents(new), "document", model.cfg.document_tokens)
         return model.encode(tqdm(new, disable=None))
 
     n_added, n_total = add_documents(files.user_path(values.bank), checkpoint_id, texts, encode)
@@ -71,11 +61,11 @@ def _add(name: str, changes: dict[str, Any], values: flags.FlagValues) -> None:
 
 def _ask(name: str, changes: dict[str, Any], values: flags.FlagValues) -> None:
     from kilnlm.memory.bank import read_bank
-    from kilnlm.memory.trained import open_memory
+    from kilnlm.memory.model import open_memory
 
     model, checkpoint_id = open_memory(name, **changes)
     questions = [values.question.strip()]
-    _warn_of_truncation(model, questions)
+    _warn_of_truncation(model.n_truncated_questions(questions), "question", model.cfg.seq_len)
     bank = read_bank(files.user_path(values.bank), checkpoint_id).to(model.base.lm.device)
     print(*model.answer(questions, bank, values.group_size))
 
@@ -88,12 +78,12 @@ def _eval(name: str, changes: dict[str, Any], values: flags.FlagValues) -> None:
 
     from kilnlm.memory import baselines
     from kilnlm.memory.bank import document_keys, read_bank
-    from kilnlm.memory.trained import open_memory
+    from kilnlm.memory.model import open_memory
 
     if values.baselines:
         baselines.import_bm25()
     model, checkpoint_id = open_memory(name, **changes)
-    _warn_of_truncation(model, questions)
+    _warn_of_truncation(model.n_truncated_questions(questions), "question", model.cfg.seq_len)
     paths = {"": values.bank, "_wrong_bank": values.wrong_bank}  # by the suffix of their metrics
     folders = {suffix: files.user_path(path) for suffix, path in paths.items() if path}
     banks = {suffix: read_bank(folder, checkpoint_id).to(model.base.lm.device) for suffix, folder in folders.items()}
@@ -106,8 +96,8 @@ def _eval(name: str, changes: dict[str, Any], values: flags.FlagValues) -> None:
 
     result: dict[str, Any] = {"questions": len(questions)}
     for suffix, bank in banks.items():
-        scores = list(map(score, model.answer(questions, bank, values.group_size), references))
-        result |= {key + suffix: statistics.fmean(one[key] for one in scores) for key in ("exact_match", "f1")}
+        scores = mean_scores(model.answer(questions, bank, values.group_size), references)
+        result |= {key + suffix: value for key, value in scores.items()}
     if values.baselines:
         found = baselines.compare(model, documents, values.group_size, values.finetune_lr, values.finetune_passes)
         result["baselines"] = found
@@ -117,7 +107,6 @@ def _eval(name: str, changes: dict[str, Any], values: flags.FlagValues) -> None:
     print(json.dumps(result))
 
 
-def _warn_of_truncation(model: "MemoryModel", questions: list[str]) -> None:
-    n_truncated = sum(len(model.prompt_ids(question, cut=False)) > model.cfg.seq_len for question in questions)
-    if n_truncated:
-        notice(f"warning: {n_truncated} question(s) truncated to {model.cfg.seq_len} tokens")
+def _warn_of_truncation(count: int, kind: str, limit: int) -> None:
+    if count:
+        notice(f"warning: {count} {kind}(s) truncated to {limit} tokens")

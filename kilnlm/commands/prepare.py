@@ -2,7 +2,7 @@
 
 Turn text into token shards in DIR/train and DIR/valid. An INPUT is a file, folder or glob of text,
 JSONL, Parquet or Arrow, a `datasets` folder, or a data set on the hub (owner/name[:config]).
-If it is interrupted, the same command continues it."""
+The tokenizer may be any of tiktoken's or Hugging Face's. If prepare is interrupted, the same command continues it."""
 
 import dataclasses
 
@@ -22,17 +22,8 @@ def main(argv: list[str]) -> None:
     cores = usable_cores()
     values = flags.FlagValues()
     flags.DEFINE_string("out", None, "the folder to write", flag_values=values)
-    flags.DEFINE_string(
-        "tokenizer", "gpt2", "bytes, gpt2 (default), a tiktoken or Hugging Face name", flag_values=values
-    )
-    flags.DEFINE_integer(
-        "train_tokenizer",
-        None,
-        "train a byte-level BPE with this many ids instead",
-        SMALLEST,
-        LARGEST,
-        flag_values=values,
-    )
+    flags.DEFINE_string("tokenizer", "gpt2", "bytes, gpt2 (default), or another's name or folder", flag_values=values)
+    flags.DEFINE_integer("train_tokenizer", None, "train a BPE of this many ids", SMALLEST, LARGEST, flag_values=values)
     flags.DEFINE_string("text_field", "text", "the field of a record to read (default: text)", flag_values=values)
     flags.DEFINE_float("valid_fraction", 0.01, "the share to hold out; 0 for none (default: 0.01)", flag_values=values)
     flags.DEFINE_string("max_tokens", None, "stop after so many tokens, such as 1e9", flag_values=values)

@@ -1,12 +1,10 @@
-"""Tokenized `datasets` folders, as plainLM writes them: rows of seq_len + 1 `input_ids`, with optional labels and
-masks.
-"""
+"""Tokenized `datasets` folders, like plainLM's: rows of seq_len + 1 `input_ids`, with optional labels and masks."""
 
 import bisect
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -52,19 +50,19 @@ class ArrowRows(TokenStream):
         return np.cumsum(lengths)
 
 
-class MaskedLabels(TokenStream):
-    """A stream of labels that gives NO_LOSS wherever a mask is 0. `masks` has the mask columns of each shard."""
+class Labels(TokenStream):
+    """A stream of labels that gives NO_LOSS wherever a mask is 0. `masks` has each shard's mask columns, if any."""
 
     def __init__(self, name: str, shards: list[Shard], width: int, masks: list[dict[str, Any]]) -> None:
         super().__init__(name, shards)
-        self.width, self._masks = width, masks
+        self.width, self.masks = width, masks
 
     def read(self, start: int, stop: int, vocab_size: int | None = None) -> np.ndarray:
         labels = super().read(start, stop, vocab_size)
         stop = start + len(labels)
         for index in range(bisect.bisect_right(self.starts, start) - 1, bisect.bisect_left(self.starts, stop)):
             first, end = max(start, self.starts[index]), min(stop, self.starts[index + 1])
-            for column, values in self._masks[index].items():
+            for column, values in self.masks[index].items():
                 mask = values.slice(first - self.starts[index], end - first).to_numpy(zero_copy_only=False)
                 self._check(column, mask, first)
                 labels[first - start : end - start][mask == 0] = NO_LOSS
@@ -83,14 +81,14 @@ class MaskedLabels(TokenStream):
 class LabelledRows(ArrowRows):
     """`labels[i]` is predicted in place of `input_ids[i]`, from the ids before it, as in transformers."""
 
-    def __init__(self, name: str, shards: list[Shard], width: int, lengths: list[Any], labels: TokenStream) -> None:
+    def __init__(self, name: str, shards: list[Shard], width: int, lengths: list[Any], labels: Labels) -> None:
         super().__init__(name, shards, width, lengths)
         self._labels, self._rows = labels, range(self.n_tokens // width)
         labels._checksums = self._checksums  # The labels are in the same files as the ids.
         self._counts: Any = None
         # Many data sets have labels that only repeat the ids, and are too large to scan at every start.
         self.is_labelled = not np.array_equal(self._labels.sample(), self.sample())
-        if isinstance(labels, MaskedLabels) and self.n_tokens <= FULL_SCAN_TOKENS:  # A sample can miss rare padding.
+        if any(labels.masks) and self.n_tokens <= FULL_SCAN_TOKENS:  # A sample can miss rare padding.
             starts = range(0, self.n_tokens, BLOCK_TOKENS)
             self.is_labelled |= any(NO_LOSS in labels.read(start, start + BLOCK_TOKENS) for start in starts)
         if self.is_labelled:
@@ -145,14 +143,20 @@ class LabelledRows(ArrowRows):
             notice(f"note: {empty:,} of the {len(scored):,} rows of {self.name} have no scored token, and are left out")
 
 
+def read_arrow(file: IO[bytes]) -> tuple[list[str], Iterable[Any]]:
+    """The column names and the record batches of an Arrow file, in either of its two formats."""
+    ipc = import_extra("pyarrow.ipc", "reading Arrow")
+    has_footer = file.read(6) == b"ARROW1"
+    file.seek(0)
+    reader = ipc.open_file(file) if has_footer else ipc.open_stream(file)
+    return reader.schema.names, map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
+
+
 def has_ids(path: Path) -> bool:
     """Whether an Arrow file holds token ids, as opposed to text."""
-    arrow = import_extra("pyarrow", "reading Arrow")
     try:
-        with arrow.memory_map(str(path)) as file:
-            reader = arrow.ipc.open_file if file.read_at(6, 0) == b"ARROW1" else arrow.ipc.open_stream
-            file.seek(0)
-            return "input_ids" in reader(file).schema.names
+        with path.open("rb") as file:
+            return "input_ids" in read_arrow(file)[0]
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {path}: {error}") from None
 
@@ -170,13 +174,12 @@ def open_arrow_rows(name: str, paths: list[Path], read_labels: bool = True, read
             if "input_ids" not in batch.schema.names:
                 columns = ", ".join(batch.schema.names)
                 raise UserError(f"{path} has no input_ids, only {columns}: `kilnlm prepare` makes tokens from text")
-            for column, found in (("input_ids", shards), ("labels", labels)):
-                if column in batch.schema.names:
-                    rows = batch.column(column)
-                    if column == "labels" and not (read_labels and hasattr(rows.type, "value_type")):
-                        continue  # A label that is not a list is a class label from some other task.
-                    found.append(_column_as_shard(rows, column, path, contents, arrow))
-                    widths |= set(rows.value_lengths().unique().to_pylist())
+            shards.append(_column_as_shard(batch, "input_ids", path, contents, arrow))
+            widths.update(batch.column("input_ids").value_lengths().unique().to_pylist())
+            # A label that is not a list is a class label from some other task.
+            if read_labels and "labels" in batch.schema.names and hasattr(batch.column("labels").type, "value_type"):
+                labels.append(_column_as_shard(batch, "labels", path, contents, arrow))
+                widths.update(batch.column("labels").value_lengths().unique().to_pylist())
             if "docs_lengths" in batch.schema.names:
                 lengths.append(batch.column("docs_lengths"))
             masks.append(_masks(batch, path, arrow) if read_masks else {})
@@ -188,12 +191,8 @@ def open_arrow_rows(name: str, paths: list[Path], read_labels: bool = True, read
     if labels and len(labels) != len(shards):
         raise UserError(f"{name} has labels in only some of its files")
     width = widths.pop()
-    if any(masks):
-        stream: ArrowRows = LabelledRows(
-            name, shards, width, lengths, MaskedLabels(name, labels or shards, width, masks)
-        )
-    elif labels:
-        stream = LabelledRows(name, shards, width, lengths, TokenStream(name, labels))
+    if labels or any(masks):
+        stream: ArrowRows = LabelledRows(name, shards, width, lengths, Labels(name, labels or shards, width, masks))
     else:
         stream = ArrowRows(name, shards, width, lengths)
     stream.unused_columns = sorted(unused - {"labels"} if labels else unused)
@@ -232,8 +231,9 @@ def _masks(batch: Any, path: Path, arrow: Any) -> dict[str, Any]:
     return masks
 
 
-def _column_as_shard(rows: Any, column: str, path: Path, contents: Any, arrow: Any) -> Shard:
+def _column_as_shard(batch: Any, column: str, path: Path, contents: Any, arrow: Any) -> Shard:
     """Find where a column's values are in the file, so that they can be read without Arrow."""
+    rows = batch.column(column)
     if not arrow.types.is_integer(getattr(rows.type, "value_type", arrow.null())) or rows.null_count:
         raise UserError(f"{path}: {column} must be lists of integers, not {rows.type} or null")
     ids = rows.flatten().to_numpy(zero_copy_only=False)

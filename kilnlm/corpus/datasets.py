@@ -23,11 +23,11 @@ from kilnlm.tokenizers import Vocabulary, load_tokenizer, located
 @dataclass(frozen=True)
 class Datasets:
     train: list[TokenStream]  # in the order of facts.weights
-    valid: TokenStream | None  # the set that valid/loss is measured on
+    held_out: list[TokenStream]  # the validation sets
+    names: list[str]  # those of the validation sets, if validset_path is a mapping
     vocabulary: Vocabulary | None
     separator_id: int | None
     facts: DataFacts
-    named: dict[str, TokenStream] = dataclasses.field(default_factory=dict)  # If there are any, `valid` is the first.
     shares_trained_on: dict[str, float] = dataclasses.field(default_factory=dict)  # by a validation stream's name
 
     @property
@@ -35,25 +35,24 @@ class Datasets:
         return [*self.train, *self.held_out]
 
     @property
-    def held_out(self) -> list[TokenStream]:
-        if self.named:
-            return list(self.named.values())
-        return [self.valid] if self.valid else []
+    def valid(self) -> TokenStream | None:
+        """The set that valid/loss is measured on."""
+        return self.held_out[0] if self.held_out else None
 
     def on_each_set(self, score: Callable[["Datasets"], dict[str, float]]) -> dict[str, float]:
         """Score every validation set. The first gives valid/loss, and each named one gives valid/<name>/loss."""
-        found = [score(dataclasses.replace(self, valid=stream)) for stream in self.held_out]
+        found = [score(dataclasses.replace(self, held_out=[stream])) for stream in self.held_out]
         metrics = dict(found[0]) if found else {}
-        for name, own in zip(self.named, found, strict=False):
+        for name, own in zip(self.names, found, strict=False):
             metrics |= {f"valid/{name}/{key.removeprefix('valid/')}": value for key, value in own.items()}
         return metrics
 
     def with_checksums(self, facts: DataFacts) -> DataFacts:
         """Add the checksums of all streams. This can read whole files, so only one rank calls it."""
         train = {source.sample_checksum(): source.checksum()[:16] for source in self.train}
-        held_out = {stream: stream.with_labels(stream.checksum_of_ids())[:16] for stream in self.held_out}
-        valid = held_out[self.valid] if self.valid else None
-        named = {f"valid/{name}": held_out[stream] for name, stream in self.named.items()}
+        held_out = [stream.with_labels(stream.checksum_of_ids())[:16] for stream in self.held_out]
+        valid = held_out[0] if held_out else None
+        named = {f"valid/{name}": checksum for name, checksum in zip(self.names, held_out, strict=False)}
         return dataclasses.replace(facts, digests=train, valid_digest=valid, scored=facts.scored | named)
 
     def n_valid_targets(self, cfg: Settings) -> int:
@@ -89,7 +88,7 @@ class Datasets:
                 more = f" and {len(source.left_out) - 3:,} more" if len(source.left_out) > 3 else ""
                 lines.append(("left out", f"{', '.join(source.left_out[:3])}{more}: validation data, not trained on"))
         for stream in self.held_out:
-            count = dataclasses.replace(self, valid=stream).n_valid_targets(cfg)
+            count = dataclasses.replace(self, held_out=[stream]).n_valid_targets(cfg)
             text = f"{stream.name}: {count:,} tokens"
             seen = self.shares_trained_on.get(stream.name, 0)
             if seen >= 0.001:
@@ -156,7 +155,7 @@ def open_datasets(cfg: Settings, tokenizer_of_start: TokenizerOfModel = lambda: 
     n_rows = sum(source.n_rows(cfg.seq_len) for source in train)
     tokenizer = vocabulary.to_json() if vocabulary else None
     facts = DataFacts(weights, n_rows, vocab_size, tokenizer, objective=validated_objective(cfg))
-    return Datasets(train, next(iter(held_out), None), vocabulary, separator_id, facts, _named(cfg, held_out), shares)
+    return Datasets(train, held_out, _names(cfg), vocabulary, separator_id, facts, shares)
 
 
 def open_validation(cfg: Resolved, assumed: Vocabulary | None) -> Datasets:
@@ -170,7 +169,7 @@ def open_validation(cfg: Resolved, assumed: Vocabulary | None) -> Datasets:
         for valid in held_out:
             checks.check_stream(valid, cfg, cfg.vocab_size, separator_id, for_training=False)
     facts = DataFacts({}, 0, cfg.vocab_size, None)
-    return Datasets([], held_out[0], vocabulary, separator_id, facts, _named(cfg, held_out))
+    return Datasets([], held_out, _names(cfg), vocabulary, separator_id, facts)
 
 
 def _open_as_older_release(
@@ -191,6 +190,5 @@ def _open_as_older_release(
     return None
 
 
-def _named(cfg: Settings, held_out: list[TokenStream]) -> dict[str, TokenStream]:
-    """The validation sets by name, if validset_path is a mapping."""
-    return dict(zip(cfg.validset_path, held_out, strict=False)) if isinstance(cfg.validset_path, dict) else {}
+def _names(cfg: Settings) -> list[str]:
+    return list(cfg.validset_path) if isinstance(cfg.validset_path, dict) else []

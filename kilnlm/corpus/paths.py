@@ -18,8 +18,9 @@ KINDS = {
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 HUB_PREFIX = "hf:"
 TOKEN_SUFFIXES = (".bin", ".npy", ".ds")
-HELD_OUT_NAME = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|testing|eval|evaluation)(?![a-z])", re.IGNORECASE)
-SPLIT_NAME = re.compile(rf"^train|{HELD_OUT_NAME.pattern}", re.IGNORECASE)
+HELD_OUT_NAMES = "validation|valid|dev|val|test|testing|eval|evaluation"
+HELD_OUT_WORD = re.compile(rf"(?<![a-z])({HELD_OUT_NAMES})(?![a-z])", re.IGNORECASE)
+SPLIT_NAME = re.compile(rf"^train|{HELD_OUT_WORD.pattern}", re.IGNORECASE)
 
 
 def names_text(path: Path) -> bool:
@@ -60,7 +61,7 @@ def token_files(path: Path) -> list[Path]:
     if len(suffixes) > 1:
         raise UserError(f"{path} holds {' and '.join(sorted(suffixes))} files: choose one kind with a glob")
     root = os.path.commonpath([file.absolute().parent for file in paths])
-    held_out = [file for file in paths if HELD_OUT_NAME.search(os.path.relpath(file, root))]
+    held_out = [file for file in paths if HELD_OUT_WORD.search(os.path.relpath(file, root))]
     if 0 < len(held_out) < len(paths):
         raise UserError(
             f"{path} mixes {held_out[0].name} with training files: name a file, or a glob such as "

@@ -1,7 +1,6 @@
 """Compare the memory with prompting, retrieval and fine-tuning, on the same documents, questions and base."""
 
 import copy
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from tqdm import tqdm
 
-from kilnlm.inference.scores import score
 from kilnlm.layers.loss import IGNORE
 from kilnlm.memory.base import MAX_ANSWER_TOKENS, FrozenBase
 from kilnlm.memory.model import MemoryModel, padded
-from kilnlm.memory.records import Document
+from kilnlm.memory.records import Document, mean_scores
 from kilnlm.messages import import_extra, table
 
 PROMPT = "Question: {}\nAnswer:"
@@ -54,8 +52,7 @@ def measure(method: Callable[[list[str]], Reader], documents: list[Document], na
     cases, ready = [(one.text, *pair) for one in documents for pair in one.questions], _clock()
     answers = [answer(question, text) for text, question, _ in tqdm(cases, name, leave=False, disable=None, delay=2)]
     done = _clock()
-    scores = [score(found, case[-1]) for found, case in zip(answers, cases, strict=True)]
-    return {key: statistics.fmean(one[key] for one in scores) for key in ("exact_match", "f1")} | {
+    return mean_scores(answers, [references for _, _, references in cases]) | {
         "seconds_per_document": (ready - began) / len(texts),
         "seconds_per_answer": (done - ready) / len(cases),
         "bytes_per_document": size / len(texts),

@@ -5,7 +5,7 @@ Shapes: K documents, Q questions, T slots, D the width of the base's keys.
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,12 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from checkpoint_utils import load_weights, read_tensors
+from kilnlm import files
+from kilnlm.experiment.identity import check_code
 from kilnlm.layers.hf_config import load_transformers
 from kilnlm.layers.loss import IGNORE
 from kilnlm.memory.base import FrozenBase
 from kilnlm.messages import UserError, first_line
 from kilnlm.settings.keys import Settings
-from torch_utils import derive_seed
+from kilnlm.settings.plugins import refuse_others_patches
+from kilnlm.transfer.source import find_checkpoint, inherited_settings
+from torch_utils import derive_seed, pytorch_setup
 
 BLOCKS, HEADS, QUESTIONS_AT_ONCE = 4, 8, 64
 SLOT_STD, INIT_OUTPUT_SCALE = 0.02, 0.1
@@ -117,8 +122,8 @@ class MemoryModel(nn.Module):
         self.modulation = slot_mlp(self.n_vectors, width, width)
         self.n_frozen_params = self.base.lm.num_parameters()
 
-    def forward(self, episodes: list[Episode]) -> Tensor:
-        """The loss, summed over the answers' tokens."""
+    def forward(self, episodes: list[Episode], metrics: object = None) -> Tensor:
+        """The loss, summed over the answers' tokens. The engine passes `metrics`, but no layer here logs any."""
         trained = self.document_encoder([ids for one in episodes for ids in one.documents[: one.n_trained]])
         slots = self.question_encoder([ids for one in episodes for ids in one.questions])
         banks = list(trained.split([one.n_trained for one in episodes]))
@@ -172,13 +177,17 @@ class MemoryModel(nn.Module):
             answers += self.base.answer(self.prefix(slots), [self.prompt_ids(text) for text in asked])
         return answers
 
-    def encoder_ids(self, text: str, cut: bool = True) -> list[int]:
-        return self.tokenizer.encode(
-            text, truncation=cut, max_length=self.cfg.document_tokens if cut else None, verbose=False
-        )
+    def encoder_ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, truncation=True, max_length=self.cfg.document_tokens)
 
-    def prompt_ids(self, question: str, cut: bool = True) -> list[int]:
-        return self.base.tokenizer.encode(question).tolist()[: self.cfg.seq_len if cut else None]
+    def prompt_ids(self, question: str) -> list[int]:
+        return self.base.tokenizer.encode(question).tolist()[: self.cfg.seq_len]
+
+    def n_truncated_documents(self, texts: Iterable[str]) -> int:
+        return sum(len(self.tokenizer.encode(text, verbose=False)) > self.cfg.document_tokens for text in texts)
+
+    def n_truncated_questions(self, questions: Iterable[str]) -> int:
+        return sum(len(self.base.tokenizer.encode(question)) > self.cfg.seq_len for question in questions)
 
     def compile_parts(self, device: torch.device | None = None) -> None:
         for block in self.blocks:
@@ -190,6 +199,21 @@ class MemoryModel(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MemoryModel":
         self.base.lm._apply(fn)  # The base is not a submodule, but must move to the same device.
         return super()._apply(fn, recurse)
+
+
+def open_memory(name: str, **changes: Any) -> tuple[MemoryModel, str]:
+    """Load a trained memory. Return it with its checkpoint's checksum, which a bank records."""
+    checkpoint = find_checkpoint(files.user_path(name))
+    if not checkpoint or checkpoint.record.settings.mode != "amortize":
+        raise UserError(f"{name} is no run or checkpoint of mode=amortize")
+    cfg = replace(inherited_settings(checkpoint), **changes)
+    refuse_others_patches(cfg)
+    check_code(checkpoint.record, checkpoint.path.parent, cfg, trains=False)
+    model, weights = MemoryModel(cfg), read_tensors(checkpoint)
+    if {"base": model.base.checksum} != checkpoint.record.data.hf_config:
+        raise UserError(f"{cfg.base} has other weights than the base that {name} was trained with: set base=")
+    load_weights(model, weights, name)
+    return model.to(pytorch_setup(cfg).device).eval(), checkpoint.checksum
 
 
 def padded(rows: list[list[int]], value: int, device: torch.device) -> Tensor:

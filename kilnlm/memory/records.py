@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import itertools
 import json
+import statistics
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,9 +13,11 @@ from typing import Any, NamedTuple
 
 from kilnlm import files
 from kilnlm.corpus.jsonl import checked_text, json_object
+from kilnlm.inference.scores import score
 from kilnlm.messages import UserError
 
 MAX_CHARS = 1 << 30
+SCORES = ("exact_match", "f1")
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,11 @@ def read_documents(name: str, needed: tuple[str, ...] = ("context", "question", 
 
 def documents_checksum(documents: list[Document]) -> str:
     return hashlib.sha256(json.dumps([(one.text, one.questions) for one in documents]).encode()).hexdigest()
+
+
+def mean_scores(answers: list[str], references: list[list[str]]) -> dict[str, float]:
+    scores = [score(answer, accepted) for answer, accepted in zip(answers, references, strict=True)]
+    return {key: statistics.fmean(one[key] for one in scores) for key in SCORES}
 
 
 def read_texts(name: str) -> list[str]:

@@ -1,10 +1,14 @@
-"""`mode: amortize` for train.py. A row is an episode: a bank of bank_size documents, and a question on each."""
+"""Train a memory: the task that train.py runs under `mode: amortize`.
+
+A row of a batch is an episode: a bank of `bank_size` documents, and questions about them. An episode depends only on
+the seed and its position in the run, so resuming and dividing a batch among ranks work as they do in data.py.
+"""
 
 import functools
 import math
 import random
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,13 +22,13 @@ from kilnlm.layers.loss import IGNORE
 from kilnlm.memory.base import MAX_ANSWER_TOKENS
 from kilnlm.memory.episodes import drawn_bank, wrong_banks
 from kilnlm.memory.model import Episode, MemoryModel
-from kilnlm.memory.records import Document, documents_checksum, read_documents
+from kilnlm.memory.records import SCORES, Document, documents_checksum, read_documents
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import refuse_others_patches
 from torch_utils import StopFlag, World, all_sum, derive_seed
 
-SCORES = ("exact_match", "f1")
+Question = tuple[str, list[str]]  # with its accepted answers
 
 
 @dataclass(frozen=True)
@@ -43,10 +47,12 @@ class Amortizing:
         refuse_others_patches(given)
         self.train = read_documents(given.trainset_path)
         self.valid = read_documents(str(given.validset_path)) if given.validset_path and given.eval is not False else []
-        if len(self.train) < (size := given.bank_size):
+        size = given.bank_size
+        if len(self.train) < size:
             raise UserError(
                 f"training needs bank_size={size} documents, and {given.trainset_path} has {len(self.train)}"
             )
+        # Validation uses banks of neighbouring documents, and a wrong bank for each as a control.
         self.banks = [self.valid[start : start + size] for start in range(0, len(self.valid), size)]
         self.controls = wrong_banks(self.banks, self.train)
         if not all(self.controls):
@@ -55,32 +61,40 @@ class Amortizing:
         self.checksum = documents_checksum(self.train)
 
     def facts(self) -> DataFacts:
-        base, n_rows = self.model.base, len(self.train) // self.given.bank_size
-        facts = DataFacts({self.checksum: 1.0}, n_rows, base.tokenizer.vocabulary.size, None, {"base": base.checksum})
-        return replace(facts, valid_digest=documents_checksum(self.valid) if self.valid else None)
+        base = self.model.base
+        return DataFacts(
+            weights={self.checksum: 1.0},
+            n_rows=len(self.train) // self.given.bank_size,
+            vocab_size=base.tokenizer.vocabulary.size,
+            tokenizer=None,
+            hf_config={"base": base.checksum},
+            valid_digest=documents_checksum(self.valid) if self.valid else None,
+        )
 
     def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
         self.record, self.cfg, self.layout = record, record.settings, Layout(record.settings, world)
         self.train_data = self
-        self._inherited = rows_read(record, 0)[self.checksum]
+        self._inherited = rows_read(record, 0)[self.checksum]  # the episodes that a branch's ancestors have read
         return TorchEngine(self.model, self.cfg, world)  # type: ignore[arg-type]
 
     def describe(self, progress: Progress) -> list[tuple[str, str]]:
-        cfg, model, n_rows = self.cfg, self.model, self.record.data.n_rows
+        """Lines for the start-up summary."""
+        cfg = self.cfg
         rows = self._inherited + progress.rows_seen + (cfg.steps_budget - progress.step) * cfg.batch_size
-        lines = [
-            ("batch", f"{cfg.batch_size} episode(s) of {cfg.bank_size} documents an update; {rows / n_rows:.3g} epochs")
-        ]
-        for label, documents in (("data", self.train), ("validation", self.valid)):
-            pairs = [pair for document in documents for pair in document.questions]
-            cut = (
-                sum(len(model.encoder_ids(one.text, cut=False)) > cfg.document_tokens for one in documents),
-                sum(len(model.prompt_ids(question, cut=False)) > cfg.seq_len for question, _ in pairs),
-                sum(len(model.base.tokenizer.encode(f" {answers[0]}")) > MAX_ANSWER_TOKENS for _, answers in pairs),
-            )
-            counts = f"{len(documents):,} documents, {len(pairs):,} questions"
-            lines.append((label, f"{counts}; truncated: {cut[0]} documents, {cut[1]} questions, {cut[2]} answers"))
-        return lines if self.valid else lines[:-1]
+        epochs = rows / self.record.data.n_rows
+        batch = f"{cfg.batch_size} episode(s) of {cfg.bank_size} documents an update; {epochs:.3g} epochs"
+        sets = {"data": self.train, "validation": self.valid}
+        return [("batch", batch), *((label, self._counts(documents)) for label, documents in sets.items() if documents)]
+
+    def _counts(self, documents: list[Document]) -> str:
+        model, questions = self.model, _questions(documents)
+        long_documents = model.n_truncated_documents(one.text for one in documents)
+        long_questions = model.n_truncated_questions(question for question, _ in questions)
+        long_answers = sum(len(self._answer_ids(answers)) > MAX_ANSWER_TOKENS for _, answers in questions)
+        return (
+            f"{len(documents):,} documents, {len(questions):,} questions; "
+            f"truncated: {long_documents} documents, {long_questions} questions, {long_answers} answers"
+        )
 
     def micro_batches(self, rows_seen: int, rows: int | None = None) -> list[Batch]:
         batches = []
@@ -91,65 +105,69 @@ class Amortizing:
         return batches
 
     def validate(self, engine: TorchEngine, stop: StopFlag | None = None) -> dict[str, float | None]:
-        """The questions on each bank of neighbouring documents, with it, and as a control with other articles."""
+        """Ask every validation question with its own bank, and again with a wrong bank as a control."""
         if not self.valid:
             return {}
-        world, sides = engine.world, {"": self.banks} | ({"_wrong_bank": self.controls} if all(self.controls) else {})
-        metrics: dict[str, float | None] = {}
-        watched = functools.partial(stop.watching, world=world) if stop else iter
-        for suffix, banks in sides.items():
-            cases = list(zip(self.banks, banks, strict=True))[world.rank :: world.size]
-            episodes = (
-                self._episode(bank, len(bank), [q for one in asked for q in one.questions])
-                for asked, bank in watched(cases)
-            )
-            metrics[f"valid/loss{suffix}"] = engine.evaluate(_batch([episode]) for episode in episodes)
-            with engine.evaluating(), engine.autocast():
-                found = [figures for asked, bank in watched(cases) for figures in self._scores(asked, bank)]
-            *sums, count = all_sum([*(sum(one[key] for one in found) for key in SCORES), len(found)], world)
-            metrics |= {f"valid/{key}{suffix}": total / count for key, total in zip(SCORES, sums, strict=True)}
+        metrics = self._score(self.banks, engine, stop)
+        if all(self.controls):
+            metrics |= {f"{key}_wrong_bank": value for key, value in self._score(self.controls, engine, stop).items()}
         return metrics
+
+    def _score(self, banks: list[list[Document]], engine: TorchEngine, stop: StopFlag | None) -> dict[str, Any]:
+        """Ask the questions about each of `self.banks`, with the bank at the same index of `banks`."""
+        model, world = self.model, engine.world
+        watching = functools.partial(stop.watching, world=world) if stop else iter
+        cases = list(zip(banks, map(_questions, self.banks), strict=True))[world.rank :: world.size]
+        loss = engine.evaluate(_batch([self._episode(bank, len(bank), asked)]) for bank, asked in watching(cases))
+        scores: list[dict[str, float]] = []
+        with engine.evaluating(), engine.autocast():
+            for bank, asked in watching(cases):
+                encoded = model.document_encoder([model.encoder_ids(one.text) for one in bank])
+                answers = model.answer([question for question, _ in asked], encoded)
+                scores += map(score, answers, (accepted for _, accepted in asked))
+        *sums, count = all_sum([*(sum(one[key] for one in scores) for key in SCORES), len(scores)], world)
+        return {"valid/loss": loss} | {f"valid/{key}": total / count for key, total in zip(SCORES, sums, strict=True)}
 
     def show(self, engine: TorchEngine) -> None:
         notice("`kilnlm memory` adds documents to a bank with this model, and answers from it.")
 
     def _draw(self, position: int, scored: bool = True) -> Episode:
-        cfg, size, position = self.cfg, self.cfg.bank_size, self._inherited + position
-        if cfg.sampler == "random" and cfg.began_in_format > 1:  # Before, banks held neighbouring documents.
+        """The training episode at a position of the run."""
+        cfg, size = self.cfg, self.cfg.bank_size
+        position += self._inherited
+        if cfg.sampler == "random" and cfg.began_in_format > 1:  # In format 1, banks hold neighbouring documents.
             members = [self.train[index] for index in drawn_bank(position, len(self.train), size, cfg.sampler_seed)]
         else:
             row = self.layout.row_at(position, self.record.data.n_rows)
             members = self.train[row * size : (row + 1) * size]
         rng = random.Random(derive_seed(cfg.sampler_seed, position))
         bank = rng.sample(members, size)
-        n_trained = max(cfg.bank_size - math.floor(cfg.backprop_dropout * cfg.bank_size), 1)
+        # Backpropagation dropout: only the first documents get gradients, so only those are asked about.
+        n_trained = max(size - math.floor(cfg.backprop_dropout * size), 1)
         return self._episode(bank, n_trained, [rng.choice(one.questions) for one in bank[:n_trained]], scored)
 
-    def _episode(
-        self, bank: list[Document], n_trained: int, pairs: list[tuple[str, list[str]]], scored: bool = True
-    ) -> Episode:
-        model, base = self.model, self.model.base
-        # An answer that was cut short gets no end-of-text.
-        answers = [
-            [*base.tokenizer.encode(f" {texts[0]}").tolist(), base.eot_id][: MAX_ANSWER_TOKENS + 1]
-            for _, texts in pairs
-        ]
+    def _episode(self, bank: list[Document], n_trained: int, asked: list[Question], scored: bool = True) -> Episode:
+        model = self.model
+        # An answer that is truncated loses its end-of-text token.
+        answers = [[*self._answer_ids(accepted), model.base.eot_id][: MAX_ANSWER_TOKENS + 1] for _, accepted in asked]
         return Episode(
-            [model.encoder_ids(one.text) for one in bank],
-            n_trained,
-            [model.encoder_ids(question) for question, _ in pairs],
-            [model.prompt_ids(question) for question, _ in pairs],
-            answers if scored else [[IGNORE] for _ in answers],
+            documents=[model.encoder_ids(one.text) for one in bank],
+            n_trained=n_trained,
+            questions=[model.encoder_ids(question) for question, _ in asked],
+            prompts=[model.prompt_ids(question) for question, _ in asked],
+            answers=answers if scored else [[IGNORE] for _ in answers],
         )
 
-    def _scores(self, asked: list[Document], bank: list[Document]) -> Iterator[dict[str, float]]:
-        pairs = [pair for one in asked for pair in one.questions]
-        encoded = self.model.document_encoder([self.model.encoder_ids(one.text) for one in bank])
-        return map(
-            score, self.model.answer([question for question, _ in pairs], encoded), (texts for _, texts in pairs)
-        )
+    def _answer_ids(self, accepted: list[str]) -> list[int]:
+        """The loss is on the first accepted answer."""
+        return self.model.base.tokenizer.encode(f" {accepted[0]}").tolist()
+
+
+def _questions(documents: list[Document]) -> list[Question]:
+    return [question for document in documents for question in document.questions]
 
 
 def _batch(episodes: list[Episode], seed: int = 0) -> Batch:
+    """The model reads the episodes. The engine uses `targets` only to count the scored tokens."""
     targets = torch.tensor([id for episode in episodes for answer in episode.answers for id in answer])
     return EpisodeBatch(targets[:0], targets, seed=seed, episodes=tuple(episodes))

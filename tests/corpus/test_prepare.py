@@ -216,7 +216,8 @@ def test_workers_change_nothing(corpus, tmp_path, method):
 def test_an_interrupted_prepare_continues(corpus, lab, capsys, how):
     out = lab.root / "tokens"
     # A shell's background jobs inherit an ignored SIGINT.
-    setup = "import signal as s, corpus.preparation as c; s.signal(s.SIGINT, s.default_int_handler); c.SAVE_SECONDS = 0"
+    setup = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    setup += "from kilnlm.corpus.prepare import preparation; preparation.SAVE_SECONDS = 0"
     arguments = scripted(setup, corpus[0], "--out", out, "--workers=1")
     process = subprocess.Popen(python(*arguments), stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     shard = out / "unfinished" / "train" / "shard_000000.bin"

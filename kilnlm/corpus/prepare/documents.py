@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -30,24 +30,16 @@ class BadRecord:
 
 
 @dataclass(frozen=True)
-class JsonLines:
-    """Whole lines of a JSONL file, not yet parsed."""
+class Records:
+    """Consecutive lines of a JSONL file, not yet parsed, or consecutive rows of a table's text column."""
 
     source: str
-    first_line: int
-    text: str
-
-
-@dataclass(frozen=True)
-class Values:
-    """Consecutive values of the text column of a table."""
-
-    source: str
-    first_row: int
+    unit: Literal["line", "row"]
+    first: int  # the number of the first one in its file
     values: list[Any]
 
 
-Block = Piece | BadRecord | JsonLines | Values
+Block = Piece | BadRecord | Records
 
 
 @dataclass(frozen=True)
@@ -84,15 +76,11 @@ def _parse(block: Block, field: str) -> Iterator[Piece | BadRecord]:
     if isinstance(block, Piece | BadRecord):
         yield block
         return
-    if isinstance(block, JsonLines):
-        unit, records = "line", enumerate(block.text.split("\n"), block.first_line)
-    else:
-        unit, records = "row", enumerate(block.values, block.first_row)
-    for number, record in records:
+    for number, record in enumerate(block.values, block.first):
         try:
-            text = checked_text(_json_field(record, field) if unit == "line" else record, field)
+            text = checked_text(_json_field(record, field) if block.unit == "line" else record, field)
         except ValueError as error:
-            yield BadRecord(f"{block.source}, {unit} {number}: {error}")
+            yield BadRecord(f"{block.source}, {block.unit} {number}: {error}")
         else:
             if text:
                 yield Piece(text, content_share(text))

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 
-from kilnlm.corpus.prepare.documents import Block, Encoded, JsonLines, Piece, Values
+from kilnlm.corpus.prepare.documents import Block, Encoded, Piece, Records
 from kilnlm.corpus.prepare.inputs import Input
 from kilnlm.corpus.prepare.readers import BLOCK_CHARS, read_blocks
 from kilnlm.messages import RunError
@@ -63,9 +63,9 @@ def _batches(inputs: list[Input], field: str, start: Cursor) -> Iterator[tuple[l
 
 def _size(block: Block) -> int:
     """The approximate number of characters in a block."""
-    if isinstance(block, Values):
+    if isinstance(block, Records):
         return sum(len(value) if isinstance(value, str | bytes) else 100 for value in block.values)
-    return len(block.text) if isinstance(block, Piece | JsonLines) else 0
+    return len(block.text) if isinstance(block, Piece) else 0
 
 
 def _start_worker() -> None:

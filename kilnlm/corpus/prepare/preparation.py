@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pydantic
 from tqdm import tqdm
 from typing_extensions import TypedDict
 
@@ -28,7 +29,7 @@ from kilnlm.corpus.shards import FORMAT_VERSION, MANIFEST, UNFINISHED, Counts, S
 from kilnlm.corpus.stream import TokenStream
 from kilnlm.experiment.stored import StoredVocabulary
 from kilnlm.locks import Lock
-from kilnlm.messages import UserError, notice
+from kilnlm.messages import UserError, first_line, notice
 from kilnlm.schemas import fits_schema
 from kilnlm.tokenizers import Tokenizer, Vocabulary, load_tokenizer
 
@@ -38,29 +39,9 @@ MIN_HELD_OUT_DOCUMENTS = 4
 NOTHING, BY_CONTENT, TAIL = "nothing", "documents, by content", "the tail"
 
 
-class StoredCounts(TypedDict):
-    n_tokens: int
-    n_bytes: int
-
-
-class StoredCursor(TypedDict):
-    input: int
-    blocks: int
-    n_bytes: int
-
-
-class StoredState(TypedDict):
-    held_out: str
-    n_documents: int
-    n_skipped: int
-    train: StoredCounts
-    valid: StoredCounts
-    cursor: StoredCursor
-
-
 class StoredProgress(TypedDict):
     identity: dict
-    state: StoredState
+    state: dict
 
 
 @dataclass(frozen=True)
@@ -91,10 +72,9 @@ class State:
 
 def prepare(inputs: list[Input], recipe: Recipe, out: Path, workers: int = 1, skip_bad: bool = False) -> None:
     """Write out/train and out/valid, unless they were already made from the same inputs and recipe."""
-    tokenizer = load_tokenizer(recipe.tokenizer)
     listing = [(os.path.realpath(s.name) if s.kind != "hub" else s.name, s.size, s.mtime_ns) for s in inputs]
     identity = dataclasses.asdict(recipe) | {
-        "tokenizer": tokenizer.vocabulary.to_json(),
+        "tokenizer": load_tokenizer(recipe.tokenizer).vocabulary.to_json(),
         "inputs": hashlib.sha256(repr(listing).encode()).hexdigest(),
     }
     try:
@@ -105,8 +85,9 @@ def prepare(inputs: list[Input], recipe: Recipe, out: Path, workers: int = 1, sk
     work = out / UNFINISHED
     with lock:
         if not _is_prepared(out, identity):
-            if not (work / "train" / MANIFEST).exists() or not _restore(work, identity):
-                _write(inputs, recipe, tokenizer, work, identity, workers, skip_bad)
+            state = _restore(work, identity) or State(choose_split(inputs, recipe, skip_bad))
+            if not (work / "train" / MANIFEST).exists():
+                _write(inputs, recipe, work, identity, state, workers, skip_bad)
             for part in ("valid", "train"):
                 if (work / part / MANIFEST).exists():
                     files.rename(work / part, out / part)
@@ -154,30 +135,25 @@ def _restore(work: Path, identity: dict[str, object]) -> State | None:
         return None
     try:
         saved = files.read_json(work / PROGRESS, FORMAT_VERSION, StoredProgress)
+        state = pydantic.TypeAdapter(State).validate_python(saved["state"])
+        if dataclasses.asdict(state) != saved["state"]:  # A missing count must not become its default of 0.
+            raise ValueError(f"{PROGRESS} has the wrong fields")
     except ValueError as error:
-        raise UserError(f"{work} is damaged ({error}): delete it, and prepare starts again") from None
+        raise UserError(f"{work} is damaged ({first_line(error)}): delete it, and prepare starts again") from None
     if _differing(saved["identity"], identity):
         notice(f"note: starting again, since {work} is of other inputs or options")
         for part in ("train", "valid"):
             shutil.rmtree(work / part, ignore_errors=True)
         (work / PROGRESS).unlink()
         return None
-    state = saved["state"]
-    counts = {part: Counts(**state[part]) for part in ("train", "valid")}
-    return State(**state | counts | {"cursor": Cursor(**state["cursor"])})
+    return state
 
 
 def _write(
-    inputs: list[Input],
-    recipe: Recipe,
-    tokenizer: Tokenizer,
-    work: Path,
-    identity: dict[str, object],
-    workers: int,
-    skip_bad: bool,
+    inputs: list[Input], recipe: Recipe, work: Path, identity: dict, state: State, workers: int, skip_bad: bool
 ) -> None:
-    """Fill the work folder with complete train and valid parts, continuing from any saved progress."""
-    state = _restore(work, identity) or State(choose_split(inputs, recipe, skip_bad))
+    """Fill the work folder with complete train and valid parts, continuing from `state`."""
+    tokenizer = load_tokenizer(recipe.tokenizer)
     if state.train.n_tokens:
         notice(f"continuing after {state.n_tokens:,} tokens")
     work.mkdir(exist_ok=True)

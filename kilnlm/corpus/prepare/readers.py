@@ -8,16 +8,9 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+from kilnlm.corpus.arrow_rows import read_arrow
 from kilnlm.corpus.jsonl import MAX_RECORD_CHARS
-from kilnlm.corpus.prepare.documents import (
-    BadRecord,
-    Block,
-    JsonLines,
-    Piece,
-    Values,
-    content_share,
-    missing_field,
-)
+from kilnlm.corpus.prepare.documents import BadRecord, Block, Piece, Records, content_share, missing_field
 from kilnlm.corpus.prepare.inputs import Input
 from kilnlm.messages import UserError, first_line, import_extra
 
@@ -104,7 +97,7 @@ def _is_not_text(text: str) -> bool:
 def _jsonl(source: Input, file: IO[bytes], field: str) -> Iterator[Block]:
     stream, line = _decoded(source, file), 1
     while text := stream.read(BLOCK_CHARS) + stream.readline(MAX_RECORD_CHARS + 1):
-        yield JsonLines(source.name, line, text)
+        yield Records(source.name, "line", line, text.split("\n"))
         line += text.count("\n")
         if not text.endswith("\n"):  # Skip the rest of a line that is over the limit.
             while (rest := stream.readline(BLOCK_CHARS)) and not rest.endswith("\n"):
@@ -120,12 +113,9 @@ def _parquet(source: Input, file: IO[bytes], field: str) -> Iterator[Block]:
 
 
 def _arrow(source: Input, file: IO[bytes], field: str) -> Iterator[Block]:
-    ipc = import_extra("pyarrow.ipc", "reading Arrow")
-    has_footer = file.read(6) == b"ARROW1"
-    file.seek(0)
-    reader = ipc.open_file(file) if has_footer else ipc.open_stream(file)
-    _require_field(field, reader.schema.names, source)
-    return _column(source, map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader, field)
+    columns, batches = read_arrow(file)
+    _require_field(field, columns, source)
+    return _column(source, batches, field)
 
 
 def _column(source: Input, batches: Iterable[Any], field: str) -> Iterator[Block]:
@@ -135,7 +125,7 @@ def _column(source: Input, batches: Iterable[Any], field: str) -> Iterator[Block
             values = batch.column(field).slice(start, BLOCK_ROWS)
             if "string" in str(values.type) and not values.type.num_fields:
                 values = values.cast("large_binary")  # Decoded row by row, so that bad UTF-8 has a row number.
-            yield Values(source.name, row, values.to_pylist())
+            yield Records(source.name, "row", row, values.to_pylist())
             row += len(values)
 
 
@@ -149,7 +139,7 @@ def _hub(source: Input, field: str) -> Iterator[Block]:
     row = 1
     while batch := list(itertools.islice(records, BLOCK_ROWS)):
         _require_field(field, list(batch[0]), source)
-        yield Values(source.name, row, [record.get(field) for record in batch])
+        yield Records(source.name, "row", row, [record.get(field) for record in batch])
         row += len(batch)
 
 

@@ -7,12 +7,10 @@ from typing import Any
 import yaml
 from typing_extensions import TypedDict
 
+from kilnlm.corpus.paths import HELD_OUT_NAMES, HELD_OUT_WORD
 from kilnlm.schemas import fits_schema
 
-DELIMITER = r"[-._ 0-9/]"
-NAMES = "validation|valid|dev|val|test|testing|eval|evaluation"
-HELD_OUT = re.compile(rf"(^|{DELIMITER})({NAMES}){DELIMITER}", re.IGNORECASE)
-HELD_OUT_WORD = re.compile(rf"(?<![a-z])({NAMES})(?![a-z])", re.IGNORECASE)
+HELD_OUT = re.compile(rf"(^|[-._ 0-9/])({HELD_OUT_NAMES})[-._ 0-9/]", re.IGNORECASE)  # as in `datasets`
 TRAIN_WORD = re.compile(r"(?<![a-z])(training|train)(?![a-z])", re.IGNORECASE)
 ONLY_A_SPLIT = re.compile(r"(validation|valid|val|dev|test|eval)[-_0-9]*\.te?xt(\.\w+)?", re.IGNORECASE)
 PROSE = re.compile(r" |\.(md|rst)\b", re.IGNORECASE)  # No tool gives a split such a name.

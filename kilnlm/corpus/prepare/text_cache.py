@@ -33,7 +33,8 @@ def open_text(name: str, inputs: list[Input], tokenizer: str, held_out: Sequence
     """Return the tokens of the inputs, leaving out any file that has the same text as one in `held_out`."""
     for _ in range(ATTEMPTS):
         stamps, vocabulary = _stamps(inputs), load_vocabulary(tokenizer)
-        copies = set(_remembered_copies(inputs, held_out))
+        key = ["copies", stamps, _stamps(held_out)]
+        copies = set(_remembered(key, lambda: text_copies(inputs, held_out))) if held_out else set()
         kept = [source for index, source in enumerate(inputs) if index not in copies]
         if not kept:
             raise UserError(f"all of {name} is validation text too: name other text, or set validset_path=null")
@@ -61,24 +62,14 @@ def open_text(name: str, inputs: list[Input], tokenizer: str, held_out: Sequence
     return stream
 
 
-def _remembered_copies(inputs: list[Input], held_out: Sequence[Input]) -> list[int]:
-    if not held_out:
-        return []
-    return _remembered(["copies", _stamps(inputs), _stamps(held_out)], lambda: text_copies(inputs, held_out))
-
-
 def _cache_entry(inputs: list[Input], vocabulary: Vocabulary) -> Path:
     """The cache folder for these contents and this tokenizer."""
 
-    def checksum() -> str:
-        return _checksum(
-            [
-                (one.kind, one.compression, one.name if one.kind == "hub" else files.sha256(Path(one.name)))
-                for one in inputs
-            ]
-        )
+    def contents(source: Input) -> object:
+        return source.kind, source.compression, source.name if source.kind == "hub" else files.sha256(Path(source.name))
 
-    folder = cache_folder() / _checksum([_remembered(["contents", _stamps(inputs)], checksum), vocabulary.checksum])
+    checksum = _remembered(["contents", _stamps(inputs)], lambda: _checksum(list(map(contents, inputs))))
+    folder = cache_folder() / _checksum([checksum, vocabulary.checksum])
     folder.mkdir(exist_ok=True)
     return folder
 

@@ -29,6 +29,7 @@ from kilnlm.optim.norms import Norms
 from kilnlm.optim.optimizers import construct_optimizers, evaluation_weights, explain_optimizer_error
 from kilnlm.optim.state import read_state, under, write_state
 from kilnlm.parallel.unused import UnusedParameters
+from kilnlm.probes.flops import flops_per_token
 from kilnlm.probes.unsaved_state import UnsavedStateCheck, load_unsaved_state
 from kilnlm.settings.registry import find
 from kilnlm.settings.resolve import Resolved
@@ -71,12 +72,13 @@ class Totals(NamedTuple):
 
 
 class TorchEngine:
-    def __init__(self, model: LanguageModel, cfg: Resolved, world: World) -> None:
+    def __init__(self, model: LanguageModel, cfg: Resolved, world: World, count_flops: bool = False) -> None:
         self.cfg, self.world, self.model = cfg, world, model
         self.sharded = cfg.parallel == "fsdp" and world.size > 1
         shard_group_size = self._place_model()  # This replaces the parameters, so it comes before all that holds them.
         self._holds_first_copy = world.rank < shard_group_size
         self.params = dict(model.named_parameters())
+        self.flops_per_token = flops_per_token(model, world.dtype) if count_flops else None
 
         # By default this is one torch.optim.AdamW, with weight decay on everything except vectors such as the norms.
         self.optimizers = construct_optimizers(model, cfg)

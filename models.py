@@ -23,7 +23,7 @@ from kilnlm.layers.init import build_layer, init_weights
 from kilnlm.layers.language_model import LanguageModel
 from kilnlm.layers.loss import build_objective, final_logits, prepare, summed_loss
 from kilnlm.layers.metrics import LayerMetrics
-from kilnlm.layers.roles import Linear, ResidualOutput, RMSNorm, idle_params
+from kilnlm.layers.roles import Linear, ResidualOutput, RMSNorm
 from kilnlm.layers.snapshot import checkpointed
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.registry import find, listed
@@ -62,7 +62,6 @@ class Attention(nn.Module):
         self.at_values = Addons("values", cfg, layer_index)
         self.q_norm = RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(self.head_dim, NORM_EPS) if cfg.qk_norm else nn.Identity()
-        self.extra_flops = 12 * cfg.d_model * cfg.seq_len  # for the scores and their product with the values
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         q = self.q_proj(x)
@@ -218,14 +217,6 @@ class Transformer(LanguageModel):
         # flex_attention skips masked blocks, but only when compiled, and it has no backward pass on a CPU.
         if (device or self.head_weight.device).type == "cuda" and self.head_dim >= 16:
             self.document_mask = torch.compile(functools.partial(document_mask, block_sparse=True), dynamic=False)
-
-    def flops_per_token(self) -> int:
-        """As in the PaLM paper: 6 for each matrix weight that a token uses, plus the layers' `extra_flops`."""
-        body = nn.ModuleList([self.at_embedding, self.layers, self.at_head])
-        tables = {module.weight for module in body.modules() if isinstance(module, nn.Embedding)}
-        matrices = sum(param.numel() for param in body.parameters() if param.ndim > 1 and param not in tables)
-        extra = sum(getattr(module, "extra_flops", 0) for module in body.modules())
-        return 6 * (matrices - (idle_params(body) or 0) + self.head_weight.numel()) + extra
 
 
 class Addons(nn.ModuleDict):

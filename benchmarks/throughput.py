@@ -27,9 +27,10 @@ import torch
 
 from engine import TorchEngine
 from kilnlm.layers.mlp import mlp_width
+from kilnlm.probes.flops import planned_flops
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.resolve import resolve
-from models import Transformer
+from models import construct_model
 from torch_utils import best_dtype, keep_freed_memory
 from train import train
 
@@ -152,8 +153,7 @@ def main() -> None:
         ceilings.append(ceiling())
         print(side, child.stdout.splitlines()[-1], file=sys.stderr)
 
-    with torch.device("meta"):
-        flops = Transformer(resolve(cfg, cfg.vocab_size, 1, 1)).flops_per_token()
+    flops = planned_flops(construct_model(resolve(cfg, cfg.vocab_size, 1, 1), meta=True))
     top = statistics.median(ceilings)
     print(f"shape {args.shape} on {DEVICE}, {best_dtype(DEVICE)}; matrix products reach {top / 1e9:,.0f} GFLOP/s")
     print(f"{'':<14}{'tokens/s':>10}{'of ceiling':>12}{'peak MB':>10}{'kilnlm: speed':>16}{'memory':>8}")

@@ -93,7 +93,7 @@ class Pretraining:
             notice("warning: nothing balances this model's experts: it has no balance loss, and no bias is moved")
         if cfg.began_in_format == 1:  # Such runs treat every two-dimensional parameter as a matrix.
             model.elementwise = set()
-        engine = TorchEngine(model, cfg, world)
+        engine = TorchEngine(model, cfg, world, count_flops=True)
         if sharded:
             from kilnlm.probes.shards import refuse_wrong_on_shards
 

@@ -6,6 +6,7 @@ from rounding import assert_close, in_float64, tolerance
 from kilnlm.layers.attention_kernels import banded_attention, document_mask
 from kilnlm.layers.mlp import mlp_width
 from kilnlm.layers.roles import Role, parameter_roles
+from kilnlm.probes.flops import flops_per_token
 from models import construct_model
 
 IDS = torch.tensor(random_ids(32)).view(2, 16)
@@ -101,7 +102,7 @@ def test_flops_match_torchs_counter():
     model = construct_model(tiny(n_layers=2))
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         model.logits(IDS).sum().backward()
-    assert model.flops_per_token() * IDS.numel() == counter.get_total_flops()
+    assert flops_per_token(model) * IDS.numel() == counter.get_total_flops()
 
 
 @pytest.mark.parametrize("kv_heads", [4, 2])

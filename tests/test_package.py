@@ -80,7 +80,7 @@ def test_the_top_level_holds_the_six_files_and_one_package():
 
 
 def test_each_folder_of_tests_is_named_after_one_of_the_package():
-    folders = {path.parent.name for path in ROOT.glob("tests/*/test_*.py")}
+    folders = {path.parent.name for path in ROOT.glob("tests/*/test_*.py")} - {"examples"}
     assert folders <= {path.parent.name for path in ROOT.glob("kilnlm/*/__init__.py")}
 
 

@@ -20,6 +20,7 @@ def main(argv: list[str]) -> None:
     from kilnlm.layers.roles import idle_params
     from kilnlm.optim.optimizers import check_optimizer_settings
     from kilnlm.pretraining import Pretraining, with_tokens_budget
+    from kilnlm.probes.flops import planned_flops
     from kilnlm.probes.runner import run_probe
     from kilnlm.probes.suite import BATCHES, ROWS, all_probes
     from models import construct_model
@@ -41,7 +42,7 @@ def main(argv: list[str]) -> None:
         total = sum(param.numel() for param in model.parameters())
         idle = idle_params(model)
         print_row("parameters", f"{total:,}, {total - idle:,} active for a token" if idle else f"{total:,}")
-        flops = model.flops_per_token()
+        flops = planned_flops(model, world)
         tokens = cfg.rows_in(0, cfg.steps_budget) * cfg.seq_len
         print_row("FLOPs", f"{flops:,} a token, {flops * tokens:.3g} in all" if flops else "not known")
         for label, text in mode.datasets.describe(record, Progress()):

@@ -8,6 +8,7 @@ from typing import Any
 from kilnlm.experiment.record import DataFacts
 from kilnlm.layers.mlp import mlp_width
 from kilnlm.pretraining import active_params, model_for_counting, with_tokens_budget
+from kilnlm.probes.flops import planned_flops
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.registry import listed
 from kilnlm.settings.resolve import resolve
@@ -39,7 +40,7 @@ def build_ladder(baseline: Settings, data: DataFacts, count: int) -> list[Size]:
         tokens = first_tokens
         if sizes:
             tokens = round(first_tokens * n_params / sizes[0].n_params / step_tokens) * step_tokens
-        sizes.append(Size(width_factor, depth_factor, n_params, model.flops_per_token(), tokens))
+        sizes.append(Size(width_factor, depth_factor, n_params, planned_flops(model), tokens))
     return sizes
 
 

@@ -9,7 +9,7 @@ from torch_utils import full_tensor
 
 def model_facts(engine: TorchEngine) -> RunFacts:
     world, params = engine.world, engine.params
-    roles, flops = parameter_roles(engine.model), engine.model.flops_per_token()
+    roles, flops = parameter_roles(engine.model), engine.flops_per_token
     return RunFacts(
         hardware={
             "device": world.device_name,
@@ -23,7 +23,7 @@ def model_facts(engine: TorchEngine) -> RunFacts:
         n_body_params=sum(p.numel() for name, p in params.items() if roles[name] in (Role.HIDDEN, Role.VECTOR)),
         peak_tokens_per_s=world.peak_flops / flops if world.peak_flops and flops else None,
         n_idle_params=idle_params(engine.model),
-        flops_per_token=flops or getattr(engine.model, "rough_flops_per_token", None),
+        flops_per_token=flops,
     )
 
 

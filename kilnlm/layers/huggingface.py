@@ -40,6 +40,11 @@ class CausalLM(LanguageModel):
         self.lm.get_input_embeddings().padding_idx = None  # It is often the end-of-text id, whose row must train.
         self.objective = build_objective(cfg)
         self.idle_params = idle_expert_params(self.lm)
+        for layer in self.lm.modules():
+            if type(layer).__name__.endswith(
+                "GatedDeltaNet"
+            ):  # Its GPU kernels can't be measured. This is our count.
+                layer.extra_flops = 6 * layer.value_dim * (5 * min(64, cfg.seq_len) + 4 * layer.head_k_dim)
 
         text = config.get_text_config()
         self._router_options = {"output_router_logits": True} if hasattr(text, "output_router_logits") else {}
@@ -108,20 +113,6 @@ class CausalLM(LanguageModel):
         for block in self.layers:
             block.forward = torch.compile(block.forward, dynamic=False)
         self.compiled = True
-
-    def flops_per_token(self) -> int | None:
-        return None  # There is no formula for every architecture, so the log has no MFU.
-
-    @property
-    def rough_flops_per_token(self) -> int | None:
-        """The count for a dense transformer with these weights. With experts that would be far off, so it is None."""
-        text, table = self.lm.config.get_text_config(), self.lm.get_input_embeddings().weight
-        if has_experts(self.lm):
-            return None
-        tables = {module.weight for module in self.modules() if isinstance(module, nn.Embedding)} | {self.head_weight}
-        matrices = sum(param.numel() for param in self.parameters() if param.ndim == 2 and param not in tables)
-        scores = 12 * len(self.layers) * table.size(1) * self.cfg.seq_len if hasattr(text, "num_attention_heads") else 0
-        return 6 * (matrices + self.head_weight.numel()) + scores
 
     @property
     def has_unbalanced_experts(self) -> bool:

@@ -49,7 +49,3 @@ class LanguageModel(nn.Module):
     def compile_parts(self, device: torch.device | None = None) -> None:
         """Compile the model for the device that it will run on."""
         raise NotImplementedError
-
-    def flops_per_token(self) -> int | None:
-        """The FLOPs of a forward and a backward pass, or None if they aren't known."""
-        raise NotImplementedError

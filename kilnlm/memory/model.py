@@ -193,9 +193,6 @@ class MemoryModel(nn.Module):
         for block in self.blocks:
             block.forward = torch.compile(block.forward, dynamic=True)
 
-    def flops_per_token(self) -> int | None:
-        return None
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "MemoryModel":
         self.base.lm._apply(fn)  # The base is not a submodule, but must move to the same device.
         return super()._apply(fn, recurse)

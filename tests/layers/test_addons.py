@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from kilnlm.inference.decoding import cache_problem
+from kilnlm.probes.flops import flops_per_token
 from kilnlm.probes.runner import without_zeros
 from kilnlm.settings.config_file import read_sweep
 from kilnlm.settings.plugins import load_plugins
@@ -78,7 +79,7 @@ def test_tables_cost_no_flops_and_have_their_own_rate(lab):
     model = construct_model(tiny(**ALL))
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         model.logits(IDS).sum().backward()
-    assert model.flops_per_token() == counter.get_total_flops() / 16 + 2 * 2 * 2 * 6 * 16  # It doesn't count the taps.
+    assert flops_per_token(model) == counter.get_total_flops() / 16 + 2 * 2 * 2 * 6 * 16  # It doesn't count the taps.
     lab.run(table_lr=0.3, embedding_lr=0.02, steps_budget=1, **ALL)
     assert lab.tensors()["model.at_embedding.bigrams.table.weight"].abs().max() == pytest.approx(0.3, rel=1e-3)
 

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from kilnlm.layers.context import Context
 from kilnlm.layers.deltanet import in_chunks
+from kilnlm.probes.flops import flops_per_token
 from kilnlm.probes.runner import without_zeros
 from kilnlm.transfer.source import open_with_overrides
 from models import construct_model, rotate, rotation
@@ -167,7 +168,7 @@ def test_flops_are_those_that_torch_counts(changes, tolerance):
     model = construct_model(tiny(**changes, d_model=64, seq_len=128))
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
         model.logits(torch.tensor(random_ids(128))[None]).sum().backward()
-    assert model.flops_per_token() == pytest.approx(counter.get_total_flops() / 128, rel=tolerance)
+    assert flops_per_token(model) == pytest.approx(counter.get_total_flops() / 128, rel=tolerance)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,12 @@
 Shapes: B rows, T tokens in a row, D d_model, H heads, K head size, V vocabulary.
 
 Every layer is called as `layer(x, context)`. The context holds what all layers share in one forward pass, such as the
-positions and the attention mask. The modules named `at_*` are the places for addons, and by default they do nothing.
+positions and the attention mask. Three words that the settings use too:
+
+- A *mixer* is the layer of a block that moves information between tokens. By default it is attention.
+- An *addon* is an optional extra layer, such as a bigram embedding. The modules named `at_*` are the places where one
+  can change a tensor on its way. By default there are none, and those modules return their input.
+- `width_ratio` is d_model / mup_base_width, by which muP scales a wide model. It is 1 unless muP is on.
 """
 
 import contextlib
@@ -17,16 +22,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from kilnlm.layers.attention_kernels import MAX_BANDED_LENGTH, banded_attention, document_mask, has_grouped_kernel
+from kilnlm.layers.attention_kernels import banded_attention, document_mask, has_grouped_kernel, suits_bands
 from kilnlm.layers.context import Context, KVCache, Mask, Rotation
-from kilnlm.layers.init import build_layer, init_weights
+from kilnlm.layers.init import build_layer, init_weights, refuse_reused_parameters
 from kilnlm.layers.language_model import LanguageModel
 from kilnlm.layers.loss import build_objective, final_logits, prepare, summed_loss
 from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.layers.roles import Linear, ResidualOutput, RMSNorm
 from kilnlm.layers.snapshot import checkpointed
 from kilnlm.settings.keys import Settings
-from kilnlm.settings.registry import find, listed
+from kilnlm.settings.registry import find, is_whole_model, listed
 from kilnlm.settings.resolve import Resolved
 
 NORM_EPS = 1e-6
@@ -54,6 +59,7 @@ class Attention(nn.Module):
         self.head_dim = cfg.d_model // cfg.n_heads
         kv_width = (cfg.n_kv_heads or cfg.n_heads) * self.head_dim
         self.grouped = kv_width != cfg.d_model
+        self.causal_objective = find("objective", cfg.objective, cfg.plugins).causal
         self.q_proj = Linear(cfg.d_model, cfg.d_model)
         self.k_proj = Linear(cfg.d_model, kv_width)
         self.v_proj = Linear(cfg.d_model, kv_width)
@@ -77,14 +83,14 @@ class Attention(nn.Module):
         return self.o_proj(y.transpose(1, 2).flatten(2))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, context: Context) -> Tensor:
-        """softmax(q k^T / sqrt(K)) v. Every branch computes this, with the fastest kernel for its case."""
+        """softmax(q k^T / sqrt(K)) v under `context.mask`. Every branch is the fastest kernel for one case of this."""
         mask = context.mask
         if context.cache is not None:  # While decoding, q is either a whole prompt or the one latest token.
             k, v = context.cache.extend(k, v)
             return F.scaled_dot_product_attention(q, k, v, is_causal=q.size(2) > 1, enable_gqa=self.grouped)
         if isinstance(mask, BlockMask):
             return flex_attention(q, k, v, block_mask=mask, enable_gqa=self.grouped)
-        if q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) <= MAX_BANDED_LENGTH:
+        if self.causal_objective and suits_bands(q, mask):
             return banded_attention(q, k, v, mask)
         if self.grouped and not has_grouped_kernel(q, mask):
             k, v = (part.repeat_interleave(q.size(1) // part.size(1), dim=1) for part in (k, v))
@@ -109,12 +115,10 @@ class Block(nn.Module):
 
     def __init__(self, cfg: Settings, layer_index: int) -> None:
         super().__init__()
-        mixer = find("mixer", mixer_name(cfg, layer_index), cfg.plugins)
-        mlp = find("mlp", cfg.mlp_class, cfg.plugins)
-        self.attn_norm = build_norm(cfg)
-        self.attn = build_layer(mixer, "attn", cfg, layer_index)
-        self.mlp_norm = build_norm(cfg)
-        self.mlp = build_layer(mlp, "mlp", cfg, layer_index)
+        self.attn_norm = build_norm(cfg, f"layers.{layer_index}.attn_norm")
+        self.attn = build_layer("mixer", mixer_name(cfg, layer_index), f"layers.{layer_index}.attn", cfg, layer_index)
+        self.mlp_norm = build_norm(cfg, f"layers.{layer_index}.mlp_norm")
+        self.mlp = build_layer("mlp", cfg.mlp_class, f"layers.{layer_index}.mlp", cfg, layer_index)
         self.dropout = nn.Dropout(cfg.dropout)
         self.at_block = Addons("block", cfg, layer_index)
         self.at_mixer = Addons("mixer", cfg, layer_index)
@@ -126,6 +130,10 @@ class Block(nn.Module):
         x = x + self.dropout(self.attn(h, context))
         h = self.at_mlp(self.mlp_norm(x), context)
         return x + self.dropout(self.mlp(h, context.for_part("mlp")))
+
+    def share(self, earlier: nn.ModuleList) -> "Block | None":
+        """A subclass can take over modules of the earlier blocks here, or return one of them to run in its place."""
+        return None
 
 
 class Transformer(LanguageModel):
@@ -145,10 +153,12 @@ class Transformer(LanguageModel):
         self.at_embedding = Addons("embedding", cfg)
         self.layers = nn.ModuleList()
         for index in range(cfg.n_layers):
-            block = Block(cfg, index)
+            block = build_layer("block", cfg.block, f"layers.{index}", cfg, index) if cfg.block else Block(cfg, index)
+            if index > 0:
+                block = block.share(self.layers) or block
             self.layers.append(block)
             yield block
-        self.norm = build_norm(cfg)
+        self.norm = build_norm(cfg, "norm")
         self.at_head = Addons("head", cfg)
         # A tied model has no second parameter, so moving or loading it can't untie it.
         self.lm_head: nn.Linear | None = None
@@ -157,6 +167,7 @@ class Transformer(LanguageModel):
             self.lm_head.weight = nn.Parameter(torch.empty(shape))  # This skips torch's own slow initialisation.
         self.objective = build_objective(cfg)
         init_weights(self, cfg, {self.embed_tokens.weight, self.head_weight})
+        refuse_reused_parameters(self)
 
     @property
     def head_weight(self) -> Tensor:
@@ -170,11 +181,13 @@ class Transformer(LanguageModel):
         for block, cache in zip_longest(self.layers, caches or ()):
             block_context = context.for_block(cache)
             if cfg.activation_checkpointing and self.training:
-                x = checkpointed(block, x, block_context)
+                x = checkpointed(block, block, x, block_context)
             else:
                 x = block(x, block_context)
             context.take_metrics(block_context)
-        context.head = self.head_weight
+        if self.at_head:  # The addons there get the head with muP's scale, so that it gives them the true logits.
+            context.head_weight = self.head_weight
+            context.head = scaled(self.head_weight, self.output_mult if cfg.began_in_format >= 3 else 1)
         x = self.at_head(self.norm(x), context)
         return scaled(x, self.output_mult)
 
@@ -202,16 +215,17 @@ class Transformer(LanguageModel):
         mask = None
         if positions is None:
             positions = torch.arange(start, start + tokens.size(1), device=tokens.device)[None]
-        elif any(getattr(block.attn, "reads_mask", True) for block in self.layers):
+        elif self.cfg.block or any(getattr(block.attn, "reads_mask", True) for block in self.layers):
             mask = self.document_mask(positions)
         rope = rotation(positions, self.head_dim, self.cfg.rope_theta)
         return Context(tokens, positions.expand_as(tokens).contiguous(), rope, mask, self.step)
 
     def compile_parts(self, device: torch.device | None = None) -> None:
         """Blocks of one kind share a compiled graph, so a deep model compiles as fast as a shallow one."""
-        limit = 8 * (2 + len(set(listed(self.cfg.mixers))))  # Past its limit, torch would fall back to eager mode.
+        kinds = len(self.layers) if self.cfg.block else len(set(listed(self.cfg.mixers)))
+        limit = 8 * (2 + kinds)  # Past its limit, torch would fall back to eager mode.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, limit)
-        for part in (*self.layers, self.norm):
+        for part in {*self.layers, self.norm}:
             part.forward = torch.compile(part.forward, dynamic=False)  # FSDP2's hooks stay outside the graph.
         self.compiled = True
         # flex_attention skips masked blocks, but only when compiled, and it has no backward pass on a CPU.
@@ -226,9 +240,8 @@ class Addons(nn.ModuleDict):
         super().__init__()
         self.place = place
         for name in listed(cfg.addons):
-            places = find("addon", name, cfg.plugins).places
-            if place in places:
-                self[name] = build_layer(places[place], f"{place}.{name}", cfg, layer_index)
+            if place in find("addon", name, cfg.plugins).places:
+                self[name] = build_layer("addon", name, f"layers.{layer_index}.{place}.{name}", cfg, layer_index, place)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         for name, addon in self.items():
@@ -236,7 +249,9 @@ class Addons(nn.ModuleDict):
         return x
 
 
-def build_norm(cfg: Settings) -> nn.Module:
+def build_norm(cfg: Settings, path: str) -> nn.Module:
+    if cfg.norm:
+        return build_layer("norm", cfg.norm, path, cfg)
     return RMSNorm(cfg.d_model, NORM_EPS) if cfg.rms_norm else nn.LayerNorm(cfg.d_model, NORM_EPS, bias=False)
 
 
@@ -253,6 +268,10 @@ def scaled(x: Tensor, factor: float) -> Tensor:
 
 def construct_model(cfg: Resolved, meta: bool = False, hf_config: dict[str, Any] | None = None) -> LanguageModel:
     """Build the model that `cfg.model` names. With `meta`, the transformer takes no memory until `build()`."""
+    if is_whole_model(cfg) and not hf_config:
+        from kilnlm.layers.whole_model import WholeModel
+
+        return WholeModel(cfg)
     if hf_config or cfg.model != "transformer":
         from kilnlm.layers.huggingface import CausalLM
 

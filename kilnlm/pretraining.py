@@ -17,10 +17,10 @@ from kilnlm.layers.language_model import LanguageModel
 from kilnlm.layers.roles import idle_params
 from kilnlm.messages import UserError, notice, say
 from kilnlm.probes.leaks import refuse_leaks
-from kilnlm.probes.uses import find_elementwise
+from kilnlm.probes.roles import find_roles
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import refuse_others_patches
-from kilnlm.settings.registry import listed
+from kilnlm.settings.registry import is_whole_model, listed
 from kilnlm.settings.resolve import resolve_model, with_budget_for
 from kilnlm.tokenizers import load_tokenizer, located
 from models import Transformer, construct_model
@@ -45,7 +45,7 @@ class Pretraining:
     def __init__(self, given: Settings) -> None:
         refuse_others_patches(given)
         self.given, self.starting_point = given, None
-        if given.init_from or given.model != "transformer":
+        if given.init_from or (given.model != "transformer" and not is_whole_model(given)):
             from kilnlm.transfer.init_from import StartingPoint
 
             self.starting_point = StartingPoint(given)
@@ -83,12 +83,12 @@ class Pretraining:
         self.train_data = TrainLoader(self.datasets, record, world)
         sharded = cfg.parallel == "fsdp" and world.size > 1
         model = construct_model(cfg, meta=sharded, hf_config=record.data.hf_config)
-        if isinstance(model, Transformer):
-            # A model that will be sharded may not fit on one device, so only its first blocks are probed.
-            few = min(cfg.n_layers, 2 * len(listed(cfg.mixers)))
-            probed = Transformer(cfg.replace(n_layers=few)) if sharded else model
+        if not record.data.hf_config:  # A Hugging Face model has probed itself.
+            probed = model
+            if sharded and isinstance(model, Transformer):  # It may not fit on one device, so probe its first blocks.
+                probed = Transformer(cfg.replace(n_layers=min(cfg.n_layers, 2 * len(listed(cfg.mixers)))))
             refuse_leaks(probed, world)
-            model.elementwise = find_elementwise(probed, world)
+            find_roles(model, probed, world)
         elif getattr(model, "has_unbalanced_experts", False):
             notice("warning: nothing balances this model's experts: it has no balance loss, and no bias is moved")
         if cfg.began_in_format == 1:  # Such runs treat every two-dimensional parameter as a matrix.
@@ -128,7 +128,7 @@ class Pretraining:
     def show(self, engine: TorchEngine) -> None:
         """Print a sample from the finished model."""
         vocabulary, cfg = self.datasets.vocabulary, engine.cfg
-        if not cfg.sample_tokens or not vocabulary or engine.sharded:
+        if not cfg.sample_tokens or not vocabulary or engine.sharded or not engine.model.causal:
             return
         try:
             tokenizer = load_tokenizer(located(vocabulary, *tokenizer_copies(cfg)).name)

@@ -36,7 +36,7 @@ LAYERS = [
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 # These files are loaded only once a model is being built, or by a plugin. models.py doesn't import them at its top.
-BUILT_ON = {"layers/attention.py": "models", "layers/mlp.py": "models", "layers/huggingface.py": "probes"}
+BUILT_ON = {"layers/attention.py": "models", "layers/mlp.py": "models"}
 BUILT_ON["experiment/jobs.py"] = "sweeps"  # It imports that only for a sweep's job or a branch.
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kilnlm.messages import first_line, notice
+from kilnlm.messages import UserError, first_line, notice
 from models import LanguageModel
 from torch_utils import derive_seed
 
@@ -43,6 +43,8 @@ def generate(model: LanguageModel, prompts: dict[int, list[int]], how: Sampling)
 
     Prompts share a batch only if their lengths are close, since the longer ones wait for the shortest.
     """
+    if not model.causal:
+        raise UserError(f"objective={model.cfg.objective} is not causal, so its model can't generate token by token")
     model, context = model.eval(), model.cfg.seq_len
     problem = cache_problem(model, min(max(map(len, prompts.values())) + how.max_new_tokens, context))
     if problem:
@@ -55,7 +57,7 @@ def generate(model: LanguageModel, prompts: dict[int, list[int]], how: Sampling)
     while waiting:
         limit = len(prompts[waiting[0]]) + how.max_new_tokens
         group = [number for number in waiting[: how.batch_rows] if len(prompts[number]) <= limit]
-        yield from decode(next_logits, model.head_weight.device, context, {n: prompts[n] for n in group}, how)
+        yield from decode(next_logits, model.device, context, {n: prompts[n] for n in group}, how)
         del waiting[: len(group)]
 
 
@@ -67,7 +69,7 @@ def cache_problem(model: LanguageModel, length: int) -> str | None:
     That also finds a model whose early positions change as the text grows, which makes any cache stale.
     """
     ids = torch.randint(model.cfg.vocab_size, (2, length), generator=torch.Generator().manual_seed(0))
-    ids, worst = ids.to(model.head_weight.device), 0.0
+    ids, worst = ids.to(model.device), 0.0
     expected = model.logits(ids)
     try:
         for first in {min(2, length), max(length - PROBED_STEPS, 1)}:

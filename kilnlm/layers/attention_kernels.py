@@ -38,6 +38,12 @@ def has_grouped_kernel(q: Tensor, mask: Mask) -> bool:
     return not q.is_cuda or (mask is None and q.dtype != torch.float32 and torch.cuda.get_device_capability()[0] >= 8)
 
 
+def suits_bands(q: Tensor, mask: Tensor | None) -> bool:
+    """A mask of floats, such as ALiBi's biases, is added to the scores, which only SDPA does."""
+    plain_mask = mask is None or mask.dtype == torch.bool
+    return plain_mask and q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) <= MAX_BANDED_LENGTH
+
+
 def banded_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     """Plain attention on one band of queries at a time, which skips the keys after the band's end.
 

@@ -15,8 +15,7 @@ from kilnlm.layers.language_model import LanguageModel
 from kilnlm.layers.loss import IGNORE, build_objective, final_logits, prepare, summed_loss
 from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.messages import UserError, first_line
-from kilnlm.probes.runner import Probe, require
-from kilnlm.probes.uses import elementwise_slots
+from kilnlm.layers.uses import elementwise_slots
 from kilnlm.settings.resolve import Resolved
 from torch_utils import derive_seed
 
@@ -118,27 +117,14 @@ class CausalLM(LanguageModel):
     def has_unbalanced_experts(self) -> bool:
         return has_experts(self.lm) and not self.aux_weight
 
-    def leak_probes(self) -> list[Probe]:
-        """The probes of kilnlm/probes/leaks.py hook into kilnlm's own layers. These follow gradients instead."""
-        first, second = slice(0, 2), slice(2, 4)
+    # kilnlm/probes/leaks.py hooks into kilnlm's own layers. These two follow gradients instead.
+    def looks_ahead(self) -> str | None:
+        leaks = self._depends(logits_at=slice(0, 2), inputs_at=slice(2, 4))
+        return f"this {self.family} looks ahead" if leaks else None
 
-        def looks_ahead() -> str | None:
-            leaks = self._depends(logits_at=first, inputs_at=second)
-            return f"this {self.family} looks ahead" if leaks else None
-
-        def crosses_documents() -> str | None:
-            leaks = self._depends(logits_at=second, inputs_at=first, positions=self._four_tokens() % 2)
-            return f"{self.family} can't keep packed documents apart" if leaks else None
-
-        return [
-            Probe("causal", looks_ahead, advice=", so it is not a causal language model"),
-            Probe(
-                "document starts",
-                crosses_documents,
-                advice=": set intra_doc_masking=false",
-                harmless_because="" if self.cfg.intra_doc_masking else "intra_doc_masking is off",
-            ),
-        ]
+    def crosses_documents(self) -> str | None:
+        leaks = self._depends(logits_at=slice(2, 4), inputs_at=slice(0, 2), positions=self._four_tokens() % 2)
+        return f"{self.family} can't keep packed documents apart" if leaks else None
 
     def _examine(self) -> None:
         """Find out how the architecture works, and refuse it if it leaks.
@@ -150,7 +136,10 @@ class CausalLM(LanguageModel):
             self.fused = self._logits_are_a_plain_product()  # Only then can the loss apply the head.
             self.aux_weight = self._balance_loss_weight()
             self.elementwise = elementwise_slots(self, lambda: self.logits(self._four_tokens()))
-            require(self.leak_probes())
+            if self.causal and (problem := self.looks_ahead()):
+                raise UserError(f"{problem}, so it is not a causal language model")
+            if self.cfg.intra_doc_masking and (problem := self.crosses_documents()):
+                raise UserError(f"{problem}: set intra_doc_masking=false")
         except UserError:
             raise
         except Exception as error:

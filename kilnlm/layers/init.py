@@ -4,6 +4,7 @@ Each weight is drawn on the CPU under a seed made from its name. It is therefore
 number of ranks, and adding a layer doesn't change the others.
 """
 
+import inspect
 import math
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -15,30 +16,76 @@ from torch import Tensor, nn
 from kilnlm.layers.roles import Linear, ResidualOutput, Role, parameter_roles
 from kilnlm.messages import UserError
 from kilnlm.settings.keys import Settings
+from kilnlm.settings.registry import find
 from torch_utils import derive_seed, seeded
 
 INIT_STD = 0.02
+FORWARD_ARGUMENTS = {"norm": ("x",), "model": ("tokens", "context")}  # Every other kind takes x and context.
 
 
-def build_layer(constructor: Callable[..., Any], name: str, cfg: Settings, layer_index: int) -> nn.Module:
-    """Construct a mixer, an MLP or an addon under its own seed, and initialise its `kilnlm.Linear` matrices.
+def build_layer(
+    kind: str, name: str, path: str, cfg: Settings, layer_index: int | None = None, place: str | None = None
+) -> Any:
+    """Construct a registered module under a seed made from its `path` in the model. `place` is an addon's.
 
-    Every other parameter keeps the value that the constructor gave it.
+    Its `kilnlm.Linear` matrices are initialised. Every other parameter keeps the value that the constructor gave it.
     """
-    path = f"layers.{layer_index}.{name}"
+    part = find(kind, name, cfg.plugins)
+    constructor = part.places[place] if place else part.build
+    arguments = {"cfg": cfg} if layer_index is None else {"cfg": cfg, "layer_index": layer_index}
+    label = f"the {kind} {name}"
+    origin = f"{label} of {_file_of(constructor)}"
+    if not _takes(constructor, arguments):
+        raise UserError(f"{origin} must have the constructor __init__(self, {', '.join(arguments)})")
     with seeded(derive_seed(cfg.seed, path)):
         try:
-            layer = constructor(cfg, layer_index)
+            layer = constructor(*arguments.values())
         except (RuntimeError, NotImplementedError, TypeError):
             if torch.get_default_device().type != "meta":
                 raise
             with torch.device("cpu"):  # The constructor may read tensors' values, which the meta device doesn't have.
-                return constructor(cfg, layer_index).to("meta")
+                return constructor(*arguments.values()).to("meta")
+
+    inputs = FORWARD_ARGUMENTS.get(kind, ("x", "context"))
     if not isinstance(layer, nn.Module):
-        raise UserError(f"what is registered for {path} must be an nn.Module, not a {type(layer).__name__}")
+        raise UserError(f"{origin} must be an nn.Module, not a {type(layer).__name__}")
+    if kind == "block" and not hasattr(layer, "share"):
+        raise UserError(f"{origin} must be a subclass of kilnlm.Block")
+    if getattr(layer.forward, "__func__", None) is nn.Module.forward or not _takes(layer.forward, inputs):
+        raise UserError(f"{origin} must have the method forward(self, {', '.join(inputs)})")
+    if place:
+        label += f" at {place}"
+    if layer_index is not None and place not in ("embedding", "head"):
+        label += f" in layer {layer_index}"
+    layer.kilnlm_label, layer.kilnlm_origin = label, origin  # The probes watch these layers, and name them so.
+
     matrices = {module.weight for module in layer.modules() if isinstance(module, Linear) and module.untouched}
     init_weights(layer, cfg, matrices, prefix=f"{path}.")
     return layer
+
+
+def _takes(function: Callable[..., Any], arguments: Collection[str]) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def _file_of(constructor: Any) -> str:
+    module = inspect.getmodule(getattr(constructor, "func", constructor))
+    return getattr(module, "__file__", None) or "this program"
+
+
+def refuse_reused_parameters(model: nn.Module) -> None:
+    """One process may build several models. If a plugin kept a module from one for the next, it would start trained."""
+    for name, param in model.named_parameters():
+        if param.requires_grad and hasattr(param, "kilnlm_has_model"):
+            raise UserError(
+                f"{name} belongs to a model that was built earlier, so a plugin must be keeping it in a global "
+                "variable. To use one module in several blocks, override kilnlm.Block.share."
+            )
+        param.kilnlm_has_model = True  # type: ignore[attr-defined]
 
 
 def init_weights(module: nn.Module, cfg: Settings, matrices: Collection[Tensor], prefix: str = "") -> None:

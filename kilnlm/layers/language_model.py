@@ -21,8 +21,12 @@ class LanguageModel(nn.Module):
         self.compiled = False
         self.causal: bool = find("objective", cfg.objective, cfg.plugins).causal
         self.step = 0  # the number of updates that are done, for context.step
-        # Parameters that have several dimensions but are trained as vectors. kilnlm/probes/uses.py finds them.
+        # Parameters that have several dimensions but are trained as vectors. uses.py finds them.
         self.elementwise: set[Slot] = set()
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
 
     @property
     def head_weight(self) -> Tensor:

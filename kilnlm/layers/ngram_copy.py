@@ -66,7 +66,7 @@ class CopyMatches(nn.Module):
         self.extra_flops = 4 * cfg.d_model * cfg.seq_len
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        rows = F.rms_norm(F.embedding(context.tokens, context.head), x.shape[-1:])
+        rows = F.rms_norm(F.embedding(context.tokens, context.head_weight), x.shape[-1:])
         copied = context.shared["votes"] @ so_far(rows, context.cache, "rows")
         gate = GATE_GAIN * (x * (self.by_state + self.by_agreement * copied)).mean(-1, keepdim=True)
         return x + (gate + F.embedding(context.shared["longest"], self.by_length[:, None])) * copied

@@ -1,6 +1,6 @@
 """The role of each parameter, which decides its initial values, its learning rate and its weight decay.
 
-A role is read from the module that owns the parameter, so the modules that mark one are here too.
+A role is mostly read from the module that owns the parameter, so the modules that mark one are here too.
 """
 
 from enum import Enum
@@ -8,6 +8,8 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from kilnlm.messages import UserError
 
 Slot = tuple[str, str]  # a module's class and a parameter's name, which identify that parameter in every layer
 
@@ -60,11 +62,19 @@ def slot_of(owner: nn.Module, name: str) -> Slot:
 
 
 def parameter_roles(model: nn.Module) -> dict[str, Role]:
+    """A parameter with one dimension is a vector. For any other, a module's `role` comes first, and then its use."""
+    declared, found = _declared_roles(model), getattr(model, "found_roles", {})
     roles = {}
     for name, param in model.named_parameters():
         path, _, leaf = name.rpartition(".")
         owner = model.get_submodule(path)
-        if param.ndim < 2 or slot_of(owner, leaf) in getattr(model, "elementwise", ()):
+        if param.ndim < 2:
+            roles[name] = Role.VECTOR
+        elif param in declared:
+            roles[name] = declared[param]
+        elif name in found:
+            roles[name] = found[name]
+        elif slot_of(owner, leaf) in getattr(model, "elementwise", ()):
             roles[name] = Role.VECTOR
         elif isinstance(owner, nn.Embedding):
             roles[name] = Role.EMBEDDING
@@ -73,3 +83,17 @@ def parameter_roles(model: nn.Module) -> dict[str, Role]:
         else:
             roles[name] = Role.HIDDEN
     return roles
+
+
+def _declared_roles(model: nn.Module) -> dict[Tensor, Role]:
+    """A module's `role` attribute covers its submodules too, unless they have their own."""
+    declared: dict[Tensor, Role] = {}
+    choices = [role.value for role in Role]
+    for module in model.modules():
+        role = getattr(module, "role", None)
+        if not isinstance(role, str):
+            continue
+        if role not in choices:
+            raise UserError(f"a {type(module).__name__} has role={role!r}, and the roles are {', '.join(choices)}")
+        declared |= dict.fromkeys(module.parameters(), Role(role))
+    return declared

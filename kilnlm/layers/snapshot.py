@@ -5,7 +5,7 @@ Validation uses this to leave no trace in training, and activation checkpointing
 
 import copy
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from kilnlm.layers.context import Context
 from kilnlm.messages import UserError
 
-TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
+TORCH_ATTRIBUTES = frozenset(vars(nn.Module())) | {"_flat_weights", "_flat_weight_refs"}  # nn.RNN has the last two.
 
 
 def own_attributes(module: nn.Module) -> dict[str, Any]:
@@ -73,24 +73,25 @@ class Snapshot:
             self._keep(item, clone)
 
 
-def checkpointed(block: nn.Module, x: Tensor, context: Context) -> Tensor:
-    """Run a block with activation checkpointing.
+def checkpointed(block: nn.Module, forward: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    """Call `forward`, which runs `block`, with activation checkpointing.
 
     The backward pass runs it again, and it must then find context.shared and its own state as they were the first time.
     """
+    context = next((value for value in (*arguments, *options.values()) if isinstance(value, Context)), None)
     before = Snapshot(block.modules(), context)
     has_run = False
 
-    def run(x: Tensor) -> Tensor:
+    def run(*arguments: Any) -> Any:
         nonlocal has_run
         if not has_run:
             has_run = True
-            return block(x, context)
+            return forward(*arguments, **options)
         latest = Snapshot(block.modules(), context)
         before.restore()
         try:
-            return block(x, context)
+            return forward(*arguments, **options)
         finally:
             latest.restore()
 
-    return checkpoint(run, x, use_reentrant=False)
+    return checkpoint(run, *arguments, use_reentrant=False)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,7 +21,10 @@ def shard(model: nn.Module, blocks: Iterable[nn.Module], world: World, within_no
 
     size = int(os.environ.get("LOCAL_WORLD_SIZE", world.size)) if within_node else world.size
     mesh = init_device_mesh(world.device.type, (world.size // size, size), mesh_dim_names=("replicate", "shard"))
-    for module in itertools.chain(blocks, [model]):
+    separate = (block for block, alone in zip(blocks, _can_stand_alone(model), strict=True) if alone)
+    for module in itertools.chain(separate, [model]):
+        if hasattr(module, "reshard"):  # This block runs several times, and has been sharded already.
+            continue
         # Casting the inputs too would make the residual stream bfloat16.
         half = world.dtype == torch.bfloat16 and module is not model and _has_only_products_and_norms(module)
         policy = MixedPrecisionPolicy(torch.bfloat16 if half else None, torch.float32, cast_forward_inputs=False)
@@ -38,7 +42,19 @@ def _has_only_products_and_norms(block: nn.Module) -> bool:
     return all(isinstance(module, Linear | RMSNorm) and not hasattr(module, "needs_float32") for module in owners)
 
 
+def _can_stand_alone(model: Any) -> list[bool]:
+    """For each block, whether no other part of the model has one of its parameters. Those are sharded separately."""
+    places = Counter(param for _, param in model.named_parameters(remove_duplicate=False))
+    repeats = Counter(module for _, module in model.named_modules(remove_duplicate=False))
+    alone = []
+    for block in model.layers:
+        own = Counter(param for _, param in block.named_parameters(remove_duplicate=False))
+        alone.append(all(places[param] == count * repeats[block] for param, count in own.items()))
+    return alone
+
+
 def reshard(model: Any) -> None:
     """Free the weights that a forward pass has gathered."""
     for module in (*model.layers, model):
-        module.reshard()
+        if hasattr(module, "reshard"):
+            module.reshard()

@@ -15,18 +15,25 @@ from torch import Tensor, nn
 class UnusedParameters:
     def __init__(self, model: nn.Module, sharded_blocks: Iterable[nn.Module] | None) -> None:
         self.params = {name: param for name, param in model.named_parameters() if param.requires_grad}
-        self.sharded = sharded_blocks is not None
+        self.model, self.sharded = model, sharded_blocks is not None
         self._watched: dict[str, Tensor] = {}
         self._reached: set[str] = set()
         if sharded_blocks is None:
             self._watch(self.params)
         prefixes = {module: name for name, module in model.named_modules()}
-        for block in sharded_blocks or ():
+        # These two are the largest parameters outside the blocks, and every batch uses them.
+        self._outside_blocks = self.params.keys() - {"embed_tokens.weight", "lm_head.weight"}
+        for block in {block for block in sharded_blocks or () if hasattr(block, "reshard")}:
             block.register_forward_pre_hook(lambda block, args: self._before_block(block, prefixes[block], args))
+            self._outside_blocks -= dict(block.named_parameters(prefixes[block])).keys()
 
     def touch_all(self, loss: Tensor) -> Tensor:
         """The same loss, whose backward visits every parameter. DDP takes a visit without a gradient for zeros."""
-        return loss if self.sharded else _Visit.apply(loss, *self.params.values())
+        if not self.sharded:
+            return _Visit.apply(loss, *self.params.values())
+        # FSDP2 keeps these gathered from the forward pass to the end of the backward pass.
+        self._give_zeros_at(loss, {name: self.model.get_parameter(name) for name in self._outside_blocks})
+        return loss
 
     def count(self) -> int:
         """How many parameters this rank has not used since the last update."""
@@ -51,9 +58,12 @@ class UnusedParameters:
 
     def _before_block(self, block: nn.Module, prefix: str, arguments: tuple[Any, ...]) -> None:
         """FSDP2 has just gathered the block's parameters, and will scatter their gradients right after its input's."""
-        if not arguments or not torch.is_grad_enabled() or not arguments[0].requires_grad:
-            return
-        whole = {name: param for name, param in block.named_parameters(prefix) if name in self.params}
+        if arguments and torch.is_grad_enabled() and getattr(arguments[0], "requires_grad", False):
+            whole = {name: param for name, param in block.named_parameters(prefix) if name in self.params}
+            self._give_zeros_at(arguments[0], whole)
+
+    def _give_zeros_at(self, tensor: Tensor, whole: dict[str, Any]) -> None:
+        """When the backward pass reaches `tensor`, the parameters that have no gradient yet get one of zeros."""
         self._watch(whole)
 
         def fill(_: Tensor) -> None:
@@ -61,7 +71,7 @@ class UnusedParameters:
                 if param.grad is None:
                     param.grad = torch.zeros_like(param)
 
-        arguments[0].register_hook(fill)
+        tensor.register_hook(fill)
 
 
 class _Visit(torch.autograd.Function):

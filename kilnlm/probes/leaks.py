@@ -3,9 +3,9 @@
 They change some tokens of a row and watch each layer's output at the other positions.
 """
 
-import functools
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,8 +22,8 @@ from kilnlm.probes.runner import (
     supported_size,
     without_zeros,
 )
-from kilnlm.settings.registry import find, listed
-from models import Addons, Transformer, mixer_name
+from kilnlm.settings.keys import KEYS
+from kilnlm.settings.registry import LAYER_SETTINGS, find, is_whole_model, layer_names, listed
 from torch_utils import World, seeded
 
 # As a fraction of a layer's largest output. In float32, rounding moves the outputs of a correct layer by about 1e-6
@@ -32,14 +32,14 @@ TOLERANCE = {torch.float32: 5e-5, torch.bfloat16: 5e-2, torch.float16: 1e-2}
 CPU_FLOPS = 3e9  # for each forward pass before step 1
 
 
-def refuse_leaks(model: Transformer, world: World) -> None:
+def refuse_leaks(model: Any, world: World) -> None:
     """Raise a UserError if the model's loss would be meaningless, or if one of its layers would never run."""
     model = without_zeros(model.to(world.device))
     require(leak_probes(model, affordable_length(model, world, CPU_FLOPS), world))
 
 
-def leak_probes(model: Transformer, length: int, world: World) -> list[Probe]:
-    """They use rows of `length` tokens, if the model can run on those."""
+def leak_probes(model: Any, length: int, world: World) -> list[Probe]:
+    """For kilnlm's transformer or a whole model. They use rows of `length` tokens, if the model can run on those."""
 
     def forward(size: ProbeSize) -> None:
         _layer_outputs(model.train(), torch.arange(size.length) % model.cfg.vocab_size, None, size)
@@ -47,18 +47,23 @@ def leak_probes(model: Transformer, length: int, world: World) -> list[Probe]:
     size = supported_size(forward, length, model.cfg.seq_len, world)
     return [
         Probe("layers used", lambda: unused_layers(model, size)),
-        Probe("causal", lambda: looks_ahead(model, size), advice=", so its loss would mean nothing"),
-        Probe(
-            "document starts",
-            lambda: crosses_documents(model, size),
-            advice=": make it obey context.positions, or set intra_doc_masking=false",
-            harmless_because="" if model.cfg.intra_doc_masking else "intra_doc_masking is off",
-        ),
+        *causality_probes(model, lambda: looks_ahead(model, size), lambda: crosses_documents(model, size)),
     ]
 
 
-def unused_layers(model: Transformer, size: ProbeSize) -> str | None:
-    """Find a mixer that no block gets, or a place of an addon that the forward pass never reaches."""
+def causality_probes(model: Any, ahead: Callable[[], str | None], across: Callable[[], str | None]) -> list[Probe]:
+    causal = Probe("causal", ahead, advice=", so its loss would mean nothing")
+    document_starts = Probe(
+        "document starts",
+        across,
+        advice=": make it obey context.positions, or set intra_doc_masking=false",
+        harmless_because="" if model.cfg.intra_doc_masking else "intra_doc_masking is off",
+    )
+    return [causal, document_starts] if model.causal else [document_starts]
+
+
+def unused_layers(model: Any, size: ProbeSize) -> str | None:
+    """Find a layer that the settings choose and the model doesn't have, or an addon's place that it never reaches."""
     cfg = model.cfg
     if cfg.began_in_format < 3:  # Earlier releases accepted such runs, and they must still resume.
         return None
@@ -66,12 +71,28 @@ def unused_layers(model: Transformer, size: ProbeSize) -> str | None:
     for name in pattern:
         if name not in pattern[: cfg.n_layers]:
             return f"with n_layers={cfg.n_layers}, no layer gets the mixer {name}: raise n_layers, or change mixers"
+    labels = [f"{layer.kilnlm_label} " for layer in _registered_layers(model)]
+    for kind, name in layer_names(cfg):
+        key = LAYER_SETTINGS[kind]
+        chosen = kind != "addon" and getattr(cfg, key) != KEYS[key].default
+        if chosen and not any(label.startswith(f"the {kind} {name} ") for label in labels):
+            return f"this model has no place for the {kind} {name}, so it would do nothing: take it out of {key}"
+    if is_whole_model(cfg) and (cfg.activation_checkpointing or cfg.parallel == "fsdp"):
+        ran_blocks, model = set(), scratch_copy(model)
+        for index, block in enumerate(model.layers):
+            block.register_forward_hook(lambda *_, index=index: ran_blocks.add(index))
+        _layer_outputs(model.eval(), torch.zeros(size.length, dtype=torch.long), None, size)
+        if len(ran_blocks) < len(model.layers):
+            return (
+                f"{model.lm.kilnlm_origin} must call each of its blocks, as in block(x), because parallel=fsdp and "
+                "activation_checkpointing act on those calls"
+            )
     if not cfg.addons:
         return None
     ran = _layer_outputs(model.train(), torch.zeros(size.length, dtype=torch.long), None, size)
     for name in listed(cfg.addons):
         for place in find("addon", name, cfg.plugins).places:
-            if not any(label.startswith(f"the addon {name} at ") and label.endswith(f"at_{place}") for label in ran):
+            if not any(label.startswith(f"the addon {name} at {place}") for label, _ in ran):
                 return (
                     f"the addon {name} acts at {place}, which this model (mixers={cfg.mixers}) doesn't have, so it "
                     "would do nothing: take it out of addons, or add a layer that has that place"
@@ -79,11 +100,15 @@ def unused_layers(model: Transformer, size: ProbeSize) -> str | None:
     return None
 
 
-def looks_ahead(model: Transformer, size: ProbeSize) -> str | None:
+def looks_ahead(model: Any, size: ProbeSize) -> str | None:
     """Change the second half of a row in training mode, and its last few tokens in evaluation mode."""
-    positions = torch.arange(size.length) if model.cfg.intra_doc_masking else None
-    for training, near in ((True, size.length // 2), (False, size.length - 1)):
-        cut = _prime_up_to(near)
+    cfg, model = model.cfg, scratch_copy(model)
+    positions = torch.arange(size.length) if cfg.intra_doc_masking else None
+    cases = [(True, size.length // 2, 0), (False, size.length - 1, cfg.steps_budget)]
+    if cfg.plugins:  # A user's layer may read context.step, and open a gate only later in training.
+        cases.append((True, size.length // 2, max(cfg.steps_budget - 1, 0)))
+    for training, near, step in cases:
+        model.step, cut = step, _prime_up_to(near)
         leak = _first_leak(model.train(training), size, positions, changed=slice(cut, None), watched=slice(cut))
         if leak:
             layer, moved = leak
@@ -91,7 +116,7 @@ def looks_ahead(model: Transformer, size: ProbeSize) -> str | None:
     return None
 
 
-def crosses_documents(model: Transformer, size: ProbeSize) -> str | None:
+def crosses_documents(model: Any, size: ProbeSize) -> str | None:
     """Pack two documents into a row, and change the first."""
     cut = _prime_up_to(size.length // 2)
     positions = torch.cat([torch.arange(cut), torch.arange(size.length - cut)])
@@ -103,7 +128,7 @@ def crosses_documents(model: Transformer, size: ProbeSize) -> str | None:
 
 
 def _first_leak(
-    model: Transformer, size: ProbeSize, positions: Tensor | None, changed: slice, watched: slice
+    model: Any, size: ProbeSize, positions: Tensor | None, changed: slice, watched: slice
 ) -> tuple[str, float] | None:
     """The first layer whose `watched` outputs move when the `changed` tokens do, and how far they move.
 
@@ -120,45 +145,46 @@ def _first_leak(
 
     before = _layer_outputs(model, ids, positions, size)
     after = _layer_outputs(model, other_ids, positions, size)
-    for layer, output in before.items():
-        moved = (output - after[layer])[:, watched].abs().max()
+    for call, output in before.items():
+        # A user's block may give a layer only some tokens. Then only the block's own output can be compared.
+        if call not in after or output.shape != after[call].shape or output.shape[:2] != (1, size.length):
+            continue
+        moved = (output - after[call])[:, watched].abs().max()
         if moved > TOLERANCE[size.dtype] * output.abs().max():
-            return layer, moved.item()
+            return call[0], moved.item()
     return None
 
 
 @torch.no_grad()
-def _layer_outputs(model: Transformer, ids: Tensor, positions: Tensor | None, size: ProbeSize) -> dict[str, Tensor]:
-    """Run one row, and return each layer's output, in the order in which the layers ran."""
+def _layer_outputs(model: Any, ids: Tensor, positions: Tensor | None, size: ProbeSize) -> dict[tuple[str, int], Tensor]:
+    """Run one row, and return each output under its layer's name and its number among that layer's calls."""
     model = scratch_copy(model)
-    device = model.head_weight.device
-    outputs = {}
+    outputs: dict[tuple[str, int], Tensor] = {}
+    calls: Counter[str] = Counter()
 
-    def record(label: str, _: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
-        if not isinstance(output, Tensor) or output.shape != arguments[0].shape:
+    def record(layer: Any, arguments: tuple[Any, ...], output: Any) -> None:
+        if layer is getattr(model, "lm", None):
+            model.check_logits(output, arguments[0])
+        elif not isinstance(output, Tensor) or (arguments and output.shape != arguments[0].shape):
             raise UserError(
-                f"{label} returns {describe_value(output)}, not one tensor of its input's shape. "
+                f"{layer.kilnlm_origin} returns {describe_value(output)}, not one tensor of its input's shape. "
                 "A loss goes to context.add_loss, and a number to context.log."
             )
-        outputs[label] = output.float().clone()
+        calls[layer.kilnlm_label] += 1
+        # The -inf of a forbidden token's logit would make every difference look small.
+        outputs[layer.kilnlm_label, calls[layer.kilnlm_label]] = output.float().nan_to_num(neginf=0)
 
-    for label, layer in _labelled_layers(model):
-        layer.register_forward_hook(functools.partial(record, label))
-    with seeded(0), size.autocast(device):
-        row_positions = None if positions is None else positions[None].to(device)
-        model.hidden_states(model.new_context(ids[None].to(device), row_positions))
+    for layer in _registered_layers(model):
+        layer.register_forward_hook(record)
+    with seeded(0), size.autocast(model.device):
+        row_positions = None if positions is None else positions[None].to(model.device)
+        model.hidden_states(model.new_context(ids[None].to(model.device), row_positions))
     return outputs
 
 
-def _labelled_layers(model: Transformer) -> Iterator[tuple[str, nn.Module]]:
-    """Every mixer, MLP and addon, with the words that name it in a message."""
-    for index, block in enumerate(model.layers):
-        yield f"the mixer {mixer_name(model.cfg, index)} in layer {index}", block.attn
-        yield f"the MLP {model.cfg.mlp_class} in layer {index}", block.mlp
-    for path, module in model.named_modules():
-        if isinstance(module, Addons):
-            for name, addon in module.items():
-                yield f"the addon {name} at {path}", addon
+def _registered_layers(model: nn.Module) -> list[Any]:
+    """Every mixer, MLP and addon, and a plugin's blocks, norms or whole model."""
+    return [module for module in model.modules() if hasattr(module, "kilnlm_label")]
 
 
 def _prime_up_to(n: int) -> int:

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from kilnlm.layers.language_model import LanguageModel
-from kilnlm.layers.roles import Linear
 from kilnlm.messages import Diverged, UserError, first_line, notice
 from torch_utils import World
 
@@ -103,37 +102,55 @@ def affordable_length(model: LanguageModel, world: World, cpu_flops: float) -> i
     """The length of a probe's row. On a CPU, its forward pass should cost about `cpu_flops`."""
     length = MAX_LENGTH
     if world.device.type == "cpu":
-        flops_per_token = 2 * sum(param.numel() for param in model.layers.parameters())
+        flops_per_token = 2 * sum(param.numel() for param in (model.layers or model).parameters())
         length = max(int(cpu_flops / max(flops_per_token, 1)), MIN_LENGTH)
     return min(length, MAX_LENGTH, model.cfg.seq_len)
 
 
-def scratch_copy(module: M) -> M:
-    """A copy that shares the parameters but has its own buffers, attributes and hooks, so a probe leaves no trace."""
-    other: Any = object.__new__(type(module))
-    for key, value in vars(module).items():
+def scratch_copy(module: M, copies: dict[nn.Module, Any] | None = None) -> M:
+    """A copy that shares the parameters but has its own buffers, attributes and hooks, so a probe leaves no trace.
+
+    A module that the model holds in several places is copied once. The copy is neither compiled nor checkpointed.
+    """
+    copies = {} if copies is None else copies
+    if module in copies:
+        return copies[module]
+    other = copies[module] = object.__new__(type(module))
+
+    def own(value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return scratch_copy(value, copies)
+        if type(value) is list:
+            return [own(item) for item in value]
         if isinstance(value, dict | list | set | deque):
-            value = copy.copy(value)
-        vars(other)[key] = value.clone() if type(value) is Tensor else value
+            return copy.copy(value)
+        return value.clone() if type(value) is Tensor else value
+
+    vars(other).update({key: own(value) for key, value in vars(module).items()})
+    if hasattr(vars(other).get("forward"), "__wrapped__"):  # Such a wrapper would run the original module.
+        del other.forward
     other._buffers.update({name: buffer.clone() for name, buffer in module.named_buffers(recurse=False)})
-    other._modules.update({name: scratch_copy(child) for name, child in module._modules.items() if child is not None})
+    other._modules.update({name: own(child) for name, child in module._modules.items()})
     return other
 
 
 @torch.no_grad()
 def without_zeros(model: M) -> M:
-    """A copy of the transformer whose layers have random weights in place of zeros, and no extreme ones.
+    """A copy of the model that has random weights in place of zeros, and no extreme ones.
 
     An output that starts at zero, or a gate that starts shut, would hide every fault behind it.
     """
     model = scratch_copy(model)
     generator = torch.Generator().manual_seed(0)
-    for part in ("at_embedding", "layers", "at_head"):
-        for module in model.get_submodule(part).modules():
-            for name, param in module.named_parameters(recurse=False):
-                is_random = isinstance(module, Linear) and param.ndim == 2 and param[0].abs().median() > 1e-4
-                if param.is_floating_point() and not is_random:
-                    module._parameters[name] = nn.Parameter(_fill_zeros(param, generator), param.requires_grad)
+    filled: dict[Tensor, Tensor] = {}  # This keeps tied weights tied.
+    for module in model.modules():
+        for name, param in module.named_parameters(recurse=False):
+            if param not in filled:
+                filled[param] = param
+                is_matrix = isinstance(module, nn.Linear | nn.Embedding) and param.ndim == 2
+                if param.is_floating_point() and not (is_matrix and param[0].abs().median() > 1e-4):
+                    filled[param] = nn.Parameter(_fill_zeros(param, generator), param.requires_grad)
+            setattr(module, name, filled[param])
     return model
 
 

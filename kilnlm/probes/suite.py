@@ -9,11 +9,11 @@ from data import Batch
 from engine import TorchEngine
 from kilnlm.inference.decoding import cache_problem
 from kilnlm.layers.language_model import LanguageModel
-from kilnlm.probes.leaks import leak_probes
+from kilnlm.probes.leaks import causality_probes, leak_probes
+from kilnlm.probes.roles import find_roles
 from kilnlm.probes.runner import MAX_LENGTH, Probe, ProbeSize, affordable_length, supported_size, without_zeros
-from kilnlm.probes.updates import depends_on_split, gradients, resumes_differently, without_gradient
+from kilnlm.probes.updates import depends_on_earlier_passes, depends_on_split, gradients, resumes_differently, without_gradient
 from kilnlm.settings.resolve import Resolved
-from models import Transformer
 from torch_utils import World
 
 ROWS = 4  # in each batch
@@ -27,13 +27,14 @@ def all_probes(
     """`build` makes a new model, and `batches` are BATCHES batches of ROWS rows."""
     model: Any = build(cfg.replace(dropout=0.0)).to(world.device)  # Dropout's noise would hide small differences.
     length = affordable_length(model, world, CPU_FLOPS)
-    if isinstance(model, Transformer):
+    if hasattr(model, "looks_ahead"):  # It is a Hugging Face model.
+        probes = causality_probes(model, model.looks_ahead, model.crosses_documents)
+        harmless_because = "the architecture is built that way"
+    else:
         model = without_zeros(model)
         probes = leak_probes(model, min(cfg.seq_len, MAX_LENGTH), world)
         harmless_because = ""
-    else:
-        probes = model.leak_probes()
-        harmless_because = "the architecture is built that way"
+    model.step = cfg.steps_budget // 2  # A layer that follows context.step may be switched off at step 0.
 
     def forward_and_backward(size: ProbeSize) -> None:
         with size.autocast(world.device):
@@ -51,16 +52,20 @@ def all_probes(
 
     def batch_split() -> str | None:
         with size.autocast(world.device):
-            return depends_on_split(model, batches[0])
+            return depends_on_earlier_passes(model, batches[0]) or depends_on_split(model, batches[0])
 
     def new_engine() -> TorchEngine:
         eager = cfg.replace(torch_compile=False)
         # In float16 the first updates are skipped while the loss scale settles, which would leave nothing to compare.
-        return TorchEngine(build(eager), eager, World(world.device) if world.dtype == torch.float16 else world)
+        fresh: Any = build(eager)
+        if not hasattr(fresh, "looks_ahead"):
+            find_roles(fresh, fresh, world)
+        return TorchEngine(fresh, eager, World(world.device) if world.dtype == torch.float16 else world)
 
+    if model.causal:
+        probes.append(Probe("cache", cache, harmless_because="generate goes without it"))
     return [
         *probes,
-        Probe("cache", cache, harmless_because="generate goes without it"),
         Probe("gradients", all_get_gradients, harmless_because=harmless_because),
         Probe("batch split", batch_split, harmless_because=harmless_because),
         # Not under autocast: even a disabled one would keep the engine's cast weights from one update to the next.

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from kilnlm.layers.language_model import LanguageModel
 from kilnlm.layers.snapshot import own_attributes
 from kilnlm.messages import UserError
 from kilnlm.optim.packing import Unpackable, fingerprint, pack, unpack
@@ -139,9 +140,11 @@ def load_unsaved_state(model: nn.Module, state: dict[str, Tensor], optimizers: S
 
 
 def _layers_of(model: nn.Module) -> dict[str, Any]:
-    """The modules that a user may have written. A Hugging Face model has none."""
-    parts = ("at_embedding", "layers", "at_head") if hasattr(model, "at_embedding") else ()
-    return {name: module for part in parts for name, module in model.get_submodule(part).named_modules(prefix=part)}
+    """The modules that a user may have written, which excludes the inside of a Hugging Face model."""
+    if not isinstance(model, LanguageModel):
+        return {}
+    parts = {name: part for name, part in model.named_children() if name != "lm" or hasattr(part, "kilnlm_label")}
+    return {path: module for name, part in parts.items() for path, module in part.named_modules(prefix=name)}
 
 
 def _numbered(optimizers: Sequence[Optimizer]) -> dict[str, Any]:

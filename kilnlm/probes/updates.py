@@ -6,11 +6,12 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from data import Batch
 from engine import TorchEngine
 from kilnlm.layers.loss import IGNORE
+from kilnlm.layers.snapshot import own_attributes
 from kilnlm.probes.runner import Untestable, scratch_copy
 from torch_utils import seeded
 
@@ -22,7 +23,7 @@ def gradients(model: Any, batches: Iterable[Batch], seed: int = 0) -> dict[str, 
     model = scratch_copy(model).train()
     params = {name: param for name, param in model.named_parameters() if param.requires_grad}
     with seeded(seed):
-        loss = torch.stack([model(*batch.arguments(model.head_weight.device)) for batch in batches]).sum()
+        loss = torch.stack([model(*batch.arguments(model.device)) for batch in batches]).sum()
     found = torch.autograd.grad(loss, list(params.values()), allow_unused=True, materialize_grads=True)
     return dict(zip(params, found, strict=True))
 
@@ -56,6 +57,55 @@ def depends_on_split(model: Any, batch: Batch) -> str | None:
     if distance > SPLIT_TOLERANCE:
         return f"the gradient moves by {distance:.1%}, most of all that of {name}: does a layer mix a batch's rows?"
     return None
+
+
+def depends_on_earlier_passes(model: Any, batch: Batch) -> str | None:
+    """Find a counter, or other state, that each forward pass changes and the next one reads.
+
+    How many passes a run has made depends on its micro-batch size and its ranks. A counter may only matter after many,
+    so each number that a pass changes is moved on as a thousand or a million passes would move it.
+    """
+
+    def after_a_pass(model: Any) -> Any:
+        model = scratch_copy(model).train()
+        with torch.no_grad(), seeded(0):
+            model(*batch.arguments(model.device))
+        return model
+
+    once = after_a_pass(model)  # The first pass may fill caches, which is harmless.
+    before, after = _numbers(once), _numbers(after_a_pass(once))
+    changes = {}
+    for key, value in before.items():
+        old, new = torch.as_tensor(value), torch.as_tensor(after.get(key, value))
+        if old.shape == new.shape and old.dtype != torch.bool and not torch.equal(old, new):
+            changes[key] = after[key] - value
+    if not changes:
+        return None
+    expected = gradients(once, [batch])
+    for passes in (-1, 1, 1000, 1_000_000):
+        later = scratch_copy(once)
+        for (path, name), change in changes.items():
+            setattr(later.get_submodule(path), name, before[path, name] + passes * change)
+        try:
+            distance = _distance(expected, gradients(later, [batch]))[0]
+        except Exception:  # An index, for example, may not be able to go that far.
+            continue
+        if distance > SPLIT_TOLERANCE:
+            return (
+                f"each forward pass changes {'.'.join(next(iter(changes)))}, and the loss depends on that, so it "
+                "depends on micro_batch_size. To follow the progress of training, read context.step."
+            )
+    return None
+
+
+def _numbers(model: nn.Module) -> dict[tuple[str, str], Any]:
+    """The buffers and the attributes that hold numbers, by their module's path and their own name."""
+    return {
+        (path, name): value
+        for path, module in model.named_modules()
+        for name, value in (own_attributes(module) | module._buffers).items()
+        if isinstance(value, Tensor | int | float)
+    }
 
 
 def resumes_differently(new_engine: Callable[[], TorchEngine], batches: list[Batch]) -> str | None:

@@ -19,7 +19,9 @@ from kilnlm.experiment.record import DataFacts, Record
 from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, read_config
 from kilnlm.messages import UserError, did_you_mean, notice
+from kilnlm.optim.state import own_tensors
 from kilnlm.settings.keys import MODEL, TRANSFORMER_KEYS, Settings, all_keys, spell
+from kilnlm.settings.registry import is_whole_model
 from kilnlm.settings.resolve import Resolved, resolve_model
 from kilnlm.tokenizers import located
 from kilnlm.transfer.source import Source, open_source
@@ -73,7 +75,7 @@ class StartingPoint:
             raise UserError(
                 f"{self.source.name} got a newer checkpoint while the ranks read it: name one of its checkpoints"
             )
-        load_weights(engine.model, weights | _reinitialized(engine), self.source.name)
+        load_weights(engine.model, _with_own_objective(weights, engine) | _reinitialized(engine), self.source.name)
         return sha256.hexdigest()[:16]
 
     def _run_to_continue(self) -> Record | None:
@@ -96,13 +98,13 @@ class StartingPoint:
 
     def _architecture_of_source(self, datasets: Datasets) -> tuple[int, dict[str, Any] | None]:
         given = self.given
-        own_config = None if given.model == "transformer" else read_config(given.model, given)
+        own_config = None if given.model == "transformer" or is_whole_model(given) else read_config(given.model, given)
         source = self.source.untied_if_saved_so()
         source.check_tokenizer_of(datasets.vocabulary, "trainset_path")
         vocab_size, asked = source.settings.vocab_size, datasets.facts.vocab_size
         if asked > vocab_size or given.vocab_size not in (None, vocab_size):
             raise UserError(f"init_from has a vocab_size of {vocab_size}, but this run asks for {asked}")
-        if not source.hf_config:
+        if not source.hf_config or is_whole_model(given):
             _check_same_model(resolve_model(given, vocab_size, datasets.facts.n_rows), source.settings)
         elif own_config:
             own_config.get("text_config", own_config)["vocab_size"] = vocab_size
@@ -116,6 +118,16 @@ def _check_same_model(ours: Resolved, theirs: Resolved) -> None:
     if differing:
         needed = " ".join(f"{key}={spell(getattr(theirs, key))}" for key in differing)
         raise UserError(f"init_from is another model than these settings build: set {needed}")
+
+
+def _with_own_objective(weights: dict[str, Tensor], engine: TorchEngine) -> dict[str, Tensor]:
+    """The run may have another objective than init_from had. Its parameters are taken over only if all of them fit."""
+    theirs = {key: tensor for key, tensor in weights.items() if key.startswith("model.objective.")}
+    ours = {f"model.{name}": tensor for name, tensor in own_tensors(engine.model).items() if name.startswith("objective.")}
+    if {key: tensor.shape for key, tensor in theirs.items()} == {key: tensor.shape for key, tensor in ours.items()}:
+        return weights
+    kept = {key: tensor for key, tensor in weights.items() if key not in theirs}
+    return kept | {key: full_tensor(tensor) for key, tensor in ours.items()}
 
 
 def _reinitialized(engine: TorchEngine) -> dict[str, Tensor]:

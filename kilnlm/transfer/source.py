@@ -122,6 +122,7 @@ class Source:
         # Besides the weights, a checkpoint holds the attributes of layers that training has changed.
         saved = read_tensors(self.checkpoint) if self.checkpoint and not self.checkpoint.reader else {}
         load_weights(model, saved | self.weights(), self.name)
+        model.step = self.checkpoint.progress.step if self.checkpoint else 0
         return model.eval()
 
     def check_tokenizer_of(self, data: Vocabulary | None, what: str) -> None:
@@ -203,9 +204,11 @@ def _open_pretrained(name: str, cfg: Settings, trust: dict[str, Any]) -> Source:
 def _with_plugin_settings(cfg: Resolved, record: Record, name: str) -> Resolved:
     """Add the settings that the run's plugins declared. A checkpoint imports nothing, so `cfg` must name those."""
     declared, stored = known("setting", cfg.plugins), record.settings.own
-    needs = [("setting", key) for key in stored if record.kind_of(key) == MODEL]
+    needs = [("objective", cfg.objective), *(("setting", key) for key in stored if record.kind_of(key) == MODEL)]
     if not record.data.hf_config:
         needs = layer_names(cfg) + needs
+        if cfg.model != "transformer":
+            needs.insert(0, ("model", cfg.model))
     for kind, needed in needs:
         if needed not in known(kind, cfg.plugins):
             raise UserError(f"{name} has the {kind} {needed}, which nothing here declares: {record.plugins_hint}")

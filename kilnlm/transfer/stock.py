@@ -16,6 +16,12 @@ from models import LanguageModel, Transformer
 @torch.no_grad()
 def stock_model(model: LanguageModel, eot_id: int | None) -> Any:
     """The model as a transformers model. A converted one is first checked to give the same logits."""
+    cfg = model.cfg
+    if not model.causal:
+        raise UserError(f"objective={cfg.objective} is not causal, so this can't be exported as a causal model")
+    if hasattr(model.objective, "logits"):
+        what = f"logit_softcap={cfg.logit_softcap}" if cfg.objective == "cross_entropy" else f"objective={cfg.objective}"
+        raise UserError(f"no stock architecture changes the logits as {what} does, so this can't be exported")
     if isinstance(model, CausalLM):
         if not type(model.lm).__module__.startswith("transformers.models."):
             raise UserError(f"model={model.cfg.model} needs code that stock transformers doesn't have")
@@ -39,7 +45,8 @@ def _convert(model: Transformer, eot_id: int | None) -> Any:
     # The stock class may have biases or a shared expert that this model lacks. At zero they have no effect.
     unused = (item for item in stock.state_dict().items() if item[0].endswith(".bias") or "shared_expert" in item[0])
     zeros = {key: torch.zeros_like(value) for key, value in unused}
-    stock.load_state_dict(weights_of(cfg, family, model.state_dict()) | zeros)
+    weights = {key: weight for key, weight in model.state_dict().items() if not key.startswith("objective.")}
+    stock.load_state_dict(weights_of(cfg, family, weights) | zeros)
     return stock
 
 

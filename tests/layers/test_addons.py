@@ -138,7 +138,7 @@ def test_a_users_addon_is_probed_like_any_layer(lab, capsys):
         "        return x + self.gate * x.roll(-1, 1)\n"
     )
     lab.run(code=2, plugins=lab.root / "peek.py", addons="peek")
-    assert "the addon peek at at_embedding looks ahead" in capsys.readouterr().err
+    assert "the addon peek at embedding looks ahead" in capsys.readouterr().err
 
 
 @in_float64()

@@ -14,8 +14,8 @@ from kilnlm.layers.hf_experts import has_experts, idle_expert_params
 from kilnlm.layers.language_model import LanguageModel
 from kilnlm.layers.loss import IGNORE, build_objective, final_logits, prepare, summed_loss
 from kilnlm.layers.metrics import LayerMetrics
-from kilnlm.messages import UserError, first_line
 from kilnlm.layers.uses import elementwise_slots
+from kilnlm.messages import UserError, first_line
 from kilnlm.settings.resolve import Resolved
 from torch_utils import derive_seed
 

@@ -53,7 +53,9 @@ def roles_from_use(model: nn.Module, logits: Callable[[], Tensor], vocab_size: i
     """
     uses = _find_uses(logits, LOOKUP)
     # torch may run these modules as one operation, which hides their products.
-    known = {p for module in model.modules() if isinstance(module, nn.Embedding | nn.RNNBase) for p in module.parameters()}
+    known = {
+        p for module in model.modules() if isinstance(module, nn.Embedding | nn.RNNBase) for p in module.parameters()
+    }
     roles = {}
     for name, param in model.named_parameters():
         if param in uses.looked_up:

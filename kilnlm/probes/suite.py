@@ -12,7 +12,13 @@ from kilnlm.layers.language_model import LanguageModel
 from kilnlm.probes.leaks import causality_probes, leak_probes
 from kilnlm.probes.roles import find_roles
 from kilnlm.probes.runner import MAX_LENGTH, Probe, ProbeSize, affordable_length, supported_size, without_zeros
-from kilnlm.probes.updates import depends_on_earlier_passes, depends_on_split, gradients, resumes_differently, without_gradient
+from kilnlm.probes.updates import (
+    depends_on_earlier_passes,
+    depends_on_split,
+    gradients,
+    resumes_differently,
+    without_gradient,
+)
 from kilnlm.settings.resolve import Resolved
 from torch_utils import World
 

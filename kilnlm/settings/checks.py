@@ -147,6 +147,8 @@ def _model(cfg: Settings) -> Iterator[str]:
         yield f"expand ({cfg.expand}) is too large"
     if cfg.reinit and not cfg.init_from:
         yield "reinit draws weights of init_from again, so it needs init_from"
+    if is_whole_model(cfg) and (cfg.mup_base_width or cfg.mup_input_mult != 1 or cfg.mup_output_mult != 1):
+        yield f"muP is only for model=transformer, and model={cfg.model} has its own scales: leave out the mup settings"
     if not cfg.mup_input_mult * cfg.mup_output_mult:
         yield "mup_input_mult and mup_output_mult must be above 0"
     mup = _given(cfg, ("mup_base_width", "mup_input_mult", "mup_output_mult"))

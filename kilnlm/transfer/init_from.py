@@ -123,7 +123,9 @@ def _check_same_model(ours: Resolved, theirs: Resolved) -> None:
 def _with_own_objective(weights: dict[str, Tensor], engine: TorchEngine) -> dict[str, Tensor]:
     """The run may have another objective than init_from had. Its parameters are taken over only if all of them fit."""
     theirs = {key: tensor for key, tensor in weights.items() if key.startswith("model.objective.")}
-    ours = {f"model.{name}": tensor for name, tensor in own_tensors(engine.model).items() if name.startswith("objective.")}
+    ours = {
+        f"model.{name}": tensor for name, tensor in own_tensors(engine.model).items() if name.startswith("objective.")
+    }
     if {key: tensor.shape for key, tensor in theirs.items()} == {key: tensor.shape for key, tensor in ours.items()}:
         return weights
     kept = {key: tensor for key, tensor in weights.items() if key not in theirs}

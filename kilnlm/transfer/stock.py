@@ -20,7 +20,9 @@ def stock_model(model: LanguageModel, eot_id: int | None) -> Any:
     if not model.causal:
         raise UserError(f"objective={cfg.objective} is not causal, so this can't be exported as a causal model")
     if hasattr(model.objective, "logits"):
-        what = f"logit_softcap={cfg.logit_softcap}" if cfg.objective == "cross_entropy" else f"objective={cfg.objective}"
+        what = (
+            f"logit_softcap={cfg.logit_softcap}" if cfg.objective == "cross_entropy" else f"objective={cfg.objective}"
+        )
         raise UserError(f"no stock architecture changes the logits as {what} does, so this can't be exported")
     if isinstance(model, CausalLM):
         if not type(model.lm).__module__.startswith("transformers.models."):

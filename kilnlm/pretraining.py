@@ -12,6 +12,7 @@ from engine import TorchEngine
 from kilnlm.corpus.datasets import open_datasets
 from kilnlm.experiment.identity import recorded_tokenizer, tokenizer_copies
 from kilnlm.experiment.record import DataFacts, Progress, Record
+from kilnlm.frozen_models import collecting_frozen_models, with_frozen_models
 from kilnlm.inference.validation import validation_metrics
 from kilnlm.layers.language_model import LanguageModel
 from kilnlm.layers.roles import idle_params
@@ -75,6 +76,12 @@ class Pretraining:
 
     def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
         """Build and probe the model. `fresh` means that no checkpoint will be loaded, so init_from applies."""
+        with collecting_frozen_models() as frozen:
+            engine = self._build(record, world, fresh)
+        self.record = with_frozen_models(self.record, frozen, self.datasets.vocabulary, world, fresh)
+        return engine
+
+    def _build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
         self.record, cfg = record, record.settings
         if self.tasks:
             from kilnlm.inference.tasks import check_scorable

@@ -17,6 +17,7 @@ def main(argv: list[str]) -> None:
 
     # Imported only now, so that --help and mistakes in the settings don't wait for torch.
     from data import TrainLoader
+    from kilnlm.frozen_models import collecting_frozen_models
     from kilnlm.layers.roles import idle_params
     from kilnlm.optim.optimizers import check_optimizer_settings
     from kilnlm.pretraining import Pretraining, with_tokens_budget
@@ -37,7 +38,7 @@ def main(argv: list[str]) -> None:
     cfg = resolve(given, facts.vocab_size, facts.n_rows, 1)
     record = Record.new(given, cfg, facts)
     small = Record.new(given, cfg.replace(batch_size=ROWS, micro_batch_size=ROWS, num_workers=0), facts)
-    with explain_failures():
+    with explain_failures(), collecting_frozen_models():
         model = construct_model(cfg, meta=True, hf_config=facts.hf_config)
         total = sum(param.numel() for param in model.parameters())
         idle = idle_params(model)

@@ -18,13 +18,14 @@ from kilnlm.probes.runner import (
     ProbeSize,
     affordable_length,
     require,
+    run_layers,
     scratch_copy,
     supported_size,
     without_zeros,
 )
 from kilnlm.settings.keys import KEYS
 from kilnlm.settings.registry import LAYER_SETTINGS, find, is_whole_model, layer_names, listed
-from torch_utils import World, seeded
+from torch_utils import World
 
 # As a fraction of a layer's largest output. In float32, rounding moves the outputs of a correct layer by about 1e-6
 # if its shapes depend on the data.
@@ -176,9 +177,7 @@ def _layer_outputs(model: Any, ids: Tensor, positions: Tensor | None, size: Prob
 
     for layer in _registered_layers(model):
         layer.register_forward_hook(record)
-    with seeded(0), size.autocast(model.device):
-        row_positions = None if positions is None else positions[None].to(model.device)
-        model.hidden_states(model.new_context(ids[None].to(model.device), row_positions))
+    run_layers(model, ids, positions, size)
     return outputs
 
 

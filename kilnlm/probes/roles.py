@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from kilnlm.layers.uses import elementwise_slots, roles_from_use
-from kilnlm.probes.runner import MIN_LENGTH, ProbeSize, scratch_copy, supported_size, without_zeros
+from kilnlm.probes.runner import MIN_LENGTH, ProbeSize, run_layers, scratch_copy, supported_size, without_zeros
 from models import Transformer
-from torch_utils import World, seeded
+from torch_utils import World
 
 
 def find_roles(model: Any, probed: Any, world: World) -> None:
@@ -17,9 +17,7 @@ def find_roles(model: Any, probed: Any, world: World) -> None:
     cfg = probed.cfg
 
     def forward(size: ProbeSize) -> Tensor:
-        ids = torch.arange(size.length, device=world.device)[None] % cfg.vocab_size
-        with seeded(0), size.autocast(world.device):
-            return scratch_copy(probed).train().hidden_states(probed.new_context(ids))
+        return run_layers(scratch_copy(probed).train(), torch.arange(size.length) % cfg.vocab_size, None, size)
 
     def output() -> Tensor:
         return forward(supported_size(forward, min(MIN_LENGTH, cfg.seq_len), cfg.seq_len, world))

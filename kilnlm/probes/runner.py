@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from kilnlm.layers.language_model import LanguageModel
+from kilnlm.layers.loss import prepare
 from kilnlm.messages import Diverged, UserError, first_line, notice
-from torch_utils import World
+from torch_utils import World, seeded
 
 M = TypeVar("M", bound=nn.Module)
 MIN_LENGTH = 16
@@ -105,6 +106,16 @@ def affordable_length(model: LanguageModel, world: World, cpu_flops: float) -> i
         flops_per_token = 2 * sum(param.numel() for param in (model.layers or model).parameters())
         length = max(int(cpu_flops / max(flops_per_token, 1)), MIN_LENGTH)
     return min(length, MAX_LENGTH, model.cfg.seq_len)
+
+
+def run_layers(model: Any, ids: Tensor, positions: Tensor | None, size: ProbeSize) -> Tensor:
+    """Run kilnlm's transformer up to its head, or a whole model, on one row."""
+    ids = ids[None].to(model.device)
+    with seeded(0), size.autocast(model.device):
+        context = model.new_context(ids, None if positions is None else positions[None].to(model.device))
+        prepare(model, context, ids, None)  # The layers may need what the objective leaves in the context.
+        context.tokens = ids
+        return model.hidden_states(context)
 
 
 def scratch_copy(module: M, copies: dict[nn.Module, Any] | None = None) -> M:

@@ -9,7 +9,7 @@ import torch
 
 from kilnlm.corpus.datasets import Datasets, open_validation
 from kilnlm.experiment.identity import changed_scores
-from kilnlm.experiment.record import DataFacts, checksum, score_checksums
+from kilnlm.experiment.record import DataFacts, checksum, score_checksums, validated_objective
 from kilnlm.experiment.run_files import read_evals, read_summary, write_evals
 from kilnlm.experiment.run_log import perplexity
 from kilnlm.inference.likelihood import Scorer
@@ -92,7 +92,7 @@ class Evaluator:
         if not tokenizer and source.vocabulary:
             tokenizer = source.vocabulary.to_json()
         of_tasks = {f"task/{name}": checksum for task in tasks for name, checksum in task.checksums.items()}
-        facts = DataFacts({}, 0, 0, tokenizer, scored=of_tasks)
+        facts = DataFacts({}, 0, 0, tokenizer, scored=of_tasks, objective=validated_objective(source.settings))
         if datasets:
             facts = datasets.with_checksums(facts)
         for name in changed_scores(record, facts, record.settings) if record else ():

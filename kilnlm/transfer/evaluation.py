@@ -81,7 +81,7 @@ class Evaluator:
         scores: Scores = {}
         for key, value in metrics.items():
             scores[key] = value
-            if key.endswith("/loss"):
+            if key.endswith("/loss") and model.causal:
                 scores[key.removesuffix("loss") + "ppl"] = perplexity(value)
         return scores
 

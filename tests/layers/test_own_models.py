@@ -53,7 +53,7 @@ def test_a_mistake_is_refused_before_step_1(lab, capsys, changes, message):
 
 
 def test_a_whole_model_sweeps_is_scored_and_generates_without_the_transformers_settings(tmp_path, kilnlm):
-    (task := tmp_path / "quiz.jsonl").write_text(json.dumps({"context": "A", "choices": [" b", " c"], "answer": 0}))
+    (task := tmp_path / "quiz.jsonl").write_text(json.dumps({"context": "A", "choices": [" b", " c"], "gold": 0}))
     config = ODD | {"model": "gpt", "trainset_path": "demo:train", "validset_path": "demo:valid", "valid_tokens": 64}
     config |= {"seq_len": 16, "steps_budget": 2, "micro_batch_size": 2, "lr": [0.01, 0.1], "sample_tokens": 4}
     config |= {"eval_tasks": str(task), "out_dir": str(tmp_path), "exp_name": "a", "torch_compile": False}
@@ -63,8 +63,7 @@ def test_a_whole_model_sweeps_is_scored_and_generates_without_the_transformers_s
     run, other = library.read_runs(tmp_path / "a")
     assert run.summary["valid/loss"] != other.summary["valid/loss"]
 
-    scores = json.loads(kilnlm("eval", run.path, "--json", f"plugins={FILE}", f"eval_tasks={task}"))
-    scores = scores[0] if isinstance(scores, list) else scores
+    scores = json.loads(kilnlm("eval", run.path, f"plugins={FILE}", f"eval_tasks={task}"))
     assert any(key.startswith("task/quiz") for key in run.summary)
     assert scores["valid/loss"] == pytest.approx(run.summary["valid/loss"], abs=1e-4)
 
@@ -72,7 +71,7 @@ def test_a_whole_model_sweeps_is_scored_and_generates_without_the_transformers_s
     ids = tokenizer.encode("The")
     for _ in range(3):
         ids.append(int(model.lm(torch.tensor([ids]), model.new_context(torch.tensor([ids])))[0, -1].argmax()))
-    arguments = ["--prompt=The", "--temperature=0", "--max-new-tokens=3"]
+    arguments = ["--prompt=The", "--temperature=0", "--max_new_tokens=3"]
     assert tokenizer.decode(ids[-3:]) in kilnlm("generate", run.path, f"plugins={FILE}", *arguments)
     assert model.step == 2
     assert "has the model gpt, which nothing here declares" in kilnlm("generate", run.path, *arguments, code=2)

@@ -20,7 +20,8 @@ from kilnlm.settings.registry import find
 from torch_utils import derive_seed, seeded
 
 INIT_STD = 0.02
-FORWARD_ARGUMENTS = {"norm": ("x",), "model": ("tokens", "context")}  # Every other kind takes x and context.
+# Every other kind takes x and context.
+FORWARD_ARGUMENTS = {"norm": ("x",), "model": ("tokens", "context"), "objective": ("logits", "targets", "context")}
 
 
 def build_layer(
@@ -35,8 +36,10 @@ def build_layer(
     arguments = {"cfg": cfg} if layer_index is None else {"cfg": cfg, "layer_index": layer_index}
     label = f"the {kind} {name}"
     origin = f"{label} of {_file_of(constructor)}"
+    if isinstance(constructor, type) and not issubclass(constructor, nn.Module):
+        raise UserError(f"{origin} must be an nn.Module")
     if not _takes(constructor, arguments):
-        raise UserError(f"{origin} must have the constructor __init__(self, {', '.join(arguments)})")
+        raise UserError(f"{origin} must have __init__(self, {', '.join(arguments)})")
     with seeded(derive_seed(cfg.seed, path)):
         try:
             layer = constructor(*arguments.values())
@@ -52,7 +55,7 @@ def build_layer(
     if kind == "block" and not hasattr(layer, "share"):
         raise UserError(f"{origin} must be a subclass of kilnlm.Block")
     if getattr(layer.forward, "__func__", None) is nn.Module.forward or not _takes(layer.forward, inputs):
-        raise UserError(f"{origin} must have the method forward(self, {', '.join(inputs)})")
+        raise UserError(f"{origin} must have forward(self, {', '.join(inputs)})")
     if place:
         label += f" at {place}"
     if layer_index is not None and place not in ("embedding", "head"):

@@ -41,15 +41,9 @@ def build(cfg: Settings) -> nn.Module:
                 f"{key} is part of objective=cross_entropy, and objective={cfg.objective} would ignore it. "
                 f'If that objective applies it itself, register it with reads="{key}".'
             )
-    try:
-        inspect.signature(part.build).bind(cfg)
-    except TypeError:
-        raise _broken(part.build, "must have __init__(self, cfg)") from None
-    if isinstance(part.build, type) and not issubclass(part.build, nn.Module):
-        raise _broken(part.build, "must be an nn.Module")
-    objective = build_layer(lambda cfg, _: part(cfg), "objective", cfg, 0)
+    objective = build_layer("objective", cfg.objective, "objective", cfg)
 
-    methods = {"forward": "logits, targets, context", "prepare": "inputs, targets, context", "logits": "z"}
+    methods = {"prepare": "inputs, targets, context", "logits": "z"}
     for name, arguments in methods.items():
         if hasattr(objective, name) and not _accepts(getattr(objective, name), arguments.split(", ")):
             raise _broken(type(objective), f"must have {name}(self, {arguments})")

@@ -19,7 +19,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import models
-from kilnlm.layers import loss
+from kilnlm.layers import attention_kernels, loss
 from kilnlm.layers.language_model import LanguageModel
 from kilnlm.layers.roles import idle_params
 from kilnlm.layers.snapshot import Snapshot
@@ -83,7 +83,7 @@ def _without_shortcuts() -> Iterator[None]:
     """Turn off what would make the count depend on the device: compiled code, banded attention and a padded head."""
     with (
         torch.compiler.set_stance("force_eager"),
-        mock.patch.object(models, "MAX_BANDED_LENGTH", 0),
+        mock.patch.object(attention_kernels, "MAX_BANDED_LENGTH", 0),
         mock.patch.dict(loss.VOCABULARY_MULTIPLE, clear=True),
     ):
         yield

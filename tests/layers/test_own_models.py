@@ -33,7 +33,7 @@ def build(**changes):
         ({"model": "opens_late"}, "the model opens_late looks ahead"),
         ({"model": "gpt", "intra_doc_masking": True}, "the model gpt ignores document starts"),
         ({"model": "last_only"}, f"of {FILE} returns the shape [1, 64], and must return logits of the shape"),
-        ({"model": "no_context"}, f"of {FILE} must have the method forward(self, tokens, context)"),
+        ({"model": "no_context"}, f"of {FILE} must have forward(self, tokens, context)"),
         ({"model": "routed", "activation_checkpointing": True}, "a list named blocks"),
         ({"model": "reaches_inside", "activation_checkpointing": True}, "must call each of its blocks"),
         ({"model": "gpt", "mixers": "window"}, "no place for the mixer window"),
@@ -44,7 +44,7 @@ def build(**changes):
         ({"block": "no_attention", "addons": "value_embeddings"}, "acts at values"),
         ({"norm": "over_time"}, "the norm over_time looks ahead"),
         ({"norm": "reduces"}, f"the norm reduces of {FILE} returns the shape [1, 16]"),
-        ({"norm": "no_forward"}, f"of {FILE} must have the method forward(self, x)"),
+        ({"norm": "no_forward"}, f"of {FILE} must have forward(self, x)"),
     ],
 )
 def test_a_mistake_is_refused_before_step_1(lab, capsys, changes, message):
@@ -154,7 +154,7 @@ def test_repeated_layers_decode_from_a_cache(block):
 
 def test_a_module_that_a_plugin_keeps_for_the_next_model_is_refused():
     build(block="keeps", n_layers=2)
-    with pytest.raises(library.UserError, match="layers.0.mlp.* override kilnlm.Block.share"):
+    with pytest.raises(library.UserError, match=r"layers.0.mlp.* override kilnlm.Block.share"):
         models.construct_model(tiny(block="keeps", **ODD))
 
 

@@ -14,14 +14,16 @@ from kilnlm.messages import UserError
 
 Rotation = tuple[Tensor, Tensor]  # RoPE's cosines and sines, [B or 1, T, 1, K / 2]
 Mask = Tensor | BlockMask | None  # None means plain causal attention
-RESERVED_NAMES = ("loss", "ppl")  # kilnlm itself logs train/loss and train/ppl
 
 
 class LayerMetric(NamedTuple):
-    """What a layer passed to `context.add_loss` or `context.log`."""
+    """What a layer passed to `context.add_loss` or `context.log`.
 
-    name: str
+    The tensor must come first. torch.compile reads a tuple up to its first tensor, and would make a graph per name.
+    """
+
     values: Tensor  # [B]
+    name: str
     weight: float | Tensor | None  # None if it is only logged
 
 
@@ -61,14 +63,14 @@ class Context:
 
     def add_loss(self, name: str, values: Tensor, weight: float | Tensor) -> None:
         """Train on one value for each row. Their mean, summed over the layers, is logged as train/<name>."""
-        self.metrics.append(LayerMetric(name, self._checked(name, values), weight))
+        self.metrics.append(LayerMetric(self._checked(name, values), name, weight))
 
     def log(self, name: str, values: Tensor) -> None:
         """Log one value for each row. Their mean over the rows and the layers is logged as train/<name>.
 
         During validation it is logged as valid/<name>.
         """
-        self.metrics.append(LayerMetric(name, self._checked(name, values).detach(), None))
+        self.metrics.append(LayerMetric(self._checked(name, values).detach(), name, None))
 
     def for_block(self, cache: KVCache | None) -> "Context":
         """A copy for one block. Its metrics start empty, so that one compiled graph serves every block."""
@@ -91,8 +93,7 @@ class Context:
         return other
 
     def _checked(self, name: str, values: Tensor) -> Tensor:
-        if name in RESERVED_NAMES:
-            raise UserError(f"kilnlm itself logs train/{name}: give the layer's metric another name")
+        # This must not look at the name, or torch.compile would make one graph for each name.
         if not isinstance(values, Tensor) or values.shape != self.tokens.shape[:1]:
             raise UserError(
                 f"{name} needs one value for each row, [B], so that the micro-batch size can't change it; "

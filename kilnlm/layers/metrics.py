@@ -12,6 +12,8 @@ from kilnlm.layers.context import LayerMetric
 from kilnlm.messages import UserError
 from torch_utils import World, all_gather
 
+RESERVED_NAMES = ("loss", "ppl")  # kilnlm itself logs train/loss and train/ppl
+
 
 class LayerMetrics:
     """One rank's running sums over the micro-batches of one update, or of one validation.
@@ -64,6 +66,8 @@ def add_auxiliary_losses(
 
     only_logged = {metric.name for metric in reported if metric.weight is None}
     for metric in reported:
+        if metric.name in RESERVED_NAMES:
+            raise UserError(f"kilnlm itself logs train/{metric.name}: give the layer's metric another name")
         values = torch.where(real_rows, metric.values, 0)
         if metric.weight is not None:
             if metric.name in only_logged:

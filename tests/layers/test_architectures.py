@@ -118,7 +118,7 @@ def test_moe_and_its_losses_against_a_loop(k):
         outputs.append(sum(share * layer.experts[e](token) for share, e in zip(shares, chosen, strict=True)))
     found = layer(x[None], context := context_of(12))[0]
     assert_same_with_gradients(found, torch.stack(outputs), [x, *layer.parameters()])
-    assert {name: (values.item(), weight) for name, values, weight in context.metrics} == {
+    assert {name: (values.item(), weight) for values, name, weight in context.metrics} == {
         "expert_balance": (close(4 * (counts @ logits.softmax(1).mean(0)).item()), 0.01),
         "expert_z": (close(logits.exp().sum(1).log().square().mean().item()), 0.001),
         "expert_load_max": (close(4 * counts.max().item()), None),

@@ -50,7 +50,7 @@ def test_an_auxiliary_loss_keeps_its_weight_on_any_split(lab):
     logits = F.linear(model.hidden_states(context), model.head_weight)
     loss = F.cross_entropy(logits.mT, torch.tensor(LABELS[:6, 1:]))
     weights = {"expert_balance": 5, "expert_z": 0.001}
-    (loss + sum(weights.get(name, 0) * values.mean() for name, values, _ in context.metrics)).backward()
+    (loss + sum(weights.get(name, 0) * values.mean() for values, name, _ in context.metrics)).backward()
     norm = torch.cat([param.grad.flatten() for param in model.parameters()]).norm()
     for rows in (6, 4, 1):
         first = lab.metrics(f"by{rows}")[0]

@@ -29,12 +29,15 @@ class Uses:
     looked_up: set[Tensor] = field(default_factory=set)
 
 
-def elementwise_slots(model: nn.Module, forward: Callable[[], Tensor]) -> set[Slot]:
+def elementwise_slots(model: Any, forward: Callable[[], Tensor]) -> set[Slot]:
     """The parameters with several dimensions that `forward` uses only to scale or to shift."""
+    has_matrices: Any = nn.Linear | nn.Embedding | nn.modules.conv._ConvNd
+    if model.cfg.began_in_format >= 3:  # Earlier releases took the weights of an nn.LSTM for vectors.
+        has_matrices |= nn.RNNBase
     candidates = {
         param: slot_of(module, name)
         for module in model.modules()
-        if not isinstance(module, nn.Linear | nn.Embedding | nn.modules.conv._ConvNd)
+        if not isinstance(module, has_matrices)
         for name, param in module.named_parameters(recurse=False)
         if param.ndim > 1 and param.requires_grad
     }
@@ -48,14 +51,14 @@ def elementwise_slots(model: nn.Module, forward: Callable[[], Tensor]) -> set[Sl
 
 
 def roles_from_use(model: nn.Module, logits: Callable[[], Tensor], vocab_size: int) -> dict[str, Role]:
-    """The roles of a whole model's parameters, by name. Those whose use says nothing more than their module does are
-    left out. A matrix that is both the embedding and the head counts as the embedding, as in kilnlm's transformer.
+    """By name, the parameters of a whole model that its forward pass uses as an embedding, a head or a vector.
+
+    A matrix that is both the embedding and the head counts as the embedding, as in kilnlm's transformer.
     """
     uses = _find_uses(logits, LOOKUP)
-    # torch may run these modules as one operation, which hides their products.
-    known = {
-        p for module in model.modules() if isinstance(module, nn.Embedding | nn.RNNBase) for p in module.parameters()
-    }
+    # An nn.Embedding is one even if it is only sliced, and torch runs an nn.LSTM as one operation that hides products.
+    never_vectors = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.RNNBase))
+    known = {param for module in never_vectors for param in module.parameters()}
     roles = {}
     for name, param in model.named_parameters():
         if param in uses.looked_up:

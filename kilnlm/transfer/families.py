@@ -33,8 +33,8 @@ def family_of(cfg: Resolved) -> str:
     def refuse(what: str) -> UserError:
         return UserError(f"no stock architecture has {what}, so this can't be exported")
 
-    for key, ours in {"model": "transformer", "block": None, "norm": None, "addons": None}.items():
-        if (getattr(cfg, key) or None) != ours:
+    for key in ("block", "norm", "addons"):
+        if getattr(cfg, key):
             raise UserError(f"no stock architecture computes {key}={getattr(cfg, key)}, so this can't be exported")
     if others := sorted(mixers - set(LAYER_TYPES) | {cfg.mlp_class} - {"glu", "mlp", "mlp_relu_sq", "moe"}):
         raise refuse(f"the layer {others[0]}")

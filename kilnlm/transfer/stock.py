@@ -28,7 +28,8 @@ def stock_model(model: LanguageModel, eot_id: int | None) -> Any:
         if not type(model.lm).__module__.startswith("transformers.models."):
             raise UserError(f"model={model.cfg.model} needs code that stock transformers doesn't have")
         return model.lm
-    assert isinstance(model, Transformer)
+    if not isinstance(model, Transformer):
+        raise UserError(f"no stock architecture computes model={cfg.model}, so this can't be exported")
     stock = _convert(model, eot_id).eval()
     length = 32 + (model.cfg.attention_window if "window" in listed(model.cfg.mixers) else 0)
     ids = torch.arange(min(model.cfg.seq_len, length))[None] % model.cfg.vocab_size

@@ -64,7 +64,7 @@ def test_a_whole_model_sweeps_is_scored_and_generates_without_the_transformers_s
     assert run.summary["valid/loss"] != other.summary["valid/loss"]
 
     scores = json.loads(kilnlm("eval", run.path, f"plugins={FILE}", f"eval_tasks={task}"))
-    assert any(key.startswith("task/quiz") for key in run.summary)
+    assert scores["task/quiz/acc"] == run.metrics[-1]["task/quiz/acc"]
     assert scores["valid/loss"] == pytest.approx(run.summary["valid/loss"], abs=1e-4)
 
     model, tokenizer = library.load(run.path, **ODD)

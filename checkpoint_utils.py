@@ -61,6 +61,7 @@ def maybe_load_checkpoint(start: Start, engine: TorchEngine) -> Progress:
         state = read_tensors(start.checkpoint)
         check_shapes(state, engine.model, str(start.checkpoint.path))
         engine.load_state_dict(state)
+        engine.model.step = start.progress.step
     return start.progress
 
 

@@ -1,14 +1,17 @@
 """TorchEngine holds the model and its optimizers, and turns micro-batches into updates of the weights.
 
-`step` runs one micro-batch forward and backward, and its gradients accumulate. `update` then makes them the gradient
-of the mean loss over all scored tokens of the global batch, clips that once, sets the learning rate from the schedule,
-and steps the optimizers. The result doesn't depend on how the batch was split among micro-batches and ranks.
+The method `step` runs one micro-batch forward and backward, and its gradients accumulate. (Everywhere else, a step is a
+whole update.) `update` then makes them the gradient of the mean loss over all scored tokens of the global batch, sets
+the learning rate from the schedule, clips the gradient once, and steps the optimizers. The result doesn't depend on how
+the batch was split among micro-batches and ranks.
 
 Weights are float32, and the forward pass runs under autocast. Several ranks use DDP. The options that a first reading
-can skip are FSDP2 (`sharded`), the loss scaler of float16, the moving average (`ema`) and `log_norms`.
+can skip are FSDP2 (`sharded`), the loss scaler of float16, `callbacks`, and an optimizer's `closure`.
 """
 
 import contextlib
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -24,8 +27,6 @@ from kilnlm.layers.loss import IGNORE
 from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.layers.snapshot import Snapshot
 from kilnlm.messages import Diverged, UserError
-from kilnlm.optim.ema import EMA
-from kilnlm.optim.norms import Norms
 from kilnlm.optim.optimizers import construct_optimizers, evaluation_weights, explain_optimizer_error
 from kilnlm.optim.state import read_state, under, write_state
 from kilnlm.parallel.unused import UnusedParameters
@@ -84,7 +85,11 @@ class TorchEngine:
         self.optimizers = construct_optimizers(model, cfg)
         self.learning_rate = learning_rate_schedule(cfg)
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-        self.ema = EMA(self.params, cfg.ema_decay) if cfg.ema_decay else None
+        self.closure = None
+        if getattr(self.optimizers[0], "kilnlm_closure", False):
+            from kilnlm.optim.closure import Closure
+
+            self.closure = Closure(self)
 
         self.compiled = cfg.torch_compile and can_compile(world.device)
         if self.compiled:
@@ -94,6 +99,8 @@ class TorchEngine:
             self.replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
 
         self._unused = UnusedParameters(model, model.layers if self.sharded else None) if world.size > 1 else None
+        # This finds and saves state that state_dict() misses, such as a layer's counter. Its checks came with
+        # version 3 of the checkpoint format, and a run that began earlier goes on without them.
         self._unsaved_state = UnsavedStateCheck(model, self.optimizers, strict=cfg.began_in_format >= 3)
         self._ddp_needs_warm_up = world.size >= 3 and not self.sharded
         self._has_updated = False
@@ -111,6 +118,8 @@ class TorchEngine:
         self.replica.train()
         if self._ddp_needs_warm_up:
             self._warm_up_ddp(batch)
+        if self.closure:
+            self.closure.record(batch)
         with self._gradient_sync(last):
             loss = self._forward(batch, self._layer_metrics)  # This is a sum over the scored tokens.
             # Divide by the tokens of a full batch for now, and undo DDP's averaging. `update` corrects the count.
@@ -125,37 +134,58 @@ class TorchEngine:
 
         `stop` and `save` are this rank's requests. If any rank makes one, it is set in the result on every rank.
         """
-        for optimizer in self.optimizers:
-            self.scaler.unscale_(optimizer)
-        grads = [local(param.grad) for param in self.params.values() if param.grad is not None]
-        totals, metrics = self._reduce_totals(grads, stop, save)
-
-        # Only now is it known how many tokens were scored on all ranks together.
-        tokens = max(totals.tokens, 1)
-        correction = self._full_batch_tokens / tokens
-        loss = totals.loss / tokens
-        grad_norm = math.sqrt(totals.squared_grad_norm) * correction
-        self._raise_if_diverged(loss, grad_norm, step)
+        stats = self.average_gradients(step, stop, save)
         if not self._has_updated or self.cfg.is_due(step + 1, COMPARE_RANKS_EVERY_STEPS):
             self._unsaved_state.check_ranks_agree(self.world)
+        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
+            group["lr"] = stats.lr * group["lr_scale"]  # The scale is 1 unless a setting such as head_lr changes it.
 
-        lr = self.learning_rate(step)
-        overflowed = not math.isfinite(grad_norm)  # Only float16 gets here with that, and it skips the update.
-        if not overflowed:
-            with self._logging_norms(step, correction, metrics):
-                self._normalize_and_clip(grads, correction, grad_norm)
-                self._step_optimizers(step, lr)
+        if stats.grad_norm is not None:  # float16 skips an update whose gradients overflowed.
+            self.clip(self.callbacks.before_update(step, stats) if self.callbacks else stats.grad_norm)
+            self.in_optimizer_step = True
+            self._step_optimizers(step)
+            if self.callbacks:
+                self.callbacks.after_update(step, stats)
+            if not self._has_updated:  # State that can't be saved is refused now, and not hours later.
+                self._unsaved_state.check()
+            self.in_optimizer_step, self._has_updated = False, True
         self.scaler.update()
         self.model.zero_grad()
+        self.model.step = step + 1  # Layers read it as context.step.
+        return dataclasses.replace(stats, replays=self.closure.calls) if self.closure else stats
+
+    def average_gradients(self, step: int, stop: bool = False, save: bool = False) -> UpdateStats:
+        """Turn the accumulated gradients into that of the mean loss over the scored tokens of all ranks."""
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
+        totals, metrics = self._sum_over_ranks(stop, save)
+
+        tokens = max(totals.tokens, 1)  # Only now is it known how many were scored.
+        correction = self._full_batch_tokens / tokens
+        if correction != 1:
+            self._scale_gradients(correction)
+        loss, grad_norm = totals.loss / tokens, math.sqrt(totals.squared_grad_norm) * correction
+        self._raise_if_diverged(loss, grad_norm, step)
         return UpdateStats(
             loss=loss,
             tokens=round(totals.tokens),
-            lr=lr,
-            grad_norm=None if overflowed else grad_norm,
+            lr=self.learning_rate(step),
+            grad_norm=grad_norm if math.isfinite(grad_norm) else None,
             stop=totals.stop_requests > 0,
             save=totals.save_requests > 0,
             numbers=metrics,
         )
+
+    def clip(self, grad_norm: float) -> None:
+        if self.cfg.grad_clip and grad_norm > self.cfg.grad_clip:
+            self._scale_gradients(self.cfg.grad_clip / grad_norm)
+
+    def squared_grad_norm(self) -> Tensor:
+        """This rank's part of it. The parts add up to the whole."""
+        grads = [local(param.grad) for param in self.params.values() if param.grad is not None]
+        square = total_norm(grads).square().to(self.world.device)
+        # Every copy of the model has the same gradients, so only the first counts. A NaN survives the product with 0.
+        return square if self._holds_first_copy else 0 * square
 
     def _forward(self, batch: Batch, layer_metrics: LayerMetrics) -> Tensor:
         layer_metrics.batch = batch
@@ -164,15 +194,11 @@ class TorchEngine:
             loss = self.replica(*batch.arguments(self.world.device), metrics=layer_metrics)
         return self._unused.touch_all(loss) if self._unused else loss
 
-    def _reduce_totals(self, grads: list[Tensor], stop: bool, save: bool) -> tuple[Totals, dict[str, float | None]]:
-        """Sum what `step` accumulated over the ranks, and reset it. Also returns the means of the layers' metrics."""
-        squared_grad_norm = total_norm(grads).square()
-        if not self._holds_first_copy:
-            # Every copy of the model has the same gradients, so only the first counts. A NaN survives this product.
-            squared_grad_norm = 0 * squared_grad_norm
+    def _sum_over_ranks(self, stop: bool, save: bool) -> tuple[Totals, dict[str, float | None]]:
+        """Sum what `step` accumulated, and reset it. Also returns the means of the layers' metrics."""
         own = Totals(
             loss=torch.stack(self._losses).sum(),
-            squared_grad_norm=squared_grad_norm,
+            squared_grad_norm=self.squared_grad_norm(),
             tokens=self._tokens,
             rows=self._rows,
             stop_requests=stop,
@@ -191,40 +217,29 @@ class TorchEngine:
             self._unused.drop_zero_grads(totals.unused_parameters > 0, self.world.device)
         return totals, metrics
 
-    def _normalize_and_clip(self, grads: list[Tensor], correction: float, grad_norm: float) -> None:
-        factor = correction
-        if self.cfg.grad_clip and grad_norm > self.cfg.grad_clip:
-            factor *= self.cfg.grad_clip / grad_norm
-        if factor != 1:
-            torch._foreach_mul_(grads, factor)
+    def _scale_gradients(self, factor: float) -> None:
+        torch._foreach_mul_([local(param.grad) for param in self.params.values() if param.grad is not None], factor)
 
-    def _step_optimizers(self, step: int, lr: float) -> None:
+    def _step_optimizers(self, step: int) -> None:
         reseed(derive_seed(self.cfg.seed, "update", step))  # An optimizer's random draws must agree on all ranks.
-        self.in_optimizer_step = True
         for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = lr * group["lr_scale"]  # The scale is 1 unless a setting such as head_lr changes it.
             try:
-                optimizer.step()
+                if self.closure and optimizer is self.closure.optimizer:
+                    self.closure.step_optimizer(step)
+                else:
+                    optimizer.step()
             except Exception as error:
                 explain_optimizer_error(error, getattr(optimizer, "kilnlm_name", ""), f"update {step + 1}")
                 raise
-        if self.ema:
-            self.ema.update()
-        if not self._has_updated:  # State that can't be saved is refused now, and not hours later at the first save.
-            self._unsaved_state.check()
-            self._has_updated = True
-        self.in_optimizer_step = False
 
-    @contextlib.contextmanager
-    def _logging_norms(self, step: int, correction: float, metrics: dict[str, float | None]) -> Iterator[None]:
-        """With log_norms, add the norms of each layer's weights, gradient and update to `metrics`."""
-        if not self.cfg.log_norms or not self.cfg.is_due(step + 1, self.cfg.log_every_steps):
-            yield
-            return
-        norms = Norms(self.params, correction, self._holds_first_copy)
-        yield
-        metrics.update(norms.read(self.world))
+    @functools.cached_property
+    def callbacks(self) -> Any:
+        """None by default. They are built on first use, so that they find the initial weights even with init_from."""
+        if not (self.cfg.callbacks or self.cfg.ema_decay or self.cfg.log_norms):
+            return None
+        from kilnlm.optim.callbacks import Callbacks
+
+        return Callbacks(self)
 
     @property
     def _full_batch_tokens(self) -> int:
@@ -256,11 +271,11 @@ class TorchEngine:
     # Evaluation
 
     @contextlib.contextmanager
-    def evaluating(self, ema: EMA | None = None) -> Iterator[None]:
-        """Put the model in eval mode with the weights to evaluate, and afterwards undo whatever that changed."""
+    def evaluating(self, weights: contextlib.AbstractContextManager[Any] | None = None) -> Iterator[None]:
+        """Put the model in eval mode, and afterwards undo whatever changed. `weights` may swap in other weights."""
         self.model.eval()
         before = Snapshot(self.model.modules() if self.cfg.began_in_format >= 3 else ())
-        with torch.no_grad(), ema.in_place() if ema else evaluation_weights(self.optimizers):
+        with torch.no_grad(), weights or evaluation_weights(self.optimizers):
             try:
                 yield
             finally:
@@ -270,8 +285,8 @@ class TorchEngine:
                     reshard(self.model)  # FSDP2 would keep the gathered weights for a backward pass that won't come.
                 before.restore()  # How often a run is validated must not change its training.
 
-    def evaluate(self, batches: Iterable[Batch], ema: EMA | None = None) -> float:
-        with self.evaluating(ema):
+    def evaluate(self, batches: Iterable[Batch]) -> float:
+        with self.evaluating():
             return mean_loss(self.model, batches, self.world)
 
     # Saving and loading
@@ -281,7 +296,7 @@ class TorchEngine:
         tensors = chain(
             read_state(self.model, self.optimizers, with_optimizer),
             self._unsaved_state.tensors(with_optimizer),
-            self.ema.tensors() if self.ema else (),
+            self.callbacks.tensors() if self.callbacks else (),
         )
         state = {}
         for key, tensor in tensors:
@@ -293,10 +308,11 @@ class TorchEngine:
         return state
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        callbacks = self.callbacks  # As in a new run, they are built on the initial weights.
         write_state(self.model, self.optimizers, state)
         load_unsaved_state(self.model, state, self.optimizers)
-        if self.ema:
-            self.ema.load(state)
+        if callbacks:
+            callbacks.load(state)
         scaler = {slot: value.item() for slot, value in under(state, "scaler.").items()}
         self.scaler.load_state_dict(self.scaler.state_dict() | scaler)
 
@@ -367,7 +383,5 @@ def autocast(world: World) -> contextlib.AbstractContextManager[Any]:
 
 
 def total_norm(grads: list[Tensor]) -> Tensor:
-    if grads[0].device.type == "cpu":
-        # Take the rows' norms first. The CPU kernel sums in float32, which is off by 0.05% over an embedding matrix.
-        grads = [torch.linalg.vector_norm(grad, dim=-1) for grad in grads]
-    return nn.utils.get_total_norm(grads)
+    # On a CPU, take the rows' norms first. Its kernel sums in float32, which is off by 0.05% over an embedding matrix.
+    return nn.utils.get_total_norm([torch.linalg.vector_norm(grad, dim=-1) if grad.is_cpu else grad for grad in grads])

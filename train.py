@@ -101,7 +101,7 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
         notice(parameter_table(engine))
 
     with (
-        RunLog(folder, start, facts, job) as log,
+        RunLog(folder, start, facts, job, engine.callbacks) as log,
         Checkpointer(engine, start.record, folder) as checkpoints,  # It also saves if an error ends the loop.
         profiler(cfg.profile_steps, folder.path / TRACE, world) as profiler_step,
     ):
@@ -145,6 +145,7 @@ def advance(progress: Progress, rows: int, stats: UpdateStats) -> Progress:
         tokens_seen=progress.tokens_seen + stats.tokens,
         seconds=progress.seconds + stats.seconds,
         compile_seconds=progress.compile_seconds + stats.compile_seconds,
+        tokens_replayed=progress.tokens_replayed + stats.replays * stats.tokens,
     )
 
 

@@ -120,8 +120,8 @@ class Pretraining:
         if self.datasets.valid:
             with engine.evaluating():
                 metrics |= validation_metrics(engine.model, self.datasets, engine.cfg, engine.world, watching)
-        if self.datasets.valid and engine.ema:
-            with engine.evaluating(engine.ema):
+        if self.datasets.valid and engine.callbacks and engine.callbacks.ema:
+            with engine.evaluating(engine.callbacks.ema.in_place()):
                 of_average = validation_metrics(engine.model, self.datasets, engine.cfg, engine.world, watching)
             for key in (key for key in of_average if key.endswith("/loss")):
                 metrics[key.removesuffix("loss") + "ema_loss"] = of_average[key]

@@ -28,6 +28,7 @@ class Progress:
     tokens_seen: int = 0
     seconds: float = dataclasses.field(default=0.0, compare=False)  # of training so far; it is only reported
     compile_seconds: float = dataclasses.field(default=0.0, compare=False)  # which `seconds` leaves out
+    tokens_replayed: int = 0  # by an optimizer's closure, which costs FLOPs too
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class UpdateStats:
     seconds: float = 0.0  # on this rank, without compiling
     compile_seconds: float = 0.0
     save: bool = False  # whether save_every_minutes have passed on any rank
+    replays: int = 0  # how often the optimizer called its closure
 
 
 @dataclass(frozen=True)

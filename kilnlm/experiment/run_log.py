@@ -44,8 +44,9 @@ NEW_TRAJECTORY = ("resume_step", "steps_budget", "code")  # Steps that are repea
 class RunLog:
     """Entering it takes over the run's folder, so every check must come before. Only rank 0 writes anything."""
 
-    def __init__(self, folder: RunFolder, start: Start, facts: RunFacts, job: Job) -> None:
+    def __init__(self, folder: RunFolder, start: Start, facts: RunFacts, job: Job, callbacks: Any = None) -> None:
         self.folder, self.start, self.facts, self.job = folder, start, facts, job
+        self.callbacks = callbacks  # Those of the engine, which get each row.
         self.cfg, self.progress = start.record.settings, start.progress
         self.stop_reason: str | None = None
         self.finished = False
@@ -55,7 +56,7 @@ class RunLog:
         self._scores: dict[str, float | None] = {}  # Those of the latest step, if it was validated.
         self._wandb: WandbLog | None = None
         self._display: ProgressDisplay | None = None
-        self._tokens_since_row, self._seconds_since_row = 0, 0.0
+        self._tokens_since_row, self._replayed_since_row, self._seconds_since_row = 0, 0, 0.0
         self._summary_time = time.monotonic()
 
     def __enter__(self) -> "RunLog":
@@ -94,12 +95,13 @@ class RunLog:
         if "valid/loss" in scores or progress.step == self.cfg.steps_budget:
             self._losses["valid/loss"] = scores.get("valid/loss")  # An earlier one must not pass for the final loss.
         self._tokens_since_row += stats.tokens
+        self._replayed_since_row += stats.replays * stats.tokens
         self._seconds_since_row += stats.seconds
         if not self._writes or not (scores or self.cfg.is_due(progress.step, self.cfg.log_every_steps)):
             return
 
         row = self._row(stats, scores)
-        self._tokens_since_row, self._seconds_since_row = 0, 0.0
+        self._tokens_since_row, self._replayed_since_row, self._seconds_since_row = 0, 0, 0.0
         path = self._folder_path() / METRICS
         try:
             with path.open("a") as file:
@@ -110,6 +112,8 @@ class RunLog:
             self._wandb.log(row)
         if self._display:
             self._display.show(row)
+        if self.callbacks:
+            self.callbacks.on_log(row)
         if time.monotonic() - self._summary_time > SECONDS_BETWEEN_SUMMARIES:
             self._write_summary("running")
 
@@ -180,30 +184,33 @@ class RunLog:
                 self._scores = {key: value for key, value in current.items() if key.startswith(SCORE_PREFIXES)}
 
     def _row(self, stats: UpdateStats, scores: dict[str, float | None]) -> dict[str, Any]:
-        tokens_per_s = self._tokens_since_row / max(self._seconds_since_row, 1e-9)
+        seconds = max(self._seconds_since_row, 1e-9)
         row = self._counters() | {
             "lr": stats.lr,
             "train/loss": stats.loss,
             "train/ppl": perplexity(stats.loss),
             "grad_norm": stats.grad_norm,
-            "tokens_per_s": tokens_per_s,
+            "tokens_per_s": self._tokens_since_row / seconds,
         }
+        if self.cfg.objective != "cross_entropy" or self.cfg.z_loss:  # Only a cross-entropy has a perplexity.
+            del row["train/ppl"]
         row |= {f"train/{name}": value for name, value in stats.numbers.items()}
         if self.facts.peak_tokens_per_s:
-            row["mfu"] = tokens_per_s / self.facts.peak_tokens_per_s
+            row["mfu"] = (self._tokens_since_row + self._replayed_since_row) / seconds / self.facts.peak_tokens_per_s
         row |= scores
-        if "valid/loss" in scores:
+        if "valid/loss" in scores and not self.start.record.data.objective:
             row["valid/ppl"] = perplexity(scores["valid/loss"])
         return row
 
     def _counters(self) -> dict[str, Any]:
         progress, flops_per_token = self.progress, self.facts.flops_per_token
+        tokens_computed = progress.tokens_seen + progress.tokens_replayed
         return {
             "step": progress.step,
             "tokens": progress.tokens_seen,
             "seconds": progress.seconds,
             "compile_seconds": progress.compile_seconds,
-            "flops": float(flops_per_token * progress.tokens_seen) if flops_per_token else None,
+            "flops": float(flops_per_token * tokens_computed) if flops_per_token else None,
         }
 
     def _write_first_summary(self, previous: dict[str, Any], wandb_id: str) -> None:

@@ -73,6 +73,7 @@ class StoredCheckpoint(StoredRecord):
     files: dict[str, StoredFile]
     seconds: NotRequired[float]
     compile_seconds: NotRequired[float]
+    tokens_replayed: NotRequired[int]
     temporary: NotRequired[bool]
 
 

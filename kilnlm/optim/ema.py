@@ -6,24 +6,25 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from kilnlm.settings.keys import Settings
 from torch_utils import full_tensor, local, shard_like
 
 TOTAL_WEIGHT = "ema_total_weight"
 
 
 class EMA:
-    """The weights of k updates ago count in proportion to decay^k, and the proportions add up to 1.
+    """A callback. The weights of k updates ago count in proportion to decay^k, and the proportions add up to 1.
 
     That is Adam's bias correction, applied at each update, so `values` and a checkpoint hold the average itself.
     """
 
-    def __init__(self, params: dict[str, torch.nn.Parameter], decay: float) -> None:
-        self.params, self.decay = params, decay
+    def __init__(self, cfg: Settings, model: torch.nn.Module) -> None:
+        self.params, self.decay = dict(model.named_parameters()), cfg.ema_decay or 0.0
         self.values: dict[str, Tensor] = {}
         self.total_weight = 0.0  # 1 - decay^updates
 
     @torch.no_grad()
-    def update(self) -> None:
+    def after_update(self, step: int, optimizers: list[torch.optim.Optimizer]) -> None:
         if not self.values:
             self.values = {name: param.detach().clone() for name, param in self.params.items()}
         self.total_weight = self.decay * self.total_weight + (1 - self.decay)

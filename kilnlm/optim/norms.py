@@ -2,40 +2,46 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from torch_utils import World, all_sum, local
+from kilnlm.parallel.owners import owners_of
+from kilnlm.settings.resolve import Resolved
+from torch_utils import is_sharded, local
 
 
-class Norms:
-    """Create it just before an update, and read it afterwards. Only ranks with the model's first copy are `counted`."""
+class LogNorms:
+    """A callback. It copies the weights before each update that will be logged."""
 
-    def __init__(self, params: dict[str, nn.Parameter], grad_scale: float, counted: bool) -> None:
+    def __init__(self, cfg: Resolved, model: nn.Module) -> None:
+        self.cfg = cfg
         self.layers: dict[str, list[nn.Parameter]] = defaultdict(list)
-        for name, param in params.items():
+        for name, param in model.named_parameters():
             if param.requires_grad:
                 block = re.match(r".*?\.\d+(?=\.)", name)
                 self.layers[block[0] if block else name.removesuffix(".weight")].append(param)
-        self.counted = counted
-        self.before = {p: local(p.detach()).clone() for group in self.layers.values() for p in group}
-        self.squares = {
-            f"grad_norm/{layer}": grad_scale**2 * _squares(local(p.grad) for p in group if p.grad is not None)
-            for layer, group in self.layers.items()
-        }
+        self.before: dict[nn.Parameter, Tensor] = {}
 
-    def read(self, world: World) -> dict[str, float | None]:
-        """Every rank must call it."""
-        for layer, group in self.layers.items():
-            self.squares[f"weight_norm/{layer}"] = _squares(self.before[p] for p in group)
-            self.squares[f"update_norm/{layer}"] = _squares(local(p.detach()) - self.before[p] for p in group)
-        totals = all_sum([square if self.counted else 0 for square in self.squares.values()], world)
-        return {
-            name: total**0.5 if total < torch.inf else None for name, total in zip(self.squares, totals, strict=True)
-        }
+    def before_update(self, step: int, optimizers: list[Optimizer]) -> dict[str, float]:
+        if not self.cfg.is_due(step + 1, self.cfg.log_every_steps):
+            return {}
+        self.before = {param: local(param.detach()).clone() for params in self.layers.values() for param in params}
+        grad_norms = self._norms("grad_norm", lambda p: local(p).new_zeros(()) if p.grad is None else local(p.grad))
+        return grad_norms | self._norms("weight_norm", lambda p: self.before[p])
 
+    def after_update(self, step: int, optimizers: list[Optimizer]) -> dict[str, float]:
+        if not self.before:
+            return {}
+        return self._norms("update_norm", lambda p: local(p) - self.before.pop(p))
 
-def _squares(tensors: Iterable[Tensor]) -> Tensor | float:
-    return sum((tensor.float().square().sum() for tensor in tensors), 0.0)
+    @torch.no_grad()
+    def _norms(self, prefix: str, tensor_of: Callable[[nn.Parameter], Tensor]) -> dict[str, float]:
+        """Each layer's norm. `tensor_of` gives this rank's part of a parameter's tensor."""
+        groups = list(self.layers.values())
+        squares = torch.stack([torch.stack([tensor_of(p).float().square().sum() for p in g]).sum() for g in groups])
+        if is_sharded(groups[0][0]):
+            torch.distributed.all_reduce(squares, group=owners_of(groups[0][0]))
+        return {f"{prefix}/{layer}": norm for layer, norm in zip(self.layers, squares.sqrt().tolist(), strict=True)}

@@ -4,6 +4,8 @@ kilnlm/settings/registry.py gives the built-in ones their names for `optim`.
 """
 
 import contextlib
+import fnmatch
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,12 +14,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from kilnlm.layers.roles import Role, parameter_roles
-from kilnlm.messages import UserError, first_line, import_extra
+from kilnlm.messages import UserError, did_you_mean, first_line, import_extra
 from kilnlm.optim.packing import fingerprint
 from kilnlm.settings.decay import optimizers_to_try
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import passes_through_a_plugin, their_traceback
-from kilnlm.settings.registry import find, optimizer_names
+from kilnlm.settings.registry import accepts, describe, find, optimizer_names
 from torch_utils import derive_seed, seeded
 
 Groups = list[dict[str, Any]]
@@ -78,7 +80,8 @@ def check_optimizer_settings(given: Settings, device: torch.device) -> Settings:
 
 
 def construct_optimizers(model: nn.Module, cfg: Settings) -> list[Optimizer]:
-    optimizers = []
+    """One optimizer for each of optim and rest_optim. One that takes a closure comes first."""
+    optimizers: list[Any] = []
     for name, groups in parameter_groups(model, cfg).items():
         own = cfg
         if "." in name and cfg.weight_decay and cfg.began_in_format >= 3:
@@ -86,13 +89,14 @@ def construct_optimizers(model: nn.Module, cfg: Settings) -> list[Optimizer]:
 
             own = with_decoupled_decay(name, cfg, groups[0]["params"][0].device)
         optimizers.append(build_optimizer(name, groups, own))
-    return optimizers
+    return sorted(optimizers, key=lambda optimizer: not optimizer.kilnlm_closure)
 
 
 def parameter_groups(model: nn.Module, cfg: Settings) -> dict[str, Groups]:
     """For each optimizer's name, its groups. A group's learning rate is its `lr_scale` times the schedule's."""
     main, rest = optimizer_names(cfg)
-    groups: dict[str, Groups] = {}
+    patterns_of = _matching_patterns(model, cfg)
+    groups: dict[str, dict[Any, dict[str, Any]]] = {}
     for name, role in parameter_roles(model).items():
         param = model.get_parameter(name)
         if not param.requires_grad:
@@ -100,6 +104,7 @@ def parameter_groups(model: nn.Module, cfg: Settings) -> dict[str, Groups]:
         # Convolutions and stacked experts are not matrices, so they are trained like the vectors.
         optim = main if role is Role.HIDDEN and param.ndim == 2 else rest
         lr_scale = _lr_scale(model, name, role, cfg, with_main_optimizer=optim == main)
+        lr_scale *= math.prod(patterns_of[name].values())
         weight_decay = 0.0 if role is Role.VECTOR else float(cfg.weight_decay)
         if role is Role.HIDDEN and cfg.width_ratio != 1:
             mup_rule = find("optimizer", optim, cfg.plugins).mup
@@ -111,13 +116,31 @@ def parameter_groups(model: nn.Module, cfg: Settings) -> dict[str, Groups]:
         transposed = optim != rest and type(module).__name__ == "Conv1D"  # GPT-2 stores its matrices as [in, out].
 
         options = {"role": role.value, "lr_scale": lr_scale, "weight_decay": weight_decay, "transposed": transposed}
-        own_groups = groups.setdefault(optim, [])
-        group = next((group for group in own_groups if options.items() <= group.items()), None)
-        if group is None:
-            group = options | {"params": [], "lr": cfg.lr * lr_scale}
-            own_groups.append(group)
+        # Even a factor of 1 makes a group of its own, so that a branch with other factors has its parent's groups.
+        key = (*options.values(), *patterns_of[name])
+        new_group = options | {"params": [], "names": [], "lr": cfg.lr * lr_scale}
+        group = groups.setdefault(optim, {}).setdefault(key, new_group)
         group["params"].append(param)
-    return groups
+        group["names"].append(name.removeprefix("lm."))  # A plugin's or a Hugging Face model is wrapped under `lm`.
+    return {optim: list(by_key.values()) for optim, by_key in groups.items()}
+
+
+def _matching_patterns(model: nn.Module, cfg: Settings) -> dict[str, dict[str, float]]:
+    """For each trained parameter, the entries of lr_scales that match its name, or another name of a shared one."""
+    trained = [(name, param) for name, param in model.named_parameters(remove_duplicate=False) if param.requires_grad]
+    found: dict[nn.Parameter, dict[str, float]] = {param: {} for _, param in trained}
+    for pattern, factor in (cfg.lr_scales or {}).items():
+        matched = [
+            param
+            for name, param in trained
+            if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name.removeprefix("lm."), pattern)
+        ]
+        if not matched:
+            hint = did_you_mean(pattern, [name.removeprefix("lm.") for name, _ in trained])
+            raise UserError(f"lr_scales: {pattern} matches no trained parameter's whole name (* is a wildcard); {hint}")
+        for param in matched:
+            found[param][pattern] = factor
+    return {name: found[param] for name, param in trained}
 
 
 def _lr_scale(model: nn.Module, name: str, role: Role, cfg: Settings, with_main_optimizer: bool) -> float:
@@ -147,11 +170,22 @@ def build_optimizer(name: str, groups: Groups, cfg: Settings) -> Optimizer:
 
     A user's optimizer may sort the parameters into groups of its own, or change a group's learning rate.
     """
+    part = find("optimizer", name, cfg.plugins)
+    label = describe("optimizer", name, part.build)
+    if not accepts(part.build, 2):
+        raise UserError(f"{label} must take (groups, cfg)")
     optimizer = _construct(name, groups, cfg)
     scale_of = {param: group["lr_scale"] for group in groups for param in group["params"]}
+    name_of = {param: one for group in groups for param, one in zip(group["params"], group["names"], strict=True)}
     its_groups = getattr(optimizer, "param_groups", [])
     if sorted(id(param) for group in its_groups for param in group["params"]) != sorted(map(id, scale_of)):
         raise UserError(f"optim={name} must return a torch optimizer that holds each parameter of `groups` once")
+    if part.closure and not accepts(optimizer.step, 1):
+        raise UserError(f"{label} is registered with closure=True, so it needs step(self, closure)")
+    if not part.closure and "." not in name and not accepts(optimizer.step, 0):
+        raise UserError(
+            f"{label} has a step that needs an argument: if that is a closure, register it with closure=True"
+        )
     for index, group in enumerate(its_groups):
         scales = {scale_of[param] for param in group["params"]}
         if "lr_scale" not in group:
@@ -160,19 +194,20 @@ def build_optimizer(name: str, groups: Groups, cfg: Settings) -> Optimizer:
                     f"optim={name} puts parameters with different learning rates into one group: keep kilnlm's groups"
                 )
             group["lr_scale"] = next(iter(scales))
+        group["names"] = [name_of[param] for param in group["params"]]
         lr = group.get("lr")
         if cfg.began_in_format < 3 or not cfg.lr or lr is None or lr in [cfg.lr * scale for scale in scales]:
             continue
         # The constructor has put another learning rate here. Keep it, unless it is merely the class's default.
         if lr != getattr(optimizer, "defaults", {}).get("lr") or _follows_lr(name, groups, cfg, index, lr):
             group["lr_scale"] = float(lr) / cfg.lr
-    optimizer.kilnlm_name = name
+    optimizer.kilnlm_name, optimizer.kilnlm_closure = name, part.closure
     optimizer.kilnlm_configured = [{key: fingerprint(value) for key, value in group.items()} for group in its_groups]
     return optimizer
 
 
 def _construct(name: str, groups: Groups, cfg: Settings) -> Any:
-    copies = [group | {"params": list(group["params"])} for group in groups]
+    copies = [group | {"params": list(group["params"]), "names": list(group["names"])} for group in groups]
     try:
         with seeded(derive_seed(cfg.seed, "optimizer")):
             optimizer = find("optimizer", name, cfg.plugins).build(copies, cfg)

@@ -125,7 +125,9 @@ def load_optimizer(optimizer: Optimizer, params: dict[str, Any], state: dict[str
     if f"rest.{first}" in state:
         saved = json.loads(state[f"rest.{first}"].numpy().tobytes())
         if saved["parameters"] != [names[param] for param in order]:
-            raise UserError(f"the optimizer {type(optimizer).__name__} was saved with other parameters than it has now")
+            raise UserError(
+                f"the optimizer {type(optimizer).__name__} was saved with other groups of parameters than it has now"
+            )
         content = restore(saved["content"], order[0].new_empty(0))
         for index, slots in dict(saved["content"]["dict"]).get("state", {}).get("dict", []):
             if type(index) is int and 0 <= index < len(order):  # Again, and now sharded like their parameter.

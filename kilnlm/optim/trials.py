@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from kilnlm.layers.roles import Role
 from kilnlm.messages import UserError, did_you_mean, first_line, notice
 from kilnlm.optim import installed
+from kilnlm.optim.closure import step_on_stand_ins
 from kilnlm.optim.optimizers import build_optimizer
 from kilnlm.settings.decay import optimizers_to_try
 from kilnlm.settings.keys import Default, Settings
@@ -29,6 +30,12 @@ from torch_utils import seeded
 STEPS, MORE_STEPS = 8, 120
 LR, DECAY = 0.01, 0.1
 ROLE_LRS = ("embedding_lr", "head_lr", "vector_lr", "table_lr")
+STAND_IN_NAMES = {
+    Role.EMBEDDING: "embed_tokens.weight",
+    Role.HIDDEN: "layers.0.mlp.up_proj.weight",
+    Role.HEAD: "lm_head.weight",
+    Role.VECTOR: "layers.0.mlp_norm.weight",
+}
 
 
 class TrialFailed(Exception):
@@ -68,7 +75,7 @@ class Trial:
                         param.grad = grad.to(self.device) + self.l2 * param.detach()
                     for group in optimizer.param_groups:
                         group["lr"] = (self.lr if step < 2 else self.later_lr) * group["lr_scale"]
-                    optimizer.step()
+                    step_on_stand_ins(optimizer, params)
         except Exception as error:
             raise TrialFailed from error
         return torch.cat([param.detach().flatten() for param in params])
@@ -81,14 +88,17 @@ class Trial:
         """One group with one parameter for each role that this optimizer trains."""
         main, rest = optimizer_names(self.cfg)
         roles = [role for role in Role if self.name == (main if role is Role.HIDDEN else rest)]
+        if self.cfg.lr_scales and len(roles) == 1:  # That setting splits a role into several groups.
+            roles *= 2
         groups = []
-        for role in roles:
+        for index, role in enumerate(roles):
             weight = 0.05 * torch.randn(self.shape[:1] if role is Role.VECTOR else self.shape, generator=generator)
             weight[0] = 0  # Where a weight is 0, even the smallest step isn't rounded away.
-            scale = 0.5 if self.halved_group is not None and role is roles[self.halved_group] else 1.0
+            scale = 0.5 if self.halved_group is not None and index == self.halved_group % len(roles) else 1.0
             groups.append(
                 {
                     "params": [nn.Parameter(weight.to(self.device))],
+                    "names": [STAND_IN_NAMES[role]],
                     "role": role.value,
                     "lr": self.lr * scale,
                     "lr_scale": scale,
@@ -169,6 +179,8 @@ def _refuse_ignored_lr(trial: Trial) -> None:
             f"{optim} ignores the learning rate after its first step, so scheduler={cfg.scheduler} would do nothing: "
             "set scheduler=null, or choose another optimizer or other optim_args"
         )
+    if cfg.lr_scales and not all(trial.is_changed_by(halved_group=index) for index in (0, -1)):
+        raise UserError(f"{optim} uses one learning rate for all its groups, so it can't take lr_scales")
     own = [key for key in ROLE_LRS if getattr(cfg, key) is not None]
     if own and trial.name == optimizer_names(cfg)[1]:
         # An optimizer that uses one learning rate for all groups takes it from the first or the last.

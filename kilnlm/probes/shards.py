@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from kilnlm.messages import UserError, first_line
+from kilnlm.optim.closure import step_on_stand_ins
 from kilnlm.optim.optimizers import build_optimizer, parameter_groups
 from kilnlm.optim.state import load_optimizer, optimizer_tensors
 from kilnlm.settings.keys import Settings
@@ -48,13 +49,16 @@ def _train(name: str, groups: list[dict[str, Any]], cfg: Settings, sharded: bool
         distribute_tensor(t.clone(), mesh, placements, src_data_rank=None) if sharded else t.clone() for t in start
     ]
     params = {f"stand_in_{index}": nn.Parameter(tensor) for index, tensor in enumerate(placed)}
-    small_groups = [group | {"params": [param]} for group, param in zip(groups, params.values(), strict=True)]
+    small_groups = [
+        group | {"params": [param], "names": group["names"][:1]}
+        for group, param in zip(groups, params.values(), strict=True)
+    ]
     optimizer = build_optimizer(name, small_groups, cfg)
     for step in range(STEPS):
         for param, shape in zip(params.values(), shapes, strict=True):
             param.grad = shard_like(draw(shape), param)
         with seeded(step):
-            optimizer.step()
+            step_on_stand_ins(optimizer, list(params.values()))
         if step == STEPS // 2:
             state = optimizer_tensors(optimizer, {param: key for key, param in params.items()})
             load_optimizer(

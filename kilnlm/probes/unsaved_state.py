@@ -131,12 +131,16 @@ def load_unsaved_state(model: nn.Module, state: dict[str, Tensor], optimizers: S
     owners = _layers_of(model) | _numbered(optimizers)
     for name, key, packed in json.loads(state["attributes"].numpy().tobytes()) if "attributes" in state else ():
         if name in owners:  # A model that is only evaluated has no optimizers.
-            value, current = unpack(packed, fetch), vars(owners[name]).get(key)
-            if isinstance(current, dict) and isinstance(value, dict):  # It may be a defaultdict, and must stay one.
-                current.clear()
-                current.update(value)
-            else:
-                vars(owners[name])[key] = value
+            restore_attribute(owners[name], key, unpack(packed, fetch))
+
+
+def restore_attribute(owner: Any, key: str, value: Any) -> None:
+    current = vars(owner).get(key)
+    if isinstance(current, dict) and isinstance(value, dict):  # It may be a defaultdict, and must stay one.
+        current.clear()
+        current.update(value)
+    else:
+        vars(owner)[key] = value
 
 
 def _layers_of(model: nn.Module) -> dict[str, Any]:

@@ -115,6 +115,7 @@ def resumes_differently(new_engine: Callable[[], TorchEngine], batches: list[Bat
         engine = new_engine()
         if saved:
             engine.load_state_dict(safetensors.torch.load(saved))
+            engine.model.step = steps.start
         for step in steps:
             engine.step(dataclasses.replace(batches[step], seed=step))
             engine.update(step)

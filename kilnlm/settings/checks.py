@@ -177,6 +177,8 @@ def _optimizer(cfg: Settings) -> Iterator[str]:
         yield "embedding_lr, head_lr and vector_lr follow the schedule of lr, so lr must be above 0"
     if ours := sorted({"lr", "weight_decay", "params"} & set(cfg.optim_args or {})):
         yield f"optim_args can't hold {ours[0]}, which kilnlm gives each group: set lr and weight_decay themselves"
+    if sum(find("optimizer", name, cfg.plugins).closure for name in set(optimizer_names(cfg))) > 1:
+        yield f"optim={cfg.optim} and rest_optim={cfg.rest_optim} both take a closure, and only one may"
     for name in dict.fromkeys(optimizer_names(cfg)):
         optimizer = find("optimizer", name, cfg.plugins)
         if "." in name:

@@ -267,6 +267,21 @@ def optimizer_names(cfg: Any) -> tuple[str, str]:
     return cfg.optim, cfg.rest_optim or ("adamw" if matrices_only else cfg.optim)
 
 
+def describe(kind: str, name: str, build: Any) -> str:
+    """A plugin's part and its file, for a message."""
+    path = getattr(inspect.getmodule(build), "__file__", None)
+    return f"the {kind} {name} in {path}" if path else f"the {kind} {name}"
+
+
+def accepts(function: Any, n_arguments: int) -> bool:
+    """Whether a function can be called with so many positional arguments."""
+    try:
+        inspect.signature(function).bind(*range(n_arguments))
+    except TypeError:
+        return False
+    return True
+
+
 def _later(module: str, name: str, *first: Any) -> Callable[..., Any]:
     """Stand in for a function or class, and import it only when it is called. So checking settings needs no torch."""
     return _Lazy(module, name, first)

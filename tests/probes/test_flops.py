@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import tiny
+from helpers import ROOT, tiny
 from torch import nn
 
 from kilnlm.probes import flops
@@ -167,3 +167,25 @@ def test_hugging_face_models_count_as_our_layers_do(tmp_path):
     deltanet = hugging_face(tmp_path, model_type="qwen3_5_text", layer_types=["linear_attention"] * LAYERS, **heads)
     taps = LAYERS * 6 * 4 * 3 * D  # Ours are vectors, and theirs are a convolution's weights.
     assert flops_per_token(deltanet) == flops_per_token(build(mixers="deltanet")) + taps + own_head
+
+
+def test_the_head_counts_twice_if_an_objective_uses_it_again():
+    model = build(plugins=str(ROOT / "examples" / "multi_token.py"), objective="multi_token")
+    second = (HEAD + 6 * D * D) * (T - 1) // T  # A row's last token has no second target.
+    assert flops_per_token(model) == DEFAULT + second == pytest.approx(2.3e6, rel=0.01)
+
+
+def test_a_run_logs_the_forward_pass_of_a_teacher_and_the_passes_of_a_closure(lab):
+    size = SIZE | {"steps_budget": 2, "micro_batch_size": 1}
+    lab.run("teacher", **size)
+    lab.run(
+        "student",
+        **size,
+        plugins=ROOT / "examples" / "distillation.py",
+        objective="distillation",
+        teacher=lab.out / "teacher",
+    )
+    lab.run("sam", **size, plugins=ROOT / "examples" / "sam.py", optim="sam")
+    for run, count in {"teacher": DEFAULT, "student": DEFAULT * 4 // 3, "sam": 2 * DEFAULT}.items():
+        assert lab.column("flops", run) == [T * count, 2 * T * count]
+        assert lab.summary(run)["n_params"] == lab.summary("teacher")["n_params"]

@@ -7,6 +7,7 @@ from typing import Any
 
 from kilnlm.experiment.record import DataFacts
 from kilnlm.layers.mlp import mlp_width
+from kilnlm.messages import UserError
 from kilnlm.pretraining import active_params, model_for_counting, with_tokens_budget
 from kilnlm.probes.flops import planned_flops
 from kilnlm.settings.keys import Settings
@@ -38,6 +39,8 @@ def build_ladder(baseline: Settings, data: DataFacts, count: int) -> list[Size]:
         model = model_for_counting(baseline.replace(**scaled_model(baseline, width_factor, depth_factor)), data)
         n_params = active_params(model) or sum(param.numel() for param in model.parameters())
         tokens = first_tokens
+        if sizes and n_params <= sizes[-1].n_params:
+            raise UserError(f"model={baseline.model} doesn't grow with d_model and n_layers: pass --sizes 1")
         if sizes:
             tokens = round(first_tokens * n_params / sizes[0].n_params / step_tokens) * step_tokens
         sizes.append(Size(width_factor, depth_factor, n_params, planned_flops(model), tokens))

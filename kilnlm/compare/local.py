@@ -5,8 +5,8 @@ import time
 
 from tqdm import tqdm
 
-from kilnlm.compare.jobs import StudyFolder
-from kilnlm.compare.printing import best_so_far, cost_of, describe_run, usual_cost
+from kilnlm.compare.jobs import Job, StudyFolder
+from kilnlm.compare.printing import best_so_far, cost_of, describe_run, introduction, usual_cost
 from kilnlm.compare.study import Run
 from kilnlm.messages import notice
 from kilnlm.sweeps.local import Workers, log_path, worker_environments
@@ -17,16 +17,18 @@ POLL_SECONDS = 1.0  # For jobs that another process runs, such as those that a k
 def run_study(folder: StudyFolder) -> None:
     study = folder.study
     most_at_once = [variant.cfg for variant in study.variants.values()] * max(study.n_seeds, 3)
+    started: dict[Run, Job] = {}
     with folder.lock(), Workers[Run](worker_environments(most_at_once)) as workers, Progress(folder) as progress:
         while True:
             folder.refresh()
             for job in folder.record():
                 if workers.has_room and job.run not in workers.running:
-                    folder.note_start(job, log_path(job.number, job.frozen))
+                    started[job.run] = job
                     workers.start(job.run, job.number, job.frozen)
             progress.show()
             if workers.running:
-                workers.wait()
+                job = started[workers.wait()[0]]
+                folder.note_start(job, log_path(job.number, job.frozen))  # Until now, an error was an older start's.
             elif folder.unfinished:
                 time.sleep(POLL_SECONDS)
             else:
@@ -54,8 +56,8 @@ class Progress:
         folder, study = self.folder, self.folder.study
         if self.seen is None:
             self.seen = set(folder.losses)
-            if self.seen:
-                notice(f"{len(self.seen)} runs are done already")
+            if folder.unfinished:
+                notice(introduction(study, folder.losses))
         for run, loss in folder.losses.items():
             if run not in self.seen and not sys.stderr.isatty():
                 notice(describe_run(study, run, loss))

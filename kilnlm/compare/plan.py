@@ -48,26 +48,29 @@ class _Planner:
                 break
             plan.size = size
             are_settled = [self.settle(variant, size) for variant in climbing]
+            if not any(run.size == size and run.variant != BASELINE and counts for run, counts in plan.runs.items()):
+                self.discard(self.study.baseline, size)  # No idea is left to compare it with.
+                break
             if (BASELINE, size) in plan.winners:
-                winner = plan.winners[BASELINE, size]
-                plan.runs |= {
-                    Run(BASELINE, size, winner, seed, SECOND_BUDGET): True for seed in self.study.confirmation_seeds
-                }
+                winner, seeds = plan.winners[BASELINE, size], self.study.confirmation_seeds
+                plan.runs |= {Run(BASELINE, size, winner, seed, SECOND_BUDGET): True for seed in seeds}
             if not all(are_settled):
                 break
             if size + 1 < len(self.study.sizes) and BASELINE not in plan.stopped:
                 self.stop_worse_ideas(size)
 
-        # A failed baseline ends the study, and a failed idea ends only itself.
-        dead = self.study.variants if BASELINE in plan.stopped or BASELINE in self.failed else self.failed
-        plan.runs = {run: counts for run, counts in plan.runs.items() if run in self.losses or run.variant not in dead}
+        if BASELINE in plan.stopped or BASELINE in self.failed:  # That ends the whole study.
+            for variant in self.study.variants.values():
+                self.discard(variant, plan.size)
+            plan.runs = {run: counts for run, counts in plan.runs.items() if run in self.losses}
         return plan
 
     def settle(self, variant: Variant, size: int) -> bool:
         """Tune and confirm one variant at one size. Return False if that is waiting for runs."""
         try:
             if size and self.stays_identical(variant, size):
-                self.discard(variant, size, f"it is identical to the baseline at sizes {size} and {size + 1}")
+                self.plan.stopped[variant.name] = f"it is identical to the baseline at sizes {size} and {size + 1}"
+                self.discard(variant, size)
             elif (winner := self.confirmed_winner(variant, size)) is None:
                 self.plan.stopped[variant.name] = f"it diverged at size {size + 1}"
             else:
@@ -75,7 +78,8 @@ class _Planner:
         except Unfinished:
             if variant.name not in self.failed:
                 return False
-            self.discard(variant, size, f"a run failed at size {size + 1}")
+            self.plan.stopped[variant.name] = f"a run failed at size {size + 1}"
+            self.discard(variant, size)
         return True
 
     def confirmed_winner(self, variant: Variant, size: int) -> Point | None:
@@ -113,10 +117,14 @@ class _Planner:
         if any(run not in self.losses for run in runs):
             raise Unfinished
 
-    def discard(self, variant: Variant, size: int, reason: str) -> None:
-        """Stop a variant, and keep its incomplete size out of the report."""
-        self.plan.stopped[variant.name] = reason
-        self.plan.runs |= {run: False for run in self.plan.runs if (run.variant, run.size) == (variant.name, size)}
+    def discard(self, variant: Variant, size: int) -> None:
+        """Start no more runs of a variant's incomplete size, and keep it out of the report."""
+        self.plan.winners.pop((variant.name, size), None)
+        for run in [run for run in self.plan.runs if (run.variant, run.size) == (variant.name, size)]:
+            if run in self.losses:
+                self.plan.runs[run] = False
+            else:
+                del self.plan.runs[run]
 
     def stays_identical(self, idea: Variant, size: int) -> bool:
         """An idea with the baseline's very losses gets one run at the next size, where it may differ, as muP does."""

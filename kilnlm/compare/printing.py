@@ -57,7 +57,7 @@ def describe_plan(study: Study, losses: Losses) -> str:
     rows, cfg = size_rows(study, losses), study.baseline.cfg
     sizes = [["size", "d_model", "n_layers", "parameters", "tokens", "epochs", "runs done", "usually", "at most"]]
     for row in rows:
-        shape = [str(row[name]) if cfg.model == "transformer" else "-" for name in ("d_model", "n_layers")]
+        shape = [str(row[name]) if not study.data.hf_config else "-" for name in ("d_model", "n_layers")]
         epochs = f"{row['tokens'] / (study.data.n_rows * cfg.seq_len):.2g}"
         counts = [str(row[name]) for name in ("runs_done", "usual_runs", "max_runs")]
         sizes.append([str(row["size"]), *shape, f"{row['n_params']:,}", f"{row['tokens']:,}", epochs, *counts])
@@ -74,6 +74,13 @@ def describe_plan(study: Study, losses: Losses) -> str:
     )
     cost = table([["usually", total("usual")], ["at most", total("max")], ["folder", str(study.folder)]])
     return "\n\n".join([table(variants), table(sizes), method, cost])
+
+
+def introduction(study: Study, losses: Losses) -> str:
+    rows = size_rows(study, losses)
+    usual, most = (sum(row[name] for row in rows) for name in ("usual_runs", "max_runs"))
+    done = f", of which {len(losses)} are done" if losses else ""
+    return f"The study in {study.folder} takes about {usual} runs and at most {most}{done}. Ctrl-C keeps them."
 
 
 def describe_run(study: Study, run: Run, loss: float) -> str:
@@ -119,8 +126,10 @@ def _interval(comparison: dict[str, Any], name: str, template: str) -> str:
         return "-"
     if low is None and high is None:
         return template.format(value)
-    low, high = ("?" if end is None else template.format(end) for end in (low, high))
-    return f"{template.format(value)} ({low} to {high})"
+    if low is None or high is None:
+        bound = f"at most {template.format(high)}" if low is None else f"at least {template.format(low)}"
+        return f"{template.format(value)} ({bound})"
+    return f"{template.format(value)} ({template.format(low)} to {template.format(high)})"
 
 
 def _loss(loss: float) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from kilnlm.compare.jobs import StudyFolder
 from kilnlm.compare.printing import describe_results
 from kilnlm.compare.study import BASELINE
-from kilnlm.messages import RunError
+from kilnlm.messages import RunError, collect_notices
 from kilnlm.report.findings import Question, report_on_runs
 from kilnlm.report.page import write_report
 
@@ -22,7 +22,7 @@ class Result:
 def conclude(folder: StudyFolder) -> Result:
     """Write the study's report, and return what to print."""
     study, plan = folder.study, folder.plan
-    if BASELINE in plan.stopped and BASELINE not in folder.failures and not plan.size:
+    if BASELINE in plan.stopped and not folder.failures and not plan.size:
         raise RunError(f"the baseline diverged at every setting that was tried: its runs are in {study.folder}")
     endings = [f"{name}: identical to the baseline, since it changes no setting." for name in study.unchanged]
     endings += [f"{name} was stopped, because {reason}." for name, reason in plan.stopped.items()]
@@ -32,8 +32,11 @@ def conclude(folder: StudyFolder) -> Result:
         return Result("\n".join(endings), {"comparisons": [], "trends": {}} | extra, [])
 
     found = report_on_runs(study.folder, Question())
-    write_report(found, study.folder)
+    with collect_notices():  # The last line below says where the files are.
+        write_report(found, study.folder)
     content = json.loads(found.to_json()) | extra
+    if any(comparison["seeds_needed"] for comparison in content["comparisons"]):
+        endings.append("The same command with a higher --seeds adds only the missing runs.")
     paragraphs = [
         describe_results(study, plan, folder.losses, content["comparisons"]),
         "\n".join([*found.sentences, *endings]),

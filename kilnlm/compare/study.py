@@ -20,7 +20,7 @@ from kilnlm.settings.checks import check, refuse_idle_axes
 from kilnlm.settings.config_file import SEEDS, Sweep, read_sweep
 from kilnlm.settings.keys import ALTERNATIVES, EXECUTION, Settings, all_keys
 from kilnlm.settings.plugins import code_of
-from kilnlm.settings.registry import listed
+from kilnlm.settings.registry import find, is_whole_model, listed
 from kilnlm.settings.resolve import resolve
 from kilnlm.sweeps.pairing import BUDGETS
 
@@ -127,12 +127,14 @@ def read_study(
     """Read and check everything that the command line names. This writes no run."""
     with collect_notices() as notes:
         baseline = _read_variant(BASELINE, read_sweep(config, overrides))
-        if n_sizes > 1 and (baseline.cfg.model != "transformer" or baseline.cfg.init_from):
-            raise UserError("compare can't grow a model that `model` or `init_from` defines: pass --sizes 1")
+        _check_can_grow(baseline.cfg, n_sizes)
         # The baseline is measured first, since an idea's plugin may patch code in this process as it is loaded.
         data = Pretraining(baseline.cfg).facts()
         sizes = build_ladder(baseline.cfg, data, n_sizes)
         variants = [baseline, *(_read_idea(idea, baseline, config, overrides, n_sizes) for idea in ideas)]
+        for idea in variants[1:]:
+            if idea.cfg.model != "transformer" and n_sizes > 1:
+                build_ladder(idea.cfg, data, 2)  # It refuses a model that doesn't grow.
     for note in dict.fromkeys(notes):
         notice(note)
 
@@ -182,17 +184,26 @@ def _read_idea(text: str, baseline: Variant, config: str, overrides: list[str], 
         if not changes:
             raise UserError("an idea is a list of overrides, such as 'optim=muon'")
         idea = _read_variant(text.strip(), read_sweep(config, _not_replaced(overrides, changes) + changes))
+        _check_can_grow(idea.cfg, n_sizes)
     except (UserError, ValueError) as error:
         raise UserError(f"--idea '{text}': {error}") from None
     if changed := [name for name in SHARED_KEYS if getattr(idea.cfg, name) != getattr(baseline.cfg, name)]:
         raise UserError(f"--idea '{text}' can't change {' or '.join(changed)}: {SHARED_KEYS[changed[0]]}")
-    if n_sizes > 1 and (idea.cfg.model != "transformer" or idea.cfg.init_from):
-        raise UserError(
-            f"--idea '{text}': compare can't grow a model that `model` or `init_from` defines: pass --sizes 1"
-        )
+    if _loss_of(idea.cfg) != _loss_of(baseline.cfg):
+        raise UserError(f"--idea '{text}' validates on {_loss_of(idea.cfg)}, and the baseline on {_loss_of(baseline.cfg)}")
     if dropped := [name for name in listed(baseline.cfg.plugins) if name not in listed(idea.cfg.plugins)]:
         notice(f"note: --idea '{text}' runs without the baseline's {', '.join(dropped)}; list it too to keep it")
     return idea
+
+
+def _check_can_grow(cfg: Settings, n_sizes: int) -> None:
+    if n_sizes > 1 and (cfg.init_from or not (cfg.model == "transformer" or is_whole_model(cfg))):
+        raise UserError("compare can't grow a Hugging Face model, or one that init_from fills: pass --sizes 1")
+
+
+def _loss_of(cfg: Settings) -> str:
+    is_causal = not cfg.objective or find("objective", cfg.objective, cfg.plugins).causal
+    return "the cross-entropy" if is_causal else f"the loss of objective={cfg.objective}"
 
 
 def _not_replaced(overrides: list[str], changes: list[str]) -> list[str]:

@@ -52,9 +52,11 @@ def compare(lab, kilnlm, monkeypatch):
 
         def wait(self):
             try:
-                train.main(self.running.popitem()[1])
+                name, arguments = self.running.popitem()
+                train.main(arguments)
             except (AttributeError, Diverged):
-                return
+                return name, 1
+            return name, 0
 
     def compare(*arguments, code=0):
         compare.started = []
@@ -62,6 +64,8 @@ def compare(lab, kilnlm, monkeypatch):
 
     monkeypatch.setattr(local, "Workers", InProcess)
     monkeypatch.setattr("kilnlm.experiment.run_log.plot_losses", lambda *_: None)
+    for module in ("kilnlm.compare.results", "kilnlm.report.page"):  # Drawing takes longer than these runs.
+        monkeypatch.setattr(f"{module}.write_report", lambda *_: None)
     lab.write_config(**SMALL)
     return compare
 
@@ -87,7 +91,8 @@ def test_a_study_grows_without_repeating_a_run_and_agrees_with_the_report(lab, c
 
     compare("--idea=optim=muon", "--sizes=1", "--seeds=3")
     assert [run.seed for run in compare.started] == [3, 3, 3]
-    assert last_json(compare("--idea=optim=muon", "--sizes=1", "--seeds=2", "--json")) == first and not compare.started
+    again = last_json(compare("--idea=optim=muon", "--sizes=1", "--seeds=2", "--json"))
+    assert again["comparisons"] == [comparison] and not compare.started
 
 
 def test_a_bug_stops_its_idea_and_the_fixed_idea_reuses_the_baseline(lab, compare, kilnlm):
@@ -95,7 +100,7 @@ def test_a_bug_stops_its_idea_and_the_fixed_idea_reuses_the_baseline(lab, compar
     arguments = [f"--idea=plugins={lab.root / 'mine.py'} mlp_class=mine", "--idea=fused_optim=false", "--idea=seed=0"]
     arguments += ["--tune=", "--sizes=1", "--seeds=2"]
     assert "AttributeError: there is no setting widht" in compare(*arguments, code=1)
-    assert "seed=0: identical to the baseline" in kilnlm.out and "fused_optim=false: " in kilnlm.out
+    assert "seed=0: identical to the baseline" in kilnlm.out and "fused_optim=false is " in kilnlm.out
     assert sum("mine" in run.variant for run in compare.started) == 1
     (lab.root / "mine.py").write_text(BUGGY.replace("widht", "d_model"))
     assert len(last_json(compare(*arguments, "--json"))["comparisons"]) == 2

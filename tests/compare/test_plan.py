@@ -90,6 +90,8 @@ def test_a_failure_stops_an_idea_and_a_failed_baseline_stops_all(study_of):
     study = study_of(BETTER, SAME)
     plan, _ = play(study, failing=[(SAME, 0)])
     assert plan.stopped == {SAME: "a run failed at size 1"} and (BETTER, 2) in plan.winners
+    plan, losses = play(study, failing=[(SAME, 0), (BETTER, 0)])
+    assert len(losses) == 3 and not plan.winners  # The baseline's first runs were under way.
     plan, losses = play(study, failing=[("baseline", 1)])
     assert "baseline" in plan.stopped and max(run.size for run in losses) == 1
 

@@ -200,7 +200,7 @@ def test_a_study_runs_in_rounds_and_survives_kills(lab):
         output("scancel", "--signal=KILL", "--full", array)  # The next round starts these runs again.
     until(queue_is_empty, 900)
 
-    assert "optim=muon: " in (lab.out / "s" / "compare.log").read_text()
+    assert "optim=muon is " in (lab.out / "s" / "compare.log").read_text()
     assert before == {path: snapshot(path) for path in before}
     (on_slurm,) = json.loads(compare("--slurm").stdout)["comparisons"]
     (here,) = json.loads(compare("exp_name=here").stdout)["comparisons"]

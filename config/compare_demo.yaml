@@ -1,7 +1,7 @@
 # A very small baseline for trying `kilnlm compare`. It needs no download, and two CPU cores will do.
 trainset_path: demo:train
 validset_path: demo:valid
-seq_len: 64
+seq_len: 32
 
 d_model: 32
 n_layers: 1
@@ -9,8 +9,8 @@ n_heads: 2
 mlp_multiple: 8  # With the default of 256, every small model would have the same MLP.
 qk_norm: true
 
-tokens_per_param: 3
-micro_batch_size: 8
+tokens_per_param: 2
+micro_batch_size: 16
 
 lr: 1e-2
 scheduler: wsd

@@ -190,7 +190,9 @@ def _read_idea(text: str, baseline: Variant, config: str, overrides: list[str], 
     if changed := [name for name in SHARED_KEYS if getattr(idea.cfg, name) != getattr(baseline.cfg, name)]:
         raise UserError(f"--idea '{text}' can't change {' or '.join(changed)}: {SHARED_KEYS[changed[0]]}")
     if _loss_of(idea.cfg) != _loss_of(baseline.cfg):
-        raise UserError(f"--idea '{text}' validates on {_loss_of(idea.cfg)}, and the baseline on {_loss_of(baseline.cfg)}")
+        raise UserError(
+            f"--idea '{text}' validates on {_loss_of(idea.cfg)}, and the baseline on {_loss_of(baseline.cfg)}"
+        )
     if dropped := [name for name in listed(baseline.cfg.plugins) if name not in listed(idea.cfg.plugins)]:
         notice(f"note: --idea '{text}' runs without the baseline's {', '.join(dropped)}; list it too to keep it")
     return idea
@@ -202,7 +204,7 @@ def _check_can_grow(cfg: Settings, n_sizes: int) -> None:
 
 
 def _loss_of(cfg: Settings) -> str:
-    is_causal = not cfg.objective or find("objective", cfg.objective, cfg.plugins).causal
+    is_causal = find("objective", cfg.objective, cfg.plugins).causal
     return "the cross-entropy" if is_causal else f"the loss of objective={cfg.objective}"
 
 

@@ -73,7 +73,7 @@ class Comparison:
         return self.savings[cost].ratios() if cost in self.savings else (None, None, None)
 
     def to_json(self) -> dict[str, Any]:
-        content = {
+        content: dict[str, Any] = {
             "variant": self.variant,
             "n_params": self.idea.trial.n_params,
             "tokens": self.idea.trial.tokens,

@@ -94,7 +94,9 @@ def _comparison_figures(found: Findings, colors: Colors) -> Iterator[Picture]:
             min(places) / math.exp(step * (len(points) + 2)), max(places) * math.exp(step * (len(points) + 2))
         )
         if any(value[1] is not None for own in points.values() for _, value in own):
-            caption += " Bars are 95% intervals, and a dotted bar has no bound on one side."
+            caption += " Bars are 95% intervals."
+        if any((value[1] is None) != (value[2] is None) for own in points.values() for _, value in own):
+            caption += " A dotted bar has no bound on its other side."
         if any(len({getattr(one.baseline, along) for one, _ in own}) < len(own) for own in points.values()):
             caption += " Each point is one budget, and lines join their means."
         yield Picture(f"{name} by {along}", figure, caption)
@@ -119,7 +121,8 @@ def _tuning_figures(found: Findings, colors: Colors) -> Iterator[Picture]:
     for (key, _, _), cells in panels.items():
         size = size_of(next((cell for cell in cells if cell.variant == found.baseline), cells[0]))
         figure, axes = new_figure(size, key, found.results.metric if found.results else "loss")
-        values, shown = [], []
+        values: list[float] = []
+        has_crosses = False
         for cell in sorted(cells, key=lambda cell: cell.variant):
             assert cell.best
             curve, color = cell.best.curve(key), colors[cell.variant]
@@ -130,11 +133,11 @@ def _tuning_figures(found: Findings, colors: Colors) -> Iterator[Picture]:
             off_scale = [value for value, loss in zip(curve, losses, strict=True) if math.isnan(loss)]
             axes.plot(off_scale, [0.97] * len(off_scale), "x", color=color, transform=axes.get_xaxis_transform())
             values += curve
-            shown += off_scale
+            has_crosses |= bool(off_scale)
         if min(values) > 0:
             log_x_axis(axes, values)
         caption = f"Tuning of {key}: the final loss on the seeds that chose the best setting, which has a star."
-        if shown:
+        if has_crosses:
             caption += " A cross marks a setting that diverged or ended far higher."
         yield Picture(f"tuning {key}", figure, caption)
 

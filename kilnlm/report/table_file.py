@@ -46,6 +46,7 @@ class Table:
     rows: list[dict[str, float]]  # by role, and multiplied by the column's unit
     others: list[dict[str, str]]  # each row's other cells, by their column's name
     notes: list[str]  # how it was read
+    decimal_comma: bool
 
 
 def read_table(path: Path, named: dict[str, str] | None = None, keep_diverged: bool = False) -> Table:
@@ -79,7 +80,7 @@ def read_table(path: Path, named: dict[str, str] | None = None, keep_diverged: b
     if unused:
         notes[0] += f"; not used: {', '.join(map(repr, unused.values()))}"
     others = [{name: cells[index] for index, name in unused.items()} for cells in lines.values()]
-    return Table(columns, list(rows.values()), others, notes + left_out)
+    return Table(columns, list(rows.values()), others, notes + left_out, decimal_comma)
 
 
 def role_of(name: str) -> str | None:

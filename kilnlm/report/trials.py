@@ -57,7 +57,7 @@ def trials_of_table(table: Table, by: Sequence[str]) -> dict[Trial, dict[str, An
     names = {role: column.name.lower() for role, column in table.columns.items()}
     rows = []
     for numbers, cells in zip(with_both_sizes(table.rows), table.others, strict=True):
-        row: dict[str, Any] = {name.lower(): guess(cell) if cell else None for name, cell in cells.items()}
+        row: dict[str, Any] = {name.lower(): _value(cell, table.decimal_comma) for name, cell in cells.items()}
         for role, number in numbers.items():
             # A batch size goes by its column's name, which the user may have given to --by.
             name = names[role] if names.get(role) in by or role == "batch" else role
@@ -115,6 +115,12 @@ def matching_variants(values: dict[Trial, dict[str, Any]], wanted: dict[str, str
             f"no setting with {asked} has all its seeds finished; those that have: {', '.join(known) or 'none'}"
         )
     return found
+
+
+def _value(cell: str, decimal_comma: bool) -> Any:
+    if decimal_comma and _is_positive(guess(cell.replace(",", "."))):
+        cell = cell.replace(",", ".")
+    return guess(cell) if cell else None
 
 
 def _require_known(keys: Sequence[str], known: list[str], problem: str) -> None:

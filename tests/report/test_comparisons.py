@@ -192,6 +192,15 @@ def test_a_column_that_hides_variants_is_named(table):
     }
 
 
+def test_a_spreadsheets_table_gives_the_same_comparison(table, tmp_path, kilnlm):
+    grid = itertools.product(("adamw", "muon"), (0.05, 0.1, 0.2), range(3))
+    rows = [(name, decay, seed, 3 + abs(decay - 0.1) + len(name) / (7 + seed)) for name, decay, seed in grid]
+    clean = table("optim,weight_decay,seed,loss", rows)["comparisons"]
+    text = (tmp_path / "a.csv").read_text().translate(str.maketrans(",.", ";,")).replace("\n", "\r\n\r\n")
+    (tmp_path / "a.csv").write_bytes(text.replace("optim;", "Optim ;").encode("utf-8-sig"))
+    assert json.loads(kilnlm("report", tmp_path / "a.csv", "--baseline=optim=adamw", "--json"))["comparisons"] == clean
+
+
 def test_the_published_savings_of_optimizers():
     found = report_on_table(shared_file("optimizers_by_size.csv"), {}, ADAMW)
     # These come from AdamW's a D^-b + c at each size, inverted at the other optimizer's loss.

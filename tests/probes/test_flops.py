@@ -10,6 +10,7 @@ from torch import nn
 
 from kilnlm.probes import flops
 from kilnlm.probes.flops import flops_per_token, planned_flops
+from kilnlm.settings.plugins import load_plugins
 from models import construct_model
 
 D, LAYERS, T, V = 32, 4, 32, 4096
@@ -135,11 +136,11 @@ def test_a_model_that_cannot_be_measured_has_no_count(capsys):
 
 
 def test_a_large_model_is_counted_from_shapes_alone_unless_it_needs_values(monkeypatch):
-    huge = construct_model(tiny(d_model=1 << 16, seq_len=1 << 20, vocab_size=V), meta=True)
+    huge = construct_model(tiny(d_model=1 << 16, seq_len=1 << 12, vocab_size=V), meta=True)
     weights = sum(
         param.numel() for name, param in huge.named_parameters() if name.endswith(("proj.weight", "head.weight"))
     )
-    assert planned_flops(huge) == 6 * weights + 12 * (1 << 36)
+    assert planned_flops(huge) == 6 * weights + 12 * (1 << 28)
     monkeypatch.setattr(flops, "AFFORDABLE_FLOPS", 0)
     experts = construct_model(tiny(**SIZE, mlp_class="moe"), meta=True)
     assert planned_flops(experts) == DEFAULT + LAYERS * (MLP + 6 * D * 8)
@@ -170,7 +171,9 @@ def test_hugging_face_models_count_as_our_layers_do(tmp_path):
 
 
 def test_the_head_counts_twice_if_an_objective_uses_it_again():
-    model = build(plugins=str(ROOT / "examples" / "multi_token.py"), objective="multi_token")
+    plugin = str(ROOT / "examples" / "multi_token.py")
+    load_plugins(plugin)
+    model = build(plugins=plugin, objective="multi_token")
     second = (HEAD + 6 * D * D) * (T - 1) // T  # A row's last token has no second target.
     assert flops_per_token(model) == DEFAULT + second == pytest.approx(2.3e6, rel=0.01)
 

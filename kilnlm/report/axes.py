@@ -19,6 +19,7 @@ CONTENTS = {
     "train": ("data", "trainset_path"),
     "tokenizer": ("vocabulary", "data"),
     "init": ("first weights", "init_from"),
+    "frozen": ("frozen models", "objective"),
     "code": ("plugin code", "plugins"),
 }
 Values = dict[str, Any]

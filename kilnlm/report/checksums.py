@@ -56,6 +56,7 @@ def _facts(summary: dict[str, Any]) -> dict[str, Facts]:
     record = Record.from_json(summary)
     cfg, data, identity = record.settings, record.data, record.identity
     facts: dict[str, Facts] = {"train": [identity.get("train"), data.mixture_checksum], "init": [identity.get("init")]}
+    facts["frozen"] = [identity.get("frozen")]
     vocabulary = data.tokenizer and (data.tokenizer["digest"] or data.tokenizer["name"])
     if data.tokenizer:
         facts["tokenizer"] = [data.tokenizer.get("contents"), vocabulary]
@@ -65,11 +66,11 @@ def _facts(summary: dict[str, Any]) -> dict[str, Facts]:
         plugin_files = (sorted(record.plugins.values()), edits, record.earlier_code)
         facts["code"] = [(code, edits) if code and edits else code, plugin_files]
 
-    scoring = (cfg.mode, cfg.seq_len, cfg.valid_tokens, cfg.intra_doc_masking, cfg.separator_id)
+    scoring = (cfg.mode, cfg.seq_len, cfg.valid_tokens, cfg.intra_doc_masking, cfg.separator_id, data.objective)
     if is_validated(summary):
         facts["valid"] = [identity.get("valid"), (cfg.validset_path, cfg.tokenizer, scoring)]
     for name, checksum in data.scored.items():
         # A task's checksum includes the tokenizer's, of which an earlier release recorded only the vocabulary.
         is_exact = name.startswith("valid/") or record.code is not None
-        facts[name] = [identity.get(name) if is_exact else None, (checksum, cfg.seq_len, vocabulary)]
+        facts[name] = [identity.get(name) if is_exact else None, (checksum, cfg.seq_len, vocabulary, data.objective)]
     return facts

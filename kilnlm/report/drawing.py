@@ -62,7 +62,7 @@ def line_colors(variants: list[str], colors: Colors) -> list[Any]:
     shades = []
     for index, variant in enumerate(variants):
         white = 0.75 * variants[:index].count(variant) / variants.count(variant)
-        shades.append(tuple((1 - white) * np.array(to_rgb(colors[variant])) + white))
+        shades.append(tuple((1 - white) * np.array(to_rgb(colors.get(variant, "dimgray"))) + white))
     return shades
 
 

@@ -90,6 +90,8 @@ def _comparison_figures(found: Findings, colors: Colors) -> Iterator[Picture]:
                 axes, [(getattr(one.baseline, along) * shift, *value) for one, value in own], variant, colors
             )
         log_x_axis(axes, places)
+        if name == "saving" and axes.dataLim.ymax > 3 * axes.dataLim.ymin:
+            axes.set_yscale("log", base=2)
         axes.set_xlim(
             min(places) / math.exp(step * (len(points) + 2)), max(places) * math.exp(step * (len(points) + 2))
         )
@@ -232,8 +234,8 @@ def _final_losses(found: Findings, results: Results, colors: Colors) -> Iterator
             others = describe({key: value for key, value in results.variant(group, found.by).items() if key != axis})
             lines[variant or others, size].setdefault(repr(group.values[axis]), group)
         names = sorted(lines, key=lambda name: _natural(" ".join(name)))
-        is_by_variant = all(variant in colors for variant, _ in names) and len(colors) > 1
-        shades = line_colors([variant for variant, _ in names], colors if is_by_variant else {"": None})
+        # A line that joins several variants is gray, so that it doesn't look like one of them.
+        shades = line_colors([variant if variant in colors else "" for variant, _ in names], colors)
 
         figure, axes = new_figure("", axis, results.metric)
         values = [group.values[axis] for group in results.ranked]
@@ -244,8 +246,6 @@ def _final_losses(found: Findings, results: Results, colors: Colors) -> Iterator
             x = [group.values[axis] if is_numeric else spell(group.values[axis]) for group in groups]
             y, spreads = [group.loss for group in groups], [group.spread or 0 for group in groups]
             style = STYLES[sizes.index(name[1]) % len(STYLES)]
-            if len(colors) > 1 and not is_by_variant and len(names) == 1:
-                color = "gray"  # This line joins variants, and must not look like one of them.
             axes.errorbar(x, y, spreads, fmt=style, color=color, label=" ".join(name).strip() or None)
         if not is_numeric:
             axes.margins(x=0.25)

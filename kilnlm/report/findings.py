@@ -221,7 +221,8 @@ def _compare(found: Findings, baselines: list[str]) -> None:
     found.trends = trends_of(found.comparisons)
     for variant in dict.fromkeys(cell.variant for cell in found.cells):
         if variant != found.baseline and variant not in found.trends:
-            found.warnings.append(f"{variant} is not compared: the baseline has no result at its size and budget")
+            missing = "no baseline has its size, its budget, its validation tokens and its kind of loss"
+            found.warnings.append(f"{variant} is not compared: {missing}")
     for variant in dict.fromkeys(one.variant for one in found.comparisons if one.is_lopsided):
         found.warnings.append(f"only one of {variant} and the baseline was tuned, which may explain their gap")
     if any(one.measured for one in found.comparisons) and not any(one.savings for one in found.comparisons):

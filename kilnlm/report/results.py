@@ -169,7 +169,9 @@ class Results:
     def warnings(self) -> list[str]:
         lines = list(self.notes)
         if len(self.parts) > 1:
-            lines.append("the runs were scored on different tokens, so each set is ranked, fitted and drawn apart")
+            lines.append(
+                "the runs were scored on different tokens or objectives, so each set is ranked, fitted and drawn apart"
+            )
             lines += [part._what_it_was_scored_on() for part in self.parts]
         for name in sorted(self.groups[0].runs[0].mixed):
             lines.append(f"the runs differ in what {name} was scored on, so each version has columns of its own")
@@ -196,6 +198,8 @@ class Results:
             return f"  {self.label}: these runs had no validation, and are not ranked"
         keys = ["trainset_path"] if self.metric == "train/loss" else ["validset_path", "valid_tokens"]
         settings = {key: run.summary["settings"].get(key) for key in (*keys, "seq_len", "intra_doc_masking")}
+        if run.summary["data"].get("objective"):  # Its validation loss is that objective's own, and no cross-entropy.
+            settings["objective"] = run.summary["settings"]["objective"]
         return f"  {self.label}: as {run.name}, with {describe(settings)}"
 
     def edge_warnings(self, by: Sequence[str]) -> list[str]:

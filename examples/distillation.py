@@ -17,7 +17,7 @@ kilnlm.setting("teacher_weight", 0.5, "share of the KL divergence in the loss", 
 class Distillation(nn.Module):
     def __init__(self, cfg):
         super().__init__()
-        self.teacher = kilnlm.frozen(cfg.teacher)
+        self.teacher = kilnlm.frozen(cfg.teacher, plugins=cfg.plugins)
         self.weight = cfg.teacher_weight
         self.packed = cfg.intra_doc_masking
 

@@ -37,10 +37,9 @@ class Frozen:
     def __deepcopy__(self, memo: Any) -> "Frozen":
         return self
 
+    @torch.compiler.disable
     def logits(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
         """From ids, [B, T], to float32 logits without a gradient. With `positions`, documents are kept apart."""
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.logits)(ids, positions)
         self.load()
         with torch.no_grad():
             return self.model.to(ids.device).logits(ids, positions).float()
@@ -49,8 +48,9 @@ class Frozen:
         if self.model is None:
             from kilnlm.transfer.source import open_with_entries
 
-            # The caller may be building on the meta device, or drawing its initial weights.
-            with seeded(0), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+            # The caller may be building on the meta device, or drawing its initial weights. If this model was
+            # itself distilled, its own teacher is not needed.
+            with seeded(0), torch.device("cpu"), torch.autocast("cpu", enabled=False), _collecting(None):
                 self.source = open_with_entries(self.name, python_entries(self.settings))
                 self.model = self.source.load().requires_grad_(False)
         in_use = _IN_USE.get()
@@ -77,10 +77,13 @@ def frozen(model: str | os.PathLike[str], **settings: Any) -> Frozen:
     return one
 
 
+def collecting_frozen_models() -> contextlib.AbstractContextManager[list[Frozen]]:
+    """Gives a list that receives every frozen model that is created or called inside the block."""
+    return _collecting([])
+
+
 @contextlib.contextmanager
-def collecting_frozen_models() -> Iterator[list[Frozen]]:
-    """Yields a list that receives every frozen model that is created or called inside the block."""
-    in_use: list[Frozen] = []
+def _collecting(in_use: list[Frozen] | None) -> Iterator[Any]:
     token = _IN_USE.set(in_use)
     try:
         yield in_use

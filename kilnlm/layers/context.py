@@ -50,7 +50,7 @@ class Context:
     def __init__(self, tokens: Tensor, positions: Tensor, rope: Any, mask: Mask, step: int = 0) -> None:
         self.tokens = tokens  # [B, T]
         self.positions = positions  # [B, T]; a document starts wherever they return to 0
-        self.rope: Rotation = rope  # None in a model that is not kilnlm's transformer
+        self.rope: Rotation = rope  # None in a Hugging Face model
         self.mask = mask
         # The number of updates that are done. It is a tensor, so that compiled code needn't be compiled again.
         self.step = torch.full((), step, device=tokens.device)

@@ -40,9 +40,7 @@ class CausalLM(LanguageModel):
         self.objective = build_objective(cfg)
         self.idle_params = idle_expert_params(self.lm)
         for layer in self.lm.modules():
-            if type(layer).__name__.endswith(
-                "GatedDeltaNet"
-            ):  # Its GPU kernels can't be measured. This is our count.
+            if type(layer).__name__.endswith("GatedDeltaNet"):  # Its GPU kernels can't be measured. This is our count.
                 layer.extra_flops = 6 * layer.value_dim * (5 * min(64, cfg.seq_len) + 4 * layer.head_k_dim)
 
         text = config.get_text_config()

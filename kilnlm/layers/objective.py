@@ -24,12 +24,12 @@ from kilnlm.layers.context import Context, describe_value
 from kilnlm.layers.init import build_layer
 from kilnlm.layers.loss import IGNORE
 from kilnlm.layers.metrics import LayerMetrics, add_auxiliary_losses
-from kilnlm.messages import UserError
+from kilnlm.messages import UserError, first_line
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.registry import find
 from torch_utils import reseed, seeded
 
-COPIES_OF_LOGITS = 8  # Autograd keeps several, so a chunk has this many times fewer logits than one of the fused loss.
+COPIES_OF_LOGITS = 4  # Autograd keeps several, so a chunk has this many times fewer logits than one of the fused loss.
 
 
 def build(cfg: Settings) -> nn.Module:
@@ -46,7 +46,7 @@ def build(cfg: Settings) -> nn.Module:
     methods = {"prepare": "inputs, targets, context", "logits": "z"}
     for name, arguments in methods.items():
         if hasattr(objective, name) and not _accepts(getattr(objective, name), arguments.split(", ")):
-            raise _broken(type(objective), f"must have {name}(self, {arguments})")
+            raise _broken(objective, f"must have {name}(self, {arguments})")
     return objective
 
 
@@ -95,18 +95,18 @@ def _prepare_row(objective: Any, row: Context, targets: Tensor) -> Tensor:
     row.tokens = row.tokens.clone()  # `prepare` may work in place, and an optimizer's closure replays the batch.
     result = objective.prepare(row.tokens, targets.clone(), row)
     if not isinstance(result, tuple | list) or len(result) != 2:
-        raise _broken(type(objective), f"must return (inputs, targets) from prepare, not {describe_value(result)}")
+        raise _broken(objective, f"must return (inputs, targets) from prepare, not {describe_value(result)}")
     for name, ids in zip(("inputs", "targets"), result, strict=True):
         _require_shape(objective, f"must keep the shape of the {name} in prepare", ids, targets.shape)
         if ids.dtype != torch.int64:
-            raise _broken(type(objective), f"must return {name} of torch.int64 from prepare, not of {ids.dtype}")
+            raise _broken(objective, f"must return {name} of torch.int64 from prepare, not of {ids.dtype}")
     for name, value in row.shared.items():
         if not isinstance(value, Tensor) or value.shape[:1] != (1,):
             expected = f"must leave a tensor with one entry for each row in context.shared[{name!r}]"
-            raise _broken(type(objective), f"{expected}, not {describe_value(value)}")
+            raise _broken(objective, f"{expected}, not {describe_value(value)}")
     for name, value in fixed.items():
         if getattr(row, name) is not value:
-            raise _broken(type(objective), f"may not replace context.{name} in prepare: do that in a mixer")
+            raise _broken(objective, f"may not replace context.{name} in prepare: do that in a mixer")
     row.tokens = result[0]
     return result[1]
 
@@ -122,7 +122,7 @@ def objective_loss(
     limit = fused.CHUNK_LOGITS.get(device, fused.CHUNK_LOGITS["cpu"]) // COPIES_OF_LOGITS
     real_rows = (targets != IGNORE).any(dim=1).nonzero()[:, 0]
     if not len(real_rows):  # The backward pass must still run on this rank, or the others would wait for it.
-        return 0 * hidden.float().sum() if head is None else fused.head_loss(hidden, head, targets)
+        return hidden[:0].float().sum() if head is None else fused.head_loss(hidden, head, targets)
 
     def split(x: Tensor) -> tuple[Tensor, ...]:
         """The objective never sees a row without a scored target, whose count it might divide by."""
@@ -149,7 +149,13 @@ def _token_losses(objective: nn.Module, logits: Tensor | None, targets: Tensor, 
     if logits is None:
         logits = F.linear(context.hidden, context.head)
     logits = changed_logits(objective, logits) if hasattr(objective, "logits") else logits.float()
-    losses = objective(logits, targets.clone(), context)
+    try:
+        losses = objective(logits, targets.clone(), context)
+    except (TypeError, AttributeError) as error:
+        if "NoneType" in str(error) and (context.hidden is None or context.head is None):
+            hint = "A whole model must set context.hidden and context.head in its forward if the objective reads them"
+            raise _broken(objective, f"fails with this model: {first_line(error)}. {hint}") from error
+        raise
     _require_shape(objective, "must return one loss for each token", losses, targets.shape)
     return torch.where(targets != IGNORE, losses.float(), 0)
 
@@ -201,21 +207,25 @@ class _EarlyBackward:
     def backward(self, total: Tensor) -> None:
         if not total.requires_grad:
             if torch.is_grad_enabled() and self.objective.training:
-                raise _broken(type(self.objective), "returns losses that have no gradient")
+                raise _broken(self.objective, "returns losses that have no gradient")
             return
         reached = set(_leaves_of(total))
         originals = [original for original, leaf in self.leaves.items() if leaf in reached]
         if len(originals) < len(reached):
             raise _broken(
-                type(self.objective),
+                self.objective,
                 "needs the gradient of a tensor that is neither its own parameter nor in the context. "
                 "Pass that in context.shared, or detach it",
             )
         with torch.autocast(total.device.type, enabled=False):
             gradients = torch.autograd.grad(total, [self.leaves[original] for original in originals], allow_unused=True)
         for original, gradient in zip(originals, gradients, strict=True):
-            if gradient is not None:
-                self.gradients[original] = self.gradients.get(original, 0) + gradient
+            if gradient is None:
+                continue
+            if original in self.gradients:
+                self.gradients[original] += gradient
+            else:
+                self.gradients[original] = gradient.clone()  # Autograd may give several tensors the same memory.
 
     def attach(self, loss: Tensor) -> Tensor:
         return _KnownGradients.apply(loss, list(self.gradients.values()), *self.gradients)
@@ -249,8 +259,6 @@ def _leaves_of(loss: Tensor) -> Iterator[Tensor]:
 
 
 def _accepts(method: Any, arguments: list[str]) -> bool:
-    if getattr(method, "__func__", None) is nn.Module.forward:  # torch's placeholder for a missing forward
-        return False
     try:
         inspect.signature(method).bind(*arguments)
     except TypeError:
@@ -260,9 +268,8 @@ def _accepts(method: Any, arguments: list[str]) -> bool:
 
 def _require_shape(objective: nn.Module, rule: str, value: Any, shape: torch.Size) -> None:
     if not isinstance(value, Tensor) or value.shape != shape:
-        raise _broken(type(objective), f"{rule}: expected the shape {list(shape)}, and got {describe_value(value)}")
+        raise _broken(objective, f"{rule}: expected the shape {list(shape)}, and got {describe_value(value)}")
 
 
-def _broken(definition: Any, problem: str) -> UserError:
-    file = getattr(inspect.getmodule(definition), "__file__", "this program")
-    return UserError(f"the objective {definition.__name__} in {file} {problem}")
+def _broken(objective: nn.Module, problem: str) -> UserError:
+    return UserError(f"{objective.kilnlm_origin} {problem}")

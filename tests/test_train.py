@@ -133,7 +133,14 @@ def test_wandb_gets_every_row(lab, monkeypatch):
     import wandb
 
     rows, log = [], wandb.Run.log
-    monkeypatch.setattr(wandb.Run, "log", lambda run, row: (rows.append(row), log(run, row)))
+
+    def keep_and_log(run, row):
+        assert run.settings.finish_timeout == 60  # If this fails, the row is lost and the test fails below.
+        rows.append(row)
+        log(run, row)
+
+    monkeypatch.delenv("WANDB_FINISH_TIMEOUT", raising=False)
+    monkeypatch.setattr(wandb.Run, "log", keep_and_log)
     lab.run(use_wandb=True, steps_budget=3)
     assert rows == lab.metrics()
     assert len(list((lab.out / "a").glob(f"wandb/offline-run-*/run-{lab.summary()['wandb_id']}.wandb"))) == 1

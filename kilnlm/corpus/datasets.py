@@ -13,7 +13,7 @@ from kilnlm.corpus.overlap import refuse_overlap, shares_trained_on
 from kilnlm.corpus.sources import TokenizerOfModel, open_sources
 from kilnlm.corpus.stream import BLOCK_TOKENS, TokenStream
 from kilnlm.experiment.record import DataFacts, Progress, Record, validated_objective
-from kilnlm.experiment.run_files import read_summary, run_path
+from kilnlm.experiment.run_files import earlier_runs, read_summary
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.resolve import Resolved
@@ -181,7 +181,7 @@ def _open_as_older_release(
     """
     if cfg.began_in_format >= 3:
         return None
-    summaries = (read_summary(run_path(cfg, name)) for name in (cfg.exp_name, cfg.resume_exp_name) if name)
+    summaries = map(read_summary, earlier_runs(cfg))
     recorded = {key for summary in summaries if summary for key in summary["data"]["weights"]}
     with contextlib.suppress(UserError):  # Opening the data by today's rules reports any error that remains.
         train, held_out = open_sources(cfg, names, tokenizer_of_start, as_in_format_2=True)

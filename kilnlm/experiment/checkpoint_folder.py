@@ -29,7 +29,7 @@ META = "checkpoint.json"
 
 
 class Damaged(Exception):
-    """A checkpoint is incomplete, has been altered, or belongs to another run."""
+    """A checkpoint is incomplete, has been altered, belongs to another run, or lacks what resuming needs."""
 
 
 @dataclass(frozen=True)
@@ -128,12 +128,11 @@ def open_own_checkpoint(run: Path, step: int) -> Checkpoint:
     return checkpoint
 
 
-def is_damaged(run: Path, step: int) -> bool:
-    try:
-        open_own_checkpoint(run, step)
-    except Damaged:
-        return True
-    return False
+def _open_resumable(run: Path, step: int) -> Checkpoint:
+    checkpoint = open_own_checkpoint(run, step)
+    if not checkpoint.has_optimizer:
+        raise Damaged(f"{checkpoint.path} was saved with save_optim=false, so training can't go on from it")
+    return checkpoint
 
 
 def require_step(run: Path, step: int, steps: list[int]) -> None:
@@ -145,27 +144,19 @@ def resumable_checkpoint_at(run: Path, step: int) -> Checkpoint:
     """The checkpoint that resume_step names. It is refused if training can't go on from it."""
     require_step(run, step, checkpoint_steps(run))
     try:
-        checkpoint = open_own_checkpoint(run, step)
+        return _open_resumable(run, step)
     except Damaged as error:
         raise UserError(f"{error}. Choose another resume_step.") from None
-    if not checkpoint.has_optimizer:
-        raise UserError(f"{checkpoint.path} was saved with save_optim=false, so training can't go on from it")
-    return checkpoint
 
 
 def newest_resumable_checkpoint(run: Path, last_step: int | None = None) -> Checkpoint:
     """The newest checkpoint up to `last_step` that training can go on from. Newer ones are skipped with a warning."""
     for step in reversed(checkpoint_steps(run)):
-        if last_step is not None and step > last_step:
-            continue
-        try:
-            checkpoint = open_own_checkpoint(run, step)
-        except Damaged as error:
-            notice(f"warning: {error}")
-            continue
-        if checkpoint.has_optimizer:
-            return checkpoint
-        notice(f"warning: {checkpoint.path} was saved with save_optim=false, so training can't go on from it")
+        if last_step is None or step <= last_step:
+            try:
+                return _open_resumable(run, step)
+            except Damaged as error:
+                notice(f"warning: {error}")
     where = "" if last_step is None else f" at or before step {last_step}, where the longer schedule starts to differ"
     raise UserError(f"{run} has no checkpoint to go on from{where}. Choose another exp_name, or over_write=true.")
 

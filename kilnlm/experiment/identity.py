@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm.experiment.record import DataFacts, Record, score_checksums
-from kilnlm.experiment.run_files import PLUGINS, TOKENIZER, read_summary, run_path
+from kilnlm.experiment.run_files import PLUGINS, TOKENIZER, earlier_runs, read_summary
 from kilnlm.messages import UserError
 from kilnlm.settings import user_code
 from kilnlm.settings.keys import Settings
@@ -83,9 +83,7 @@ def changed_scores(old: Record, data: DataFacts, cfg: Settings) -> dict[str, lis
 
 
 def tokenizer_copies(cfg: Settings) -> list[Path]:
-    """The folders that may hold a copy of the tokenizer: this run's, unless it starts afresh, and its parent's."""
-    names = (None if cfg.over_write and not cfg.resume else cfg.exp_name, cfg.resume_exp_name)
-    return [run_path(cfg, name) / TOKENIZER for name in names if name]
+    return [run / TOKENIZER for run in earlier_runs(cfg)]
 
 
 def recorded_tokenizer(cfg: Settings) -> str | None:

@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 from kilnlm.messages import UserError
 from kilnlm.schemas import fits_schema
 from kilnlm.settings.keys import Settings
-from kilnlm.settings.reading import Reader, file_entries
+from kilnlm.settings.reading import file_entries, read_entries
 
 # The only settings that are taken from its config.yaml. None of them can cause an import.
 KEYS = """seq_len vocab_size sampler sampler_seed intra_doc_masking model d_model n_layers n_heads expand mlp_class
@@ -26,7 +26,7 @@ def read_settings(run: Path) -> Settings:
     """rms_norm is left out, because plainLM's models have RMSNorm whatever it says."""
     if not (run / "config.yaml").is_file():
         raise UserError(f"plainLM's checkpoints don't say their number of heads: put the run's config.yaml into {run}")
-    values = Reader().read(entry for entry in file_entries(run / "config.yaml") if entry[0] in KEYS.split())
+    values = read_entries(entry for entry in file_entries(run / "config.yaml") if entry[0] in KEYS.split())
     missing = [name for name in NEEDED.split() if name not in values]
     swept = [name for name, choices in values.items() if len(choices) > 1]
     if missing or swept:

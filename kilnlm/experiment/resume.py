@@ -16,15 +16,16 @@ from typing import Any
 from kilnlm.experiment import branches
 from kilnlm.experiment.checkpoint_folder import (
     Checkpoint,
+    Damaged,
     checkpoint_steps,
-    is_damaged,
     newest_resumable_checkpoint,
+    open_own_checkpoint,
     resumable_checkpoint_at,
 )
 from kilnlm.experiment.differences import CODE, DATA, Changes, describe, differences, resolve_like
 from kilnlm.experiment.identity import changed_scores, check_code
 from kilnlm.experiment.record import DataFacts, Job, Parent, Progress, Record, UpdateStats
-from kilnlm.experiment.run_files import read_metrics, read_summary, run_path
+from kilnlm.experiment.run_files import earlier_runs, read_metrics, read_summary
 from kilnlm.experiment.run_folder import RunFolder
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.keys import EXECUTION, FORMAT_VERSION, Settings, spell
@@ -76,9 +77,7 @@ def with_format_of_existing_run(given: Settings) -> Settings:
 
     This comes before the data is opened, because the release can decide which files a path stands for.
     """
-    starts_afresh = given.over_write and not given.resume
-    for name in filter(None, (None if starts_afresh else given.exp_name, given.resume_exp_name)):
-        run = run_path(given, name)
+    for run in earlier_runs(given):
         summary = read_summary(run)
         if summary and _has_trained_weights(run):
             return dataclasses.replace(given, began_in_format=summary["began_in_format"])
@@ -236,5 +235,9 @@ def _is_finished_and_intact(run: Path, summary: dict[str, Any] | None) -> bool:
     """A finished run whose last checkpoint is damaged trains its last steps again."""
     if not summary or summary["status"] != "finished":
         return False
-    steps = checkpoint_steps(run)
-    return not steps or not is_damaged(run, steps[-1])
+    try:
+        for step in checkpoint_steps(run)[-1:]:
+            open_own_checkpoint(run, step)
+    except Damaged:
+        return False
+    return True

@@ -25,6 +25,12 @@ def run_path(cfg: Settings, exp_name: str | None = None) -> Path:
     return files.user_path(cfg.out_dir) / (exp_name or cfg.exp_name)
 
 
+def earlier_runs(cfg: Settings) -> list[Path]:
+    """The folders of the runs that a command may go on from: its own, unless it starts afresh, and its parent's."""
+    names = (None if cfg.over_write and not cfg.resume else cfg.exp_name, cfg.resume_exp_name)
+    return [run_path(cfg, name) for name in names if name]
+
+
 def read_summary(path: Path) -> dict[str, Any] | None:
     """None if the folder is not a run's, or its summary is damaged."""
     try:

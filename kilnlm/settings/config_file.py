@@ -6,7 +6,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
 from pathlib import Path
@@ -20,7 +20,17 @@ from kilnlm.messages import UserError, notice
 from kilnlm.settings.checks import check
 from kilnlm.settings.keys import ALTERNATIVES, KEYS, Settings, all_keys
 from kilnlm.settings.plugins import load_plugins
-from kilnlm.settings.reading import NUMBERS, VARIANTS, Entry, file_entries, override_entry, python_entries, reader_for
+from kilnlm.settings.reading import (
+    NUMBERS,
+    VARIANTS,
+    Entry,
+    file_entries,
+    load_named_plugins,
+    nodes_of,
+    override_entry,
+    python_entries,
+    read_entries,
+)
 from kilnlm.settings.registry import COOLDOWN, known
 from kilnlm.settings.resolve import resolve
 
@@ -31,11 +41,14 @@ FROZEN = "sweep.yaml"
 
 @dataclass(frozen=True)
 class Sweep:
-    """Every combination of the values is one job. A config without lists is a sweep of one job."""
+    """Every combination of the values is one job. A config without lists is a sweep of one job.
+
+    `variants` is an axis like any other, except that each of its values is a mapping that sets several keys.
+    """
 
     name: str
-    values: dict[str, list[Any]]  # In file order. A key with several values is an axis, and `variants` holds mappings.
-    numbers: tuple[int, ...] = ()  # The jobs' numbers in file order, from kilnlm/sweeps/. Empty means 0, 1, 2...
+    values: dict[str, list[Any]]  # Each setting's values, in file order. The last axis changes fastest.
+    numbers: tuple[int, ...] = ()  # The jobs' numbers in that order, from kilnlm/sweeps/. Empty means 0, 1, 2...
     lists: tuple[str, ...] = ()  # the keys that were written as lists, even of one value
 
     @property
@@ -48,14 +61,11 @@ class Sweep:
 
     @functools.cached_property
     def _places(self) -> dict[int, int]:
+        """From each job's number to its position in file order."""
         return {number: place for place, number in enumerate(self.numbers)}
 
-    def _place(self, job_idx: int | None) -> int:
-        """A job's position in file order."""
-        return self._places[job_idx] if self.numbers and job_idx is not None else job_idx or 0
-
-    def chosen(self, job_idx: int | None) -> dict[str, Any]:
-        """The keys that are given for one job."""
+    def _combination(self, job_idx: int | None) -> dict[str, Any]:
+        """One job's value from each list. Its variant is still a mapping under `variants`."""
         if job_idx is None and self.n_jobs > 1:
             axes = " x ".join(f"{len(values)} {name}" for name, values in self.values.items() if len(values) > 1)
             raise UserError(
@@ -69,45 +79,46 @@ class Sweep:
                 message += ". A number stays with the settings that it was first given to"
                 message += ": `kilnlm sweep --list` shows them"
             raise UserError(message)
-        chosen, rest = {}, self._place(job_idx)
+        place = 0 if job_idx is None else self._places.get(job_idx, job_idx)
+        combination = {}
         for name, values in reversed(self.values.items()):
-            rest, index = divmod(rest, len(values))
-            chosen[name] = values[index]
+            place, index = divmod(place, len(values))
+            combination[name] = values[index]
+        return combination
+
+    def chosen(self, job_idx: int | None) -> dict[str, Any]:
+        """The settings that are written for one job."""
+        chosen = self._combination(job_idx)
         variant = chosen.pop(VARIANTS, {})
         return _without(chosen, _replaced_by(variant)) | variant
 
     @functools.cached_property
     def axes(self) -> list[str]:
         """The keys that differ between jobs."""
-        lists = {name: values for name, values in self.values.items() if len(values) > 1}
-        return list(
-            dict.fromkeys(key for name in lists for key in (chain(*lists[name]) if name == VARIANTS else [name]))
-        )
+        names: list[str] = []
+        for name, values in self.values.items():
+            if len(values) > 1:
+                names += chain(*values) if name == VARIANTS else [name]
+        return list(dict.fromkeys(names))
 
     @property
     def listed(self) -> list[str]:
-        """The keys that are swept. A list of one value is what is left of an axis, or the start of one."""
+        """The axes, and the keys that may have been or may become axes: lists of one value, and a lone variant's."""
         return list(dict.fromkeys(chain(self.axes, self.lists, *self.values.get(VARIANTS, []))))
 
     def swept(self, job_idx: int | None) -> dict[str, Any]:
-        """One job's values of the axes."""
+        """One job's values of the axes. A key that only other variants set has its default."""
         chosen = self.chosen(job_idx)
         defaults = Settings.from_dict(chosen).to_dict(dotted=True)
-        declared = known("setting", chosen.get("plugins"))
-        return {
-            name: chosen.get(name, declared[name].default if name in declared else defaults.get(name))
-            for name in self.axes
-        }
+        defaults |= {name: key.default for name, key in known("setting", chosen.get("plugins")).items()}
+        return {name: chosen.get(name, defaults.get(name)) for name in self.axes}
 
     def size(self, job_idx: int | None) -> tuple[int, int]:
-        """The number of jobs, and of those that differ from this one in their seeds alone."""
+        """The number of jobs, and of those that differ from this one only in their seeds."""
         seeds = math.prod(len(self.values.get(name, [0])) for name in SEEDS)
-        if VARIANTS not in self.values:
-            return self.n_jobs, seeds
-        after = list(self.values)[list(self.values).index(VARIANTS) + 1 :]
-        variants = [_without(variant, set(SEEDS)) for variant in self.values[VARIANTS]]
-        own = variants[self._place(job_idx) // math.prod(len(self.values[name]) for name in after) % len(variants)]
-        return self.n_jobs, seeds * variants.count(own)
+        own = _without(self._combination(job_idx).get(VARIANTS, {}), SEEDS)
+        alike = sum(_without(variant, SEEDS) == own for variant in self.values.get(VARIANTS, [{}]))
+        return self.n_jobs, seeds * alike
 
     def job(self, job_idx: int | None = None) -> Settings:
         """Load one job's plugins, and return its checked settings."""
@@ -118,6 +129,7 @@ class Sweep:
         if cfg.steps_budget:  # Then no data is needed to see whether the phases fit.
             resolve(cfg, vocab_size=0, train_rows=0, world_size=1)
 
+        # A job trains in a subfolder. A resume_exp_name that names the run itself means a resume, not a branch.
         name = os.path.normpath(cfg.exp_name)
         parent = os.path.normpath(cfg.resume_exp_name) if cfg.resume_exp_name else None
         own = name if job_idx is None else f"{name}/job_idx_{job_idx}"
@@ -165,6 +177,7 @@ def folder_of(written: dict[str, Any]) -> Path | None:
 
 
 def frozen_folder(written: dict[str, Any]) -> Path:
+    """Where `kilnlm sweep` keeps the copies of the config that its jobs read."""
     cfg = Settings.from_dict(written)
     return files.user_path(cfg.out_dir) / "sweeps" / cfg.exp_name
 
@@ -180,20 +193,23 @@ def read_sweep(config: str, overrides: list[str]) -> Sweep:
 
 
 def sweep_of(config: str | None, overrides: list[Entry]) -> Sweep:
+    """Read a file or a preset, and apply the overrides to it and to each of its variants."""
     path = _find(config) if config is not None else None
     entries = file_entries(path) if path else []
-    numbers = tuple(_number(item, where) for name, node, where in entries if name == NUMBERS for item in node.value)
+    numbers = tuple(_number(node, where) for node, where in nodes_of(NUMBERS, entries))
     entries = [entry for entry in entries if entry[0] != NUMBERS]
-    reader = reader_for(entries, overrides)
-    values, changes = reader.read(entries), reader.read(overrides)
+    plugins = load_named_plugins(entries, overrides)
+    values, changes = read_entries(entries, plugins), read_entries(overrides, plugins)
+
     replaced = _replaced_by({name: items[-1] for name, items in changes.items()})
-    values = _without(values, replaced - set(changes)) | changes
+    values = _without(values, replaced - set(changes)) | changes  # An overridden axis keeps its place in the order.
     if VARIANTS in values and VARIANTS not in changes:
         values[VARIANTS] = [_without(variant, replaced) for variant in values[VARIANTS]]
-    for variant in values.get(VARIANTS, []):
-        if twice := [name for name in _replaced_by(variant) if len(values.get(name, [])) > 1]:
-            raise UserError(f"{twice[0]} is swept, but a variant sets it too: put its list inside the variants")
+    for name in chain(*map(_replaced_by, values.get(VARIANTS, []))):
+        if len(values.get(name, [])) > 1:
+            raise UserError(f"{name} is swept, but a variant sets it too: put its list inside the variants")
     values.setdefault("exp_name", [path.stem if path else KEYS["exp_name"].default])
+
     nodes = {name.strip().lower(): node for name, node, _ in entries + overrides}
     lists = tuple(name for name in values if name != VARIANTS and isinstance(nodes.get(name), yaml.SequenceNode))
     sweep = Sweep(config or "the settings", values, numbers, lists)
@@ -213,17 +229,20 @@ def read_overrides(overrides: list[str], allowed: tuple[str, ...]) -> dict[str, 
 
 
 def single_values(entries: list[Entry], allowed: tuple[str, ...]) -> dict[str, Any]:
-    values = reader_for([], entries).read(entries)
-    if refused := [name for name in values if name not in allowed or len(values[name]) > 1]:
-        raise UserError(f"{refused[0]} can't be set so here. This command takes one value each of {', '.join(allowed)}")
+    """The settings of a command that takes only some keys, and no lists."""
+    values = read_entries(entries, load_named_plugins([], entries))
+    for name, items in values.items():
+        if name not in allowed or len(items) > 1:
+            raise UserError(f"{name} can't be set so here. This command takes one value each of {', '.join(allowed)}")
     return {name: items[0] for name, items in values.items()}
 
 
 def checked(cfg: Settings, notes: bool = True) -> Settings:
     """Convert and check settings that were made in Python, just as if they came from the command line."""
     values = {name: value for name, value in cfg.to_dict().items() if name not in KEYS or value != KEYS[name].default}
-    if lists := [name for name, value in values.items() if isinstance(value, list | tuple) and name != "reinit"]:
-        raise UserError(f"{lists[0]} takes one value: one Settings is one job")
+    for name, value in values.items():
+        if isinstance(value, list | tuple) and name != "reinit":
+            raise UserError(f"{name} takes one value: one Settings is one job")
     cfg = _with_own_keys(cfg.replace(**single_values(python_entries(values), tuple(values))))
     check(cfg, notes)
     return cfg
@@ -238,11 +257,11 @@ def _with_own_keys(cfg: Settings) -> Settings:
 
 
 def _replaced_by(changes: dict[str, Any]) -> set[str]:
-    """`epochs=2` replaces a file's epochs, and its steps_budget too."""
+    """The changed keys and their alternatives. For example, `epochs=2` also replaces a file's steps_budget."""
     return set(changes).union(*(group for group in ALTERNATIVES if any(changes.get(key) is not None for key in group)))
 
 
-def _without(values: dict[str, Any], names: set[str]) -> dict[str, Any]:
+def _without(values: dict[str, Any], names: Container[str]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name not in names}
 
 

@@ -1,11 +1,11 @@
 """Read settings from a YAML file, key=value arguments or Python values.
 
-All three become entries with YAML nodes as their values, and a Reader turns those into typed, checked values.
+All three become entries, whose values are unconverted YAML nodes. `read_entries` turns those into checked values of
+each setting's own type (values.py). Any setting may be given a list, which makes it an axis of a sweep.
 """
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import product
 from math import prod
 from pathlib import Path
@@ -22,10 +22,12 @@ from kilnlm.settings.values import NULLS, convert, guess, number, takes_null
 
 MAX_FILE_BYTES, MAX_JOBS, MAX_ARGUMENT_VALUES = 1 << 20, 10_000, 10_000
 VARIANTS, NUMBERS = "variants", "job_numbers"
+ONLY_MAPPINGS = {OPTIM_ARGS: "{eps: 1e-8}", "lr_scales": "{'*.mlp.*': 0.5}"}  # with an example of each
 Entry = tuple[str, yaml.Node, str]  # a key, its value, and where the user wrote them
 
 
 def _compose(source: str | bytes, where: str) -> yaml.Node | None:
+    """Parse YAML into nodes. This constructs no Python object, whatever tags the text has."""
     try:
         return yaml.compose(source, Loader=yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
@@ -76,127 +78,105 @@ def python_entries(values: Mapping[str, Any]) -> list[Entry]:
     return [(name, node(value), "settings") for name, value in values.items()]
 
 
-def reader_for(from_file: list[Entry], overrides: list[Entry]) -> "Reader":
-    """A Reader that knows the settings of the plugins that these entries name.
-
-    Plugins that only some jobs of a sweep use are not imported into this process: see declarations.py.
-    """
-    replaced = any(name.strip().lower() == "plugins" for name, _, _ in overrides)
-    entries = overrides if replaced else from_file + overrides
-    choices = _plugins_in(entries)
-    for name, node, where in entries:
-        if name.strip().lower() == VARIANTS:
-            inner = [one for item in _items(node) for one in _plugins_in(_entries(item, f"{where}: each of variants"))]
-            choices = [*(choices or [None]), *inner] if inner else choices
-    named = list(dict.fromkeys(filter(None, choices)))
-    loaded = [one for one in named if len(set(choices)) == 1 or LOADED.keys() >= set(listed(one))]
-    if others := [one for one in named if one not in loaded]:
-        declare(others)
-    for choice in loaded:
-        load_plugins(choice)
-    return Reader(",".join(named))
-
-
-def _plugins_in(entries: list[Entry]) -> list[str | None]:
-    nodes = ((node, where) for name, node, where in entries if name.strip().lower() == "plugins")
-    return [Reader().value("plugins", item, where) for node, where in nodes for item in _items(node)]
+def nodes_of(name: str, entries: list[Entry]) -> list[tuple[yaml.Node, str]]:
+    """Each value that the entries give a setting, with where it was written."""
+    return [(item, where) for key, node, where in entries if key.strip().lower() == name for item in _items(node)]
 
 
 def _items(node: yaml.Node) -> list[yaml.Node]:
     return node.value if isinstance(node, yaml.SequenceNode) else [node]
 
 
-@dataclass(frozen=True)
-class Reader:
-    plugins: str | None = None
+def load_named_plugins(from_file: list[Entry], overrides: list[Entry]) -> str:
+    """Make the settings of the entries' plugins known, and return the names of all those plugins.
 
-    def read(self, entries: Iterable[Entry]) -> dict[str, list[Any]]:
-        """The values of each setting, as a list, since a sweep may give it several."""
-        known = [VARIANTS, *all_keys(self.plugins)]
-        values: dict[str, list[Any]] = {}
-        for written, node, where in entries:
-            first, dot, argument = written.strip().partition(".")
-            name = first.lower() + dot + argument
-            if name in values:
-                raise UserError(f"{where}: {name} is given twice")
-            if name in PLAINLM_ONLY:
-                notice(f"note: {name} is ignored: {PLAINLM_ONLY[name]}")
-                continue
-            if name not in known and not (name.startswith(f"{OPTIM_ARGS}.") and argument.isidentifier()):
-                raise UserError(f"{where}: unknown key {written}; {did_you_mean(name, known)}")
-            items = _items(node)
-            if name == "reinit" and not (items and all(isinstance(item, yaml.SequenceNode) for item in items)):
-                items = [node]  # A flat list is one value; a list of lists is an axis.
-            if not items:
-                raise UserError(f"{where}: {name} is an empty list, which would make a sweep of no jobs")
-            values[name] = (
-                self._variants(items, where) if name == VARIANTS else [self.value(name, i, where) for i in items]
-            )
-        return values
+    Plugins that only some jobs of a sweep use are not imported into this process: see declarations.py.
+    """
 
-    def value(self, name: str, node: yaml.Node, where: str) -> Any:
-        if name.startswith(f"{OPTIM_ARGS}."):
-            return _argument(node, where, iter(range(MAX_ARGUMENT_VALUES)))
-        if name == OPTIM_ARGS and isinstance(node, yaml.MappingNode):
-            entries = [(f"{name}.{key}", yaml.SequenceNode("", [v]), where) for key, v, _ in _entries(node, where)]
-            return {key.partition(".")[2]: items[0] for key, items in self.read(entries).items()} or None
-        if name == "trainset_path" and isinstance(node, yaml.MappingNode):
-            return _read_mixture(node, where)
-        if name == "lr_scales" and isinstance(node, yaml.MappingNode):
-            return self._lr_scales(node, where)
-        if name == "validset_path" and isinstance(node, yaml.MappingNode):
-            return self._named_sets(node, where)
-        if name == "reinit" and isinstance(node, yaml.SequenceNode):
-            return ",".join(self.value("exp_name", item, where) for item in node.value) or None
-        if not isinstance(node, yaml.ScalarNode):
-            raise UserError(f"{where}: {name} takes one value, or a flat list of values to sweep")
-        if node.style is None and node.value.strip().lower() in NULLS:
-            key = all_keys(self.plugins)[name]
-            if takes_null(key):
-                return None
-            # For a plugin's text setting, "none" may well be one of its choices.
-            is_a_word = node.value.strip().lower() == "none" and key.type is str and name not in all_keys(None)
-            if not is_a_word:
-                notice(f"note: {name} is empty, so it takes its default, {spell(key.default)}")
-                return key.default
-        try:
-            if name == OPTIM_ARGS:
-                raise ValueError("a mapping such as {eps: 1e-8}")
-            if name == "lr_scales":
-                raise ValueError("a mapping such as {'*.mlp.*': 0.5}")
-            return convert(name, node.value, self.plugins)
-        except ValueError as error:
-            raise UserError(f"{where}: {name} takes {error}, not {node.value!r}") from None
+    def choices_in(entries: list[Entry]) -> list[str | None]:
+        return [_value("plugins", node, where, None) for node, where in nodes_of("plugins", entries)]
 
-    def _lr_scales(self, node: yaml.MappingNode, where: str) -> dict[str, float] | None:
-        scales = {}
-        for pattern, factor, _ in _entries(node, where):
-            if pattern in scales:
-                raise UserError(f"{where}: lr_scales has {pattern} twice")
-            try:
-                scales[pattern] = convert("lr", factor.value if isinstance(factor, yaml.ScalarNode) else "")
-            except ValueError as error:
-                raise UserError(f"{where}: {pattern} in lr_scales takes {error}") from None
-        return dict(sorted(scales.items())) or None
+    entries = overrides if nodes_of("plugins", overrides) else from_file + overrides
+    choices = choices_in(entries)
+    for variant, where in nodes_of(VARIANTS, entries):
+        own = choices_in(_entries(variant, f"{where}: each of variants"))
+        if own:
+            choices = (choices or [None]) + own
+    named = list(dict.fromkeys(filter(None, choices)))
+    to_load = [one for one in named if len(set(choices)) == 1 or LOADED.keys() >= set(listed(one))]
+    if to_load != named:
+        declare([one for one in named if one not in to_load])
+    for choice in to_load:
+        load_plugins(choice)
+    return ",".join(named)
 
-    def _named_sets(self, node: yaml.MappingNode, where: str) -> dict[str, str]:
-        sets = {name: self.value("exp_name", path, where) for name, path, _ in _entries(node, where) if path.value}
-        if not sets or len(sets) < len(node.value) or not all(re.fullmatch(r"[\w.-]+", name) for name in sets):
-            raise UserError(f"{where}: each set of validset_path needs a path and a name of its own, like wiki or c4")
-        return sets
 
-    def _variants(self, nodes: list[yaml.Node], where: str) -> list[dict[str, Any]]:
-        """A list inside a variant is an axis of that variant alone."""
-        variants: list[dict[str, Any]] = []
-        for node in nodes:
-            entries = _entries(node, f"{where}: each of variants")
-            if any(name.strip().lower() == VARIANTS for name, _, _ in entries):
-                raise UserError(f"{where}: variants can't hold variants")
-            inner = self.read([(name, value, f"{where}, in variants") for name, value, _ in entries])
-            if len(variants) + prod(map(len, inner.values())) > MAX_JOBS:
-                raise UserError(f"{where}: variants come to more than {MAX_JOBS:,} jobs")
-            variants += [dict(zip(inner, values, strict=True)) for values in product(*inner.values())]
-        return variants
+def read_entries(entries: Iterable[Entry], plugins: str | None = None) -> dict[str, list[Any]]:
+    """The values of each setting, as a list, since a sweep may give it several."""
+    known = [VARIANTS, *all_keys(plugins)]
+    values: dict[str, list[Any]] = {}
+    for written, node, where in entries:
+        first, dot, argument = written.strip().partition(".")
+        name = first.lower() + dot + argument
+        if name in values:
+            raise UserError(f"{where}: {name} is given twice")
+        if name in PLAINLM_ONLY:
+            notice(f"note: {name} is ignored: {PLAINLM_ONLY[name]}")
+            continue
+        if name not in known and not (name.startswith(f"{OPTIM_ARGS}.") and argument.isidentifier()):
+            raise UserError(f"{where}: unknown key {written}; {did_you_mean(name, known)}")
+        items = _items(node)
+        if name == "reinit" and not (items and all(isinstance(item, yaml.SequenceNode) for item in items)):
+            items = [node]  # A flat list is one value; a list of lists is an axis.
+        if not items:
+            raise UserError(f"{where}: {name} is an empty list, which would make a sweep of no jobs")
+        if name == VARIANTS:
+            values[name] = _variants(items, where, plugins)
+        else:
+            values[name] = [_value(name, item, where, plugins) for item in items]
+    return values
+
+
+def _variants(nodes: list[yaml.Node], where: str, plugins: str | None) -> list[dict[str, Any]]:
+    """One mapping for each variant. A list inside a variant is multiplied out into several variants."""
+    variants: list[dict[str, Any]] = []
+    for node in nodes:
+        entries = _entries(node, f"{where}: each of variants")
+        if nodes_of(VARIANTS, entries):
+            raise UserError(f"{where}: variants can't hold variants")
+        inner = read_entries([(name, value, f"{where}, in variants") for name, value, _ in entries], plugins)
+        if len(variants) + prod(map(len, inner.values())) > MAX_JOBS:
+            raise UserError(f"{where}: variants come to more than {MAX_JOBS:,} jobs")
+        variants += [dict(zip(inner, values, strict=True)) for values in product(*inner.values())]
+    return variants
+
+
+def _value(name: str, node: yaml.Node, where: str, plugins: str | None) -> Any:
+    """The value of a setting for one job."""
+    if name.startswith(f"{OPTIM_ARGS}."):
+        return _argument(node, where, iter(range(MAX_ARGUMENT_VALUES)))
+    if name in MAPPING_READERS and isinstance(node, yaml.MappingNode):
+        return MAPPING_READERS[name](node, where)
+    if name == "reinit" and isinstance(node, yaml.SequenceNode):
+        return ",".join(_value("exp_name", item, where, None) for item in node.value) or None  # Each is plain text.
+    if not isinstance(node, yaml.ScalarNode):
+        raise UserError(f"{where}: {name} takes one value, or a flat list of values to sweep")
+
+    word = node.value.strip().lower()
+    if node.style is None and word in NULLS:  # A quoted value has a style, and is always text.
+        key = all_keys(plugins)[name]
+        if takes_null(key):
+            return None
+        # For a plugin's text setting, "none" may well be one of its choices.
+        if not (word == "none" and key.type is str and name not in all_keys(None)):
+            notice(f"note: {name} is empty, so it takes its default, {spell(key.default)}")
+            return key.default
+    try:
+        if name in ONLY_MAPPINGS:
+            raise ValueError(f"a mapping such as {ONLY_MAPPINGS[name]}")
+        return convert(name, node.value, plugins)
+    except ValueError as error:
+        raise UserError(f"{where}: {name} takes {error}, not {node.value!r}") from None
 
 
 def _argument(node: yaml.Node, where: str, allowance: Iterator[int], depth: int = 0) -> Any:
@@ -210,17 +190,48 @@ def _argument(node: yaml.Node, where: str, allowance: Iterator[int], depth: int 
     return node.value if getattr(node, "style", None) else guess(node.value)
 
 
-def _read_mixture(node: yaml.MappingNode, where: str) -> dict[str, float]:
-    weights: dict[str, float] = {}
-    for path, weight in node.value:
+def _mapping(name: str, node: yaml.Node, where: str, read: Callable[[str], Any]) -> dict[str, Any]:
+    """Convert each value of a flat mapping with `read`, which raises ValueError as `convert` does."""
+    values = {}
+    for key, value, _ in _entries(node, f"{where}: {name}"):
+        if key in values:
+            raise UserError(f"{where}: {name} has {key} twice")
         try:
-            if not isinstance(path, yaml.ScalarNode) or not isinstance(weight, yaml.ScalarNode):
-                raise ValueError("one number; to sweep mixtures, make trainset_path a list of them")
-            if path.value in weights:
-                raise UserError(f"{where}: trainset_path has {path.value} twice")
-            weights[path.value] = float(number(weight.value))
+            if not isinstance(value, yaml.ScalarNode):
+                raise ValueError(f"one value; to sweep it, make {name} a list of mappings")
+            values[key] = read(value.value)
         except ValueError as error:
-            raise UserError(f"{where}: each path in trainset_path takes as its weight {error}") from None
+            raise UserError(f"{where}: {key} in {name} takes {error}") from None
+    return values
+
+
+def _optim_args(node: yaml.Node, where: str) -> dict[str, Any] | None:
+    """Read {eps: 1e-8} as optim_args.eps=1e-8 would be read, except that a list is one value and not an axis."""
+    entries = [(f"{OPTIM_ARGS}.{key}", yaml.SequenceNode("", [item]), where) for key, item, _ in _entries(node, where)]
+    return {name.partition(".")[2]: value for name, (value,) in read_entries(entries).items()} or None
+
+
+def _lr_scales(node: yaml.Node, where: str) -> dict[str, float] | None:
+    return dict(sorted(_mapping("lr_scales", node, where, lambda text: convert("lr", text)).items())) or None
+
+
+def _mixture(node: yaml.Node, where: str) -> dict[str, float]:
+    weights = _mapping("trainset_path", node, where, lambda text: float(number(text)))
     if not any(weights.values()) or min(weights.values()) < 0:
         raise UserError(f"{where}: trainset_path needs a weight above 0, and none below")
     return weights
+
+
+def _named_sets(node: yaml.Node, where: str) -> dict[str, str]:
+    sets = _mapping("validset_path", node, where, lambda text: convert("exp_name", text))
+    if not sets or not all(re.fullmatch(r"[\w.-]+", name) and path.lower() not in NULLS for name, path in sets.items()):
+        raise UserError(f"{where}: each set of validset_path needs a path and a name of its own, like wiki or c4")
+    return sets
+
+
+MAPPING_READERS: dict[str, Callable[[yaml.Node, str], Any]] = {
+    OPTIM_ARGS: _optim_args,
+    "lr_scales": _lr_scales,
+    "trainset_path": _mixture,
+    "validset_path": _named_sets,
+}

@@ -12,7 +12,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from kilnlm.inference.decoding import cache_problem
 from kilnlm.probes.flops import flops_per_token
 from kilnlm.probes.runner import without_zeros
-from kilnlm.settings.config_file import read_sweep
 from kilnlm.settings.plugins import load_plugins
 from models import construct_model
 
@@ -119,11 +118,6 @@ def test_the_race_preset_passes_every_probe_and_resumes_exactly(lab, kilnlm, ran
     lab.launch("a", ranks, stop_at_step=2, **settings)
     lab.launch("a", ranks, **settings)
     lab.assert_identical("a", "straight")
-
-
-def test_the_races_differ_in_size_and_budget_alone():
-    short, long = (read_sweep(name, []).job(0).to_dict() for name in ("race", "race_long"))
-    assert {key for key in short if short[key] != long[key]} == {"n_layers", "steps_budget", "exp_name"}
 
 
 def test_a_users_addon_is_probed_like_any_layer(lab, capsys):

@@ -5,6 +5,7 @@ import math
 import random
 import subprocess
 import sys
+import types
 from collections import Counter
 
 import pytest
@@ -74,10 +75,27 @@ def test_a_planted_word_is_the_only_clue():
     assert not any(set(next(stream).words()) & set(COLOURS) for stream in [renamed(gaps, 1, rng)] * 200)
 
 
+def test_the_experiment_tells_a_reader_from_a_guesser():
+    from benchmarks.memory_sentences import evaluate
+    from benchmarks.planted_words import COLOURS, WORD, read_gaps
+
+    def read(questions, texts):  # The experiment asks about a bank's documents in their order.
+        return [next(word for word in WORD.findall(text.lower()) if word in COLOURS) for text in texts]
+
+    def guess(questions, texts):
+        return [COLOURS[0]] * len(questions)
+
+    gaps = read_gaps(str(shared_file("squad_dev_test.jsonl.gz")))
+    models = (types.SimpleNamespace(encode=list, answer=answer) for answer in (read, guess))
+    reader, guesser = (evaluate(model, gaps, gaps, 40, with_baselines=False) for model in models)
+    assert reader["right_bank"] == reader["wrong_bank_on_its_own_words"] == 100
+    assert 0 < reader["wrong_bank"] < 10 and 0 < guesser["right_bank"] == guesser["wrong_bank"] < 10  # Chance is 3%.
+
+
 @pytest.mark.slow
 def test_the_experiment_runs():
     data = shared_file("squad_dev_test.jsonl.gz").parent
     command = [sys.executable, ROOT / "benchmarks/memory_sentences.py", "--data", data, "--scale=0.02", "--banks=8"]
     found = json.loads(subprocess.check_output([*command, "warmup_steps=2"], text=True).splitlines()[-1])
-    assert found["questions"] == 64 and found["right_bank"] < 20 and found["wrong_bank"] < 20  # It has hardly trained.
+    assert found["questions"] == 64
     assert {"memory", "no_bank", "own_text", "bm25", "finetuning"} <= set(found["baselines"])

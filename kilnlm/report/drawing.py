@@ -46,7 +46,7 @@ def new_figure(title: str, x: str, y: str, **scales: str) -> tuple[Figure, Any]:
 
 def variant_colors(variants: Iterable[str], baseline: str) -> Colors:
     """The baseline is black. The others go by name, so that a color doesn't change with the results."""
-    others = sorted(set(variants) - {baseline})
+    others = sorted(variant for variant in set(variants) if not baseline or variant != baseline)
     colors = {variant: nth_color(index, len(others)) for index, variant in enumerate(others)}
     return colors | {baseline: "black"} if baseline else colors
 

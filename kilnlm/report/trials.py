@@ -55,9 +55,15 @@ def trials_of_runs(results: Results, by: Sequence[str]) -> dict[Trial, Group]:
 def trials_of_table(table: Table, by: Sequence[str]) -> dict[Trial, dict[str, Any]]:
     """A trial for each setting in a table, with the values that make its variant."""
     names = {role: column.name.lower() for role, column in table.columns.items()}
+    for name in next(iter(table.others), {}):  # `Weight decay` is the setting weight_decay.
+        names[name] = plain_name(name) if plain_name(name) in KEYS and name.lower() not in by else name.lower()
+    spellings: dict[str, str] = {}  # AdamW and adamw are one variant, spelled as it first appears.
     rows = []
     for numbers, cells in zip(with_both_sizes(table.rows), table.others, strict=True):
-        row: dict[str, Any] = {name.lower(): _value(cell, table.decimal_comma) for name, cell in cells.items()}
+        row = {
+            names[name]: _value(spellings.setdefault(cell.casefold(), cell), table.decimal_comma)
+            for name, cell in cells.items()
+        }
         for role, number in numbers.items():
             # A batch size goes by its column's name, which the user may have given to --by.
             name = names[role] if names.get(role) in by or role == "batch" else role

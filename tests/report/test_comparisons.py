@@ -197,7 +197,9 @@ def test_a_spreadsheets_table_gives_the_same_comparison(table, tmp_path, kilnlm)
     rows = [(name, decay, seed, 3 + abs(decay - 0.1) + len(name) / (7 + seed)) for name, decay, seed in grid]
     clean = table("optim,weight_decay,seed,loss", rows)["comparisons"]
     text = (tmp_path / "a.csv").read_text().translate(str.maketrans(",.", ";,")).replace("\n", "\r\n\r\n")
-    (tmp_path / "a.csv").write_bytes(text.replace("optim;", "Optim ;").encode("utf-8-sig"))
+    (tmp_path / "a.csv").write_bytes(
+        text.replace("optim;weight_decay", "Optim ;Weight decay").replace("muon;0,2", "Muon;0,2").encode("utf-8-sig")
+    )
     assert json.loads(kilnlm("report", tmp_path / "a.csv", "--baseline=optim=adamw", "--json"))["comparisons"] == clean
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, open_loaders, tiny, write_tokens
+from helpers import ROOT, call, open_loaders, tiny, write_tokens
 from rounding import assert_close, close
 from torch._dynamo.testing import CompileCounter
 
@@ -233,3 +233,17 @@ def test_compiled_objectives_train_as_eager_ones_do(lab, monkeypatch):
         assert lab.summary(f"{name}_compiled")["hardware"]["compiled"]
         assert_close(lab.tensors(f"{name}_compiled"), lab.tensors(name))
     torch.compiler.reset()
+
+
+@pytest.mark.slow
+def test_a_rank_with_nothing_to_score_keeps_step_with_the_others(lab):
+    settings = {"plugins": ODD, "objective": "everything", "addons": "share_embedding", "optim": "sgd"}
+    settings |= {"batch_size": 3, "micro_batch_size": 1, "steps_budget": 3}
+    lab.run("alone", **settings)
+    commands = lab.root / "commands.json"
+    commands.write_text(json.dumps([lab.arguments(name, **settings, parallel=name) for name in ("ddp", "fsdp")]))
+    result = call(ROOT / "tests" / "many_runs.py", commands, ranks=2)
+    assert result.returncode == 0 and "error: " not in result.stderr, result.stderr
+    for name in ("ddp", "fsdp"):
+        assert_close(lab.tensors(name), lab.tensors("alone"))
+        assert lab.column("valid/first_token", name) == close(lab.column("valid/first_token", "alone"))

@@ -112,7 +112,7 @@ class TrainLoader:
         source = self.datasets.train[index]
         n_rows = source.n_rows(self.cfg.seq_len)
         if self._plainlm_shuffle:  # A branch of a plainLM run finishes the first epoch in plainLM's order.
-            from kilnlm.corpus.plainlm_order import plainlm_order
+            from kilnlm.experiment.plainlm_checkpoint import plainlm_order
 
             seed, n_ranks, shuffled_source = self._plainlm_shuffle
             if shuffled_source == source.sample_checksum() and n_taken < n_rows:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from kilnlm import files
 from kilnlm.cli import parse_model_command
-from kilnlm.corpus.prepare.documents import checked_text, json_object
+from kilnlm.corpus.jsonl import checked_text, json_object
 from kilnlm.inference.scores import score
 from kilnlm.messages import UserError, notice
 from kilnlm.tokenizers import printable

@@ -22,6 +22,7 @@ TOKENIZER = "tokenizer"  # the folder beside train and valid, if prepare trained
 TRAINED_ON = "trained_on.json"  # marks a tokenizer that prepare made
 DTYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 SHARD_TOKENS = 1 << 28
+AGAIN = "copy or prepare the data again"
 
 
 class StoredShard(TypedDict):
@@ -140,19 +141,11 @@ def open_shards(folder: Path) -> TokenStream:
     if stream.n_tokens != manifest["n_tokens"]:
         raise UserError(f"{folder / MANIFEST} is damaged (its shards don't add up): prepare the data again")
     for shard in shards:
-        problem = _damage(shard, verify_checksum=stream.size_on_disk <= VERIFY_BYTES)
-        if problem:
-            raise UserError(f"{shard.path} {problem}: copy or prepare the data again")
+        if not shard.path.exists():
+            raise UserError(f"{shard.path} is missing: {AGAIN}")
+        size, expected = shard.path.stat().st_size, shard.n_tokens * dtype.itemsize
+        if size != expected:
+            raise UserError(f"{shard.path} has {size:,} bytes, but its manifest says {expected:,}: {AGAIN}")
+        if stream.size_on_disk <= VERIFY_BYTES and files.sha256(shard.path) != shard.sha256:
+            raise UserError(f"{shard.path} doesn't match its checksum: {AGAIN}")
     return stream
-
-
-def _damage(shard: Shard, verify_checksum: bool) -> str | None:
-    """Say how a shard's file differs from its manifest, if it does."""
-    if not shard.path.exists():
-        return "is missing"
-    size, expected = shard.path.stat().st_size, shard.n_tokens * shard.dtype.itemsize
-    if size != expected:
-        return f"has {size:,} bytes, but its manifest says {expected:,}"
-    if verify_checksum and files.sha256(shard.path) != shard.sha256:
-        return "doesn't match its checksum"
-    return None

@@ -29,12 +29,18 @@ class RunFacts:
 
 def note_unused_settings(given: Settings, start: Start, device: str, processes: int, dtypes: Collection[str]) -> None:
     """Print a note for each setting that has no effect with this hardware, data and model."""
-    record, data = start.record, start.record.data
-    step = record.parent.step if record.parent else 0
-    has = (data.hf_config is not None, data.tokenizer is not None)
-    note_idle_keys(
-        given, Circumstances(record.settings, device == "cuda", processes, *has, dtypes, step, start.changes)
+    record = start.record
+    circumstances = Circumstances(
+        record.settings,
+        cuda=device == "cuda",
+        processes=processes,
+        hugging_face=record.data.hf_config is not None,
+        has_tokenizer=record.data.tokenizer is not None,
+        token_dtypes=dtypes,
+        branch_step=record.parent.step if record.parent else 0,
+        changed=start.changes,
     )
+    note_idle_keys(given, circumstances)
 
 
 def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, str]]) -> None:

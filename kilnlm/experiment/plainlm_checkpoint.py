@@ -4,6 +4,7 @@ They are pickles, so they are opened only with torch's loader for plain tensors,
 """
 
 import dataclasses
+import functools
 import re
 from pathlib import Path
 from typing import Any, NotRequired
@@ -86,6 +87,18 @@ def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
         raise UserError(f"{checkpoint.path} doesn't fit the config.yaml beside it ({first_line(error)})") from None
     scaler = saved.get("scaler") or {}
     return state | {f"scaler.{key}": torch.tensor(scaler[key]) for key in ("scale", "_growth_tracker") if key in scaler}
+
+
+@functools.lru_cache(1)
+def plainlm_order(n_rows: int, seed: int, ranks: int) -> Any:
+    """The order in which plainLM's random samplers read the rows, so that a branch repeats none of them.
+
+    With several ranks, each has a contiguous range of the rows, and all shuffle theirs in the same way.
+    """
+    each = n_rows // ranks
+    order = torch.randperm(each, generator=torch.Generator().manual_seed(seed))
+    dealt = (order[:, None] + each * torch.arange(ranks)).flatten()
+    return torch.cat([dealt, torch.arange(each * ranks, n_rows)])
 
 
 def _optimizer_state(optimizer: dict[str, Any], weights: dict[str, Tensor], cfg: Resolved) -> dict[str, Tensor]:

@@ -113,7 +113,8 @@ class RunFolder:
         later = [checkpoint_path(self.path, n) for n in checkpoint_steps(self.path) if n > step]
         if later or (step == 0 and read_metrics(self.path)):
             self._supersede(later)
-        if evals := read_evals(self.path):
+        evals = read_evals(self.path)
+        if evals:
             write_evals(self.path, [row for row in evals if row["step"] <= step])
         return [row for row in read_metrics(self.path) if row["step"] <= step]
 

@@ -30,7 +30,8 @@ class Run:
 
 def read_runs(folder: str | os.PathLike[str]) -> list[Run]:
     """The runs in and below a folder, except those that were set aside. It imports no plugin, and no torch."""
-    if not (root := files.user_path(folder)).is_dir():
+    root = files.user_path(folder)
+    if not root.is_dir():
         raise UserError(f"{folder} is not a folder")
     found = ((path, summary) for path, summary in runs_below(root) if not is_set_aside(path.relative_to(root)))
     return [Run(path, summary | {"status": current_status(path, summary)}) for path, summary in found]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from kilnlm import files
-from kilnlm.corpus.prepare.documents import checked_text, json_object
+from kilnlm.corpus.jsonl import checked_text, json_object
 from kilnlm.inference.scoring import Answer, Request, Scores, checksum, tokenized
 from kilnlm.messages import UserError
 from kilnlm.settings.registry import find, listed

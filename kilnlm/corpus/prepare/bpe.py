@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from kilnlm import files
-from kilnlm.corpus.prepare.documents import Piece, pieces
+from kilnlm.corpus.prepare.documents import Piece
 from kilnlm.corpus.prepare.inputs import Input
 from kilnlm.corpus.prepare.preparation import BY_CONTENT, NOTHING, Recipe, choose_split, tail_start
-from kilnlm.corpus.prepare.readers import read_blocks
+from kilnlm.corpus.prepare.readers import read_pieces
 from kilnlm.corpus.shards import FORMAT_VERSION, TOKENIZER, TRAINED_ON
 from kilnlm.locks import Lock
 from kilnlm.messages import UserError, import_extra, notice
@@ -60,8 +60,7 @@ def _learn_from_training_part(inputs: list[Input], size: int, recipe: Recipe, sk
 
     def read() -> Iterator[Piece]:
         for source in inputs:
-            for block, _ in read_blocks(source, recipe.text_field):
-                yield from filter(None, pieces(block, recipe.text_field, skip_bad))
+            yield from read_pieces(source, recipe.text_field, skip_bad)
 
     fraction, max_tokens = recipe.valid_fraction, recipe.max_tokens or math.inf
     split = choose_split(inputs, recipe, skip_bad)

@@ -21,10 +21,10 @@ from tqdm import tqdm
 from typing_extensions import TypedDict
 
 from kilnlm import files
-from kilnlm.corpus.prepare.documents import Encoded, encode_blocks, pieces
+from kilnlm.corpus.prepare.documents import Encoded, encode_blocks
 from kilnlm.corpus.prepare.encoding import Cursor, encode_inputs
 from kilnlm.corpus.prepare.inputs import Input
-from kilnlm.corpus.prepare.readers import read_blocks
+from kilnlm.corpus.prepare.readers import read_pieces
 from kilnlm.corpus.shards import FORMAT_VERSION, MANIFEST, UNFINISHED, Counts, ShardWriter, open_shards, read_manifest
 from kilnlm.corpus.stream import TokenStream
 from kilnlm.experiment.stored import StoredVocabulary
@@ -220,13 +220,12 @@ def choose_split(inputs: list[Input], recipe: Recipe, skip_bad: bool) -> str:
         return NOTHING
     n_documents, sides = 0, set()
     for source in inputs:
-        for block, _ in read_blocks(source, recipe.text_field):
-            shares = [piece.share for piece in pieces(block, recipe.text_field, skip_bad) if piece]
-            n_documents += len(shares)
-            sides |= {share < recipe.valid_fraction for share in shares}
+        for piece in read_pieces(source, recipe.text_field, skip_bad):
+            n_documents += 1
+            sides.add(piece.share < recipe.valid_fraction)
             if len(sides) == 2 and n_documents * recipe.valid_fraction >= MIN_HELD_OUT_DOCUMENTS:
                 return BY_CONTENT
-            if shares and source.kind == "text":  # The rest of the file is the same document.
+            if source.kind == "text":  # The rest of the file is the same document.
                 break
     return TAIL
 

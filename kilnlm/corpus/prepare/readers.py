@@ -1,4 +1,4 @@
-"""Cut each kind of input into blocks. Parsing them is left to the workers."""
+"""Cut each kind of input into blocks, which the workers parse."""
 
 import gzip
 import io
@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from kilnlm.corpus.arrow_rows import read_arrow
 from kilnlm.corpus.jsonl import MAX_RECORD_CHARS
-from kilnlm.corpus.prepare.documents import BadRecord, Block, Piece, Records, content_share, missing_field
+from kilnlm.corpus.prepare.documents import BadRecord, Block, Piece, Records, content_share, missing_field, pieces
 from kilnlm.corpus.prepare.inputs import Input
 from kilnlm.messages import UserError, first_line, import_extra
 
@@ -38,6 +38,12 @@ def read_blocks(source: Input, field: str) -> Iterator[tuple[Block, int]]:
                 "Repack it: zstd -d --long=31 -c OLD.zst | zstd -o NEW.zst"
             ) from None
         raise UserError(f"cannot read {source.name}: {first_line(error)}") from None
+
+
+def read_pieces(source: Input, field: str, skip_bad: bool) -> Iterator[Piece]:
+    """Read and parse an input in this process, for code that needs only its start or doesn't tokenize it."""
+    for block, _ in read_blocks(source, field):
+        yield from filter(None, pieces(block, field, skip_bad))
 
 
 def _decoded(source: Input, file: IO[bytes]) -> IO[str]:

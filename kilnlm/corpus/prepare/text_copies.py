@@ -3,9 +3,8 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 
-from kilnlm.corpus.prepare.documents import pieces
 from kilnlm.corpus.prepare.inputs import Input
-from kilnlm.corpus.prepare.readers import read_blocks
+from kilnlm.corpus.prepare.readers import read_pieces
 
 OPENING_CHARS = 256
 
@@ -26,8 +25,8 @@ def _characters(source: Input) -> Iterator[str]:
     if source.kind == "hub":
         yield source.name
         return
-    for block, _ in read_blocks(source, "text"):
-        yield from ("".join(piece.text.split()) for piece in pieces(block, "text", skip_bad=True) if piece)
+    for piece in read_pieces(source, "text", skip_bad=True):
+        yield "".join(piece.text.split())
 
 
 def _opening(source: Input) -> str:

@@ -25,6 +25,7 @@ BLOCK = re.compile(r"^(?:<!-- (needs|file): ([^\n]*) -->\n+)?```(\w*)\n(.*?)^```
 NEEDS = ("a GPU", "a cluster", "a download")
 SIZE_LIMITS = {"seq_len": 64, "micro_batch_size": 2, "grad_accumulation_steps": 2, "n_layers": 2, "sample_tokens": 8}
 STEP_LIMITS = {"steps_budget": 20, "warmup_steps": 2, "cooldown_steps": 4, "batch_ramp_steps": 4}
+STEP_LIMITS |= {"tokens_per_param": 0.05}
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 

@@ -8,11 +8,13 @@ import os
 import shlex
 import subprocess
 import sys
+from typing import Any
 
 from typing_extensions import TypedDict
 
 from kilnlm import files
-from kilnlm.compare.jobs import Start, StudyFolder
+from kilnlm.compare.jobs import Job, Start, StudyFolder
+from kilnlm.compare.study import Study
 from kilnlm.files import IN_CHECKOUT, ROOT
 from kilnlm.messages import UserError, notice
 from kilnlm.sweeps.launch import freeze
@@ -47,31 +49,11 @@ def submit_round(folder: StudyFolder, arguments: list[str], options: list[str]) 
         jobs = folder.record()
         if not folder.unfinished:
             return False
-        if queued:
-            notice("the study has jobs in the queue, and its next round follows them")
-        elif not jobs:
-            raise UserError(f"runs of {study.folder} are going on outside SLURM: let them finish, or stop them")
+        if queued or not jobs:
+            notice("the study has jobs under way, and its next round follows them")
         else:
-            for frozen in dict.fromkeys(job.frozen for job in jobs):
-                numbers = sorted(job.number for job in jobs if job.frozen == frozen)
-                queued |= set(submit_arrays(numbers, frozen, [*options, f"--job-name={name}"], quiet=True))
-            for job in jobs:
-                folder.note_start(job, array_log(job.number, job.frozen))
-            notice(f"submitted {len(jobs)} runs for size {folder.plan.size + 1} of {len(study.sizes)}")
-
-        # Later rounds read a frozen copy of the config, so that an edit of the file doesn't reach them.
-        config = freeze(study.baseline.written).resolve()
-        program = [sys.executable, str(ROOT)] if IN_CHECKOUT else [sys.executable, "-m", "kilnlm"]
-        command = [*program, "compare", f"--config={config}", *arguments, "--slurm", "--", *options]
-        log = str(study.folder.resolve() / LOG).replace("%", "%%")
-        ours = [
-            f"--job-name={name}",
-            f"--dependency=afterany:{':'.join(sorted(map(str, queued)))}",
-            "--nodes=1",
-            "--time=30",
-        ]
-        ours += [f"--output={log}", "--open-mode=append", f"--wrap={shlex.join(command)}"]
-        next_round = sbatch([*split_task_limit(options)[0], *ours], quiet=True)
+            queued = _submit_jobs(folder, jobs, [*options, f"--job-name={name}"])
+        next_round = _submit_next_round(study, arguments, options, name, after=queued)
         content = {"format_version": ROUNDS_VERSION, "next_round": next_round, "starts": folder.starts}
         files.write_json(study.folder / ROUNDS, content)
     if not is_later_round:
@@ -82,7 +64,31 @@ def submit_round(folder: StudyFolder, arguments: list[str], options: list[str]) 
     return True
 
 
-def _read_rounds(folder: StudyFolder) -> dict:
+def _submit_jobs(folder: StudyFolder, jobs: list[Job], options: list[str]) -> set[str]:
+    """Submit an array for each variant, and return their ids."""
+    ids = set()
+    for frozen in dict.fromkeys(job.frozen for job in jobs):
+        ids.update(
+            submit_arrays(sorted(job.number for job in jobs if job.frozen == frozen), frozen, options, quiet=True)
+        )
+    for job in jobs:
+        folder.note_start(job, array_log(job.number, job.frozen))
+    notice(f"submitted {len(jobs)} runs for size {folder.plan.size + 1} of {len(folder.study.sizes)}")
+    return ids
+
+
+def _submit_next_round(study: Study, arguments: list[str], options: list[str], name: str, after: set[str]) -> str:
+    config = freeze(study.baseline.written).resolve()  # So an edit of the config doesn't reach later rounds.
+    program = [sys.executable, str(ROOT)] if IN_CHECKOUT else [sys.executable, "-m", "kilnlm"]
+    command = [*program, "compare", f"--config={config}", *arguments, "--slurm", "--", *options]
+    log = str(study.folder.resolve() / LOG).replace("%", "%%")
+    # With no job to wait for, some run is locked, perhaps by a node that has just died. Such a lock soon expires.
+    when = f"--dependency=afterany:{':'.join(sorted(after))}" if after else "--begin=now+120"
+    ours = [f"--job-name={name}", when, "--nodes=1", "--time=30", f"--output={log}", "--open-mode=append"]
+    return sbatch([*split_task_limit(options)[0], *ours, f"--wrap={shlex.join(command)}"], quiet=True)
+
+
+def _read_rounds(folder: StudyFolder) -> dict[str, Any]:
     try:
         return files.read_json(folder.study.folder / ROUNDS, ROUNDS_VERSION, Rounds)
     except (FileNotFoundError, ValueError):  # Without it, this is a first round, and no result is lost.
@@ -96,7 +102,7 @@ def _forget_own_allocation() -> None:
             del os.environ[variable]
 
 
-def _queued_jobs(name: str) -> set[str | None]:
+def _queued_jobs(name: str) -> set[str]:
     """Return the ids of the study's jobs and arrays that are waiting or running."""
     result = subprocess.run(
         ["squeue", "--me", "--noheader", f"--name={name}", "--format=%F"], capture_output=True, text=True

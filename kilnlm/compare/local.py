@@ -6,7 +6,7 @@ import time
 from tqdm import tqdm
 
 from kilnlm.compare.jobs import Job, StudyFolder
-from kilnlm.compare.printing import best_so_far, cost_of, describe_run, introduction, usual_cost
+from kilnlm.compare.printing import best_so_far, describe_run, introduction, share_done
 from kilnlm.compare.study import Run
 from kilnlm.messages import notice
 from kilnlm.sweeps.local import Workers, log_path, worker_environments
@@ -36,12 +36,16 @@ def run_study(folder: StudyFolder) -> None:
 
 
 class Progress:
-    """A bar over the study's expected compute, or one line for each run where stderr is no terminal."""
+    """A bar with the best losses so far, or one line for each run where stderr is no terminal."""
 
     def __init__(self, folder: StudyFolder) -> None:
         self.folder = folder
         self.bar = tqdm(
-            bar_format="{percentage:3.0f}%|{bar:16}| {elapsed} {desc}", leave=False, disable=None, dynamic_ncols=True
+            bar_format="{percentage:3.0f}%|{bar:16}| {elapsed} {desc}",
+            total=1,
+            leave=False,
+            disable=None,
+            dynamic_ncols=True,
         )
         self.seen: set[Run] | None = None
         self.told: set[str] = set()
@@ -67,7 +71,5 @@ class Progress:
                 notice(f"{name} failed, so it gets no more runs: {error}")
             self.told.add(name)
 
-        done = cost_of(study, [run for run in folder.plan.runs if run in folder.losses])
-        self.bar.total = max(usual_cost(study, folder.plan), done + cost_of(study, list(folder.unfinished)), 1)
-        self.bar.n = done
-        self.bar.set_description_str(best_so_far(study, folder.plan, folder.losses))
+        self.bar.n = share_done(study, folder.plan, folder.losses)
+        self.bar.set_description_str(best_so_far(study, folder.losses))

@@ -26,6 +26,7 @@ class Unfinished(Exception):
 class Plan:
     runs: dict[Run, bool] = field(default_factory=dict)  # Every run so far, and whether the report should count it.
     winners: dict[tuple[str, int], Point] = field(default_factory=dict)  # Confirmed settings, by variant and size.
+    losses: dict[tuple[str, int], float] = field(default_factory=dict)  # Their losses, as the report gives them.
     stopped: dict[str, str] = field(default_factory=dict)  # Why a variant goes to no larger size.
     size: int = 0  # The size that is being worked on.
 
@@ -95,6 +96,7 @@ class _Planner:
             self.need([Run(variant.name, size, winner, seed) for seed in self.study.confirmation_seeds])
             best = best_of(self.trials(variant, size))
             if best and best.trial.values == variant.values(winner):
+                self.plan.losses[variant.name, size] = best.loss
                 return winner
             tuned[winner] = math.inf
         return None

@@ -1,8 +1,6 @@
 """What `compare` says about a study: its plan and cost, its progress, and its results."""
 
 import math
-import statistics
-from collections.abc import Iterable
 from typing import Any
 
 from kilnlm.compare.ladder import scaled_model
@@ -18,20 +16,17 @@ def run_flops(study: Study, size: int, budget: int = 1) -> int:
     return (one.flops_per_token or 6 * one.n_params) * one.tokens * budget
 
 
-def cost_of(study: Study, runs: Iterable[Run]) -> int:
-    return sum(run_flops(study, run.size, run.budget) for run in runs)
-
-
-def usual_cost(study: Study, plan: Plan) -> int:
-    """Return the FLOPs of the runs up to the current size, and of those that the rest usually takes."""
-    total = cost_of(study, [run for run in plan.runs if run.size < plan.size])
+def share_done(study: Study, plan: Plan, losses: Losses) -> float:
+    """Estimate the share of the time that has passed. It depends on both the number of runs and their FLOPs."""
+    done = [run_flops(study, run.size, run.budget) for run in plan.runs if run in losses]
+    left = [run_flops(study, run.size, run.budget) for run in plan.runs if run not in losses]
     for size in range(plan.size, len(study.sizes)):
-        for variant in study.variants.values():
-            cost = cost_of(study, [run for run in plan.runs if (run.variant, run.size) == (variant.name, size)])
-            if variant.name not in plan.stopped and (variant.name, size) not in plan.winners:
-                cost = max(cost, run_flops(study, size) * sum(run_budgets(study, variant, size, worst_case=False)))
-            total += cost
-    return total
+        for name, variant in study.variants.items():
+            if name not in plan.stopped and (name, size) not in plan.winners:
+                planned = sum((run.variant, run.size) == (name, size) for run in plan.runs)
+                budgets = run_budgets(study, variant, size, worst_case=False)[planned:]
+                left += [run_flops(study, size, budget) for budget in budgets]
+    return (len(done) / len(done + left) + sum(done) / sum(done + left)) / 2 if done else 0.0
 
 
 def size_rows(study: Study, losses: Losses) -> list[dict[str, Any]]:
@@ -93,24 +88,23 @@ def describe_run(study: Study, run: Run, loss: float) -> str:
     return f"size {run.size + 1}/{len(study.sizes)}  {name}  {purpose:<9}  {_loss(loss):<8}  {settings}"
 
 
-def best_so_far(study: Study, plan: Plan, losses: Losses) -> str:
-    """Give each variant's best loss on the tuning seed, at the size that is being worked on."""
-    parts = []
+def best_so_far(study: Study, losses: Losses) -> str:
+    """Give each variant's best loss on the tuning seed, at the largest size that has any."""
+    parts, size = [], max((run.size for run in losses), default=0)
     for name, variant in study.variants.items():
-        tuned = [run for run in losses if (run.variant, run.size, run.seed) == (name, plan.size, study.tuning_seed)]
+        tuned = [run for run in losses if (run.variant, run.size, run.seed) == (name, size, study.tuning_seed)]
         if tuned:
             best = min(tuned, key=losses.__getitem__)
             parts.append(f"{name} {_loss(losses[best])} ({describe(variant.values(best.point)) or 'untuned'})")
-    return f"{len(losses)} runs, size {plan.size + 1}/{len(study.sizes)}, best: {', '.join(parts) or 'none yet'}"
+    return f"{len(losses)} runs, best at size {size + 1}/{len(study.sizes)}: {', '.join(parts) or 'none yet'}"
 
 
-def describe_results(study: Study, plan: Plan, losses: Losses, comparisons: list[dict[str, Any]]) -> str:
+def describe_results(study: Study, plan: Plan, comparisons: list[dict[str, Any]]) -> str:
     """Return a table of each variant's confirmed loss at each size. `comparisons` are those of the report's JSON."""
     rows = [["size", "parameters", "variant", "tuned to", "loss", "gap (95% interval)", "token saving", "verdict"]]
     for (name, size), point in plan.winners.items():
-        loss = statistics.fmean(losses[Run(name, size, point, seed)] for seed in study.confirmation_seeds)
         heading = [str(size + 1), f"{study.sizes[size].n_params:,}"] if name == BASELINE else ["", ""]
-        row = [*heading, name, describe(study.variants[name].values(point)), _loss(loss)]
+        row = [*heading, name, describe(study.variants[name].values(point)) or "-", _loss(plan.losses[name, size])]
         own = [one for one in comparisons if one["variant"] == name]
         if own:
             one = min(own, key=lambda one: abs(math.log(one["tokens"] / study.sizes[size].tokens)))

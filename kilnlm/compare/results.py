@@ -38,7 +38,7 @@ def conclude(folder: StudyFolder) -> Result:
     if any(comparison["seeds_needed"] for comparison in content["comparisons"]):
         endings.append("The same command with a higher --seeds adds only the missing runs.")
     paragraphs = [
-        describe_results(study, plan, folder.losses, content["comparisons"]),
+        describe_results(study, plan, content["comparisons"]),
         "\n".join([*found.sentences, *endings]),
         f"The figures, the method and a LaTeX table are in {study.folder / 'report.html'} and beside it.",
     ]

@@ -36,7 +36,6 @@ from typing import Any
 
 from checkpoint_utils import Checkpointer, maybe_load_checkpoint
 from kilnlm.cli import parse_train_command, run_command
-from kilnlm.experiment.model_facts import model_facts, parameter_table
 from kilnlm.experiment.overview import note_unused_settings, print_ending, print_overview
 from kilnlm.experiment.record import Job, Progress, UpdateStats
 from kilnlm.experiment.resume import name_cooldown_branch, plan_start, with_format_of_existing_run
@@ -45,6 +44,7 @@ from kilnlm.experiment.run_folder import RunFolder
 from kilnlm.experiment.run_log import RunLog
 from kilnlm.experiment.status import attempt
 from kilnlm.messages import notice
+from kilnlm.model_facts import model_facts, parameter_table
 from kilnlm.optim.optimizers import check_optimizer_settings
 from kilnlm.pretraining import Pretraining, with_tokens_budget
 from kilnlm.settings.config_file import checked

@@ -24,7 +24,7 @@ LAYERS = [
     {"train", "compare"},
     {"report"},
     {"sweeps"},
-    {"memory", "pretraining", "frozen_models"},
+    {"memory", "pretraining", "frozen_models", "model_facts"},
     {"transfer"},
     {"inference", "probes", "engine", "checkpoint_utils"},
     {"models", "data"},

@@ -39,9 +39,7 @@ class CausalLM(LanguageModel):
         self.lm.get_input_embeddings().padding_idx = None  # It is often the end-of-text id, whose row must train.
         self.objective = build_objective(cfg)
         self.idle_params = idle_expert_params(self.lm)
-        for layer in self.lm.modules():
-            if type(layer).__name__.endswith("GatedDeltaNet"):  # Its GPU kernels can't be measured. This is our count.
-                layer.extra_flops = 6 * layer.value_dim * (5 * min(64, cfg.seq_len) + 4 * layer.head_k_dim)
+        self._state_costs()
 
         text = config.get_text_config()
         self._router_options = {"output_router_logits": True} if hasattr(text, "output_router_logits") else {}
@@ -123,6 +121,15 @@ class CausalLM(LanguageModel):
     def crosses_documents(self) -> str | None:
         leaks = self._depends(logits_at=slice(2, 4), inputs_at=slice(0, 2), positions=self._four_tokens() % 2)
         return f"{self.family} can't keep packed documents apart" if leaks else None
+
+    def _state_costs(self) -> None:
+        """Give kilnlm's own counts of FLOPs to the layers whose cost can't be seen in their matrix products."""
+        length, is_eager = self.cfg.seq_len, self.lm.config._attn_implementation == "eager"
+        for layer in self.lm.modules():
+            if type(layer).__name__.endswith("GatedDeltaNet"):  # On a GPU it runs kernels of its own.
+                layer.extra_flops = 6 * layer.value_dim * (5 * min(64, length) + 4 * layer.head_k_dim)
+            elif is_eager and getattr(layer, "sliding_window", None) and hasattr(layer, "o_proj"):
+                layer.extra_flops = 12 * layer.o_proj.in_features * min(layer.sliding_window, length)
 
     def _examine(self) -> None:
         """Find out how the architecture works, and refuse it if it leaks.

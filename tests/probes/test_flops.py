@@ -162,6 +162,9 @@ def test_hugging_face_models_count_as_our_layers_do(tmp_path):
     assert flops_per_token(windows) == flops_per_token(build(mixers="window", attention_window=5)) + own_head
     experts = hugging_face(tmp_path, model_type="mixtral", num_local_experts=8, num_experts_per_tok=2)
     assert flops_per_token(experts) == flops_per_token(build(mlp_class="moe")) + own_head
+    sinks = {"model_type": "gpt_oss", "num_local_experts": 2, "num_experts_per_tok": 1}  # Its attention is written out.
+    narrow, wide = (flops_per_token(hugging_face(tmp_path, **sinks, sliding_window=width)) for width in (5, T))
+    assert wide - narrow == LAYERS // 2 * 12 * D * (T - 5)
 
     heads = {f"linear_num_{part}_heads": 2 for part in ("key", "value")}
     heads |= {f"linear_{part}_head_dim": D // 2 for part in ("key", "value")}

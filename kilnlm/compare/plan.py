@@ -61,8 +61,9 @@ class _Planner:
                 self.stop_worse_ideas(size)
 
         if BASELINE in plan.stopped or BASELINE in self.failed:  # That ends the whole study.
-            for variant in self.study.variants.values():
-                self.discard(variant, plan.size)
+            for name, variant in self.study.variants.items():
+                if BASELINE in plan.stopped or (name, plan.size) not in plan.winners:
+                    self.discard(variant, plan.size)
             plan.runs = {run: counts for run, counts in plan.runs.items() if run in self.losses}
         return plan
 

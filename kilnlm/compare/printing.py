@@ -75,7 +75,7 @@ def introduction(study: Study, losses: Losses) -> str:
     rows = size_rows(study, losses)
     usual, most = (sum(row[name] for row in rows) for name in ("usual_runs", "max_runs"))
     done = f", of which {len(losses)} are done" if losses else ""
-    return f"The study in {study.folder} takes about {usual} runs and at most {most}{done}. Ctrl-C keeps them."
+    return f"The study in {study.folder} takes about {usual} runs and at most {most}{done}."
 
 
 def describe_run(study: Study, run: Run, loss: float) -> str:

@@ -146,6 +146,7 @@ def _count(steps: float | None, budget: int) -> int:
 
 def _budget(cfg: Settings, batch_size: int, train_rows: int, steps: int, all_rows: int, own_rows: int) -> int:
     """The length of the run in steps. The last three arguments are what a branch has inherited."""
+    assert cfg.tokens_per_param is None, "with_budget_for must come first"
     if cfg.tokens_budget is not None:
         name, rows, done = "tokens_budget", Fraction(cfg.tokens_budget, cfg.seq_len), all_rows
     elif cfg.epochs is not None:

@@ -107,6 +107,12 @@ def test_a_bug_stops_its_idea_and_the_fixed_idea_reuses_the_baseline(lab, compar
     assert len(compare.started) == 3 and all("mine" in run.variant for run in compare.started)
 
 
+def test_an_idea_that_diverges_is_worse_and_no_failure(compare):
+    found = last_json(compare("--idea=lr=1e30", "--tune=", "--sizes=2", "--seeds=1", "--json"))
+    assert [one["verdict"] for one in found["comparisons"]] == ["worse"] and not found["failures"]
+    assert found["stopped"] == {"lr=1e30": "it diverged at size 1"}
+
+
 def test_the_list_writes_nothing_and_a_trained_config_gets_another_folder(lab, compare):
     assert "at most" in compare("--idea=optim=muon", "--list") and not lab.out.exists()
     lab.run("s", steps_budget=1)

@@ -8,7 +8,7 @@ from hypothesis import given, strategies as st
 
 from kilnlm.messages import UserError
 from kilnlm.settings.config_file import PRESETS, read_sweep, to_yaml
-from kilnlm.settings.resolve import resolve
+from kilnlm.settings.resolve import resolve, with_budget_for
 from models import Transformer
 
 BASE = "trainset_path: tokens\nsteps_budget: 100\n"
@@ -161,7 +161,7 @@ def test_presets_have_the_size_that_they_are_named_for(preset, millions):
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_resolved_settings_read_back_as_themselves(read, preset):
-    cfg = resolve(read_sweep(preset, ["wandb_run_name=a: b # c"]).job(0), 257, 10**7, 2)
+    cfg = resolve(with_budget_for(read_sweep(preset, ["wandb_run_name=a: b # c"]).job(0), 10**5), 257, 10**7, 2)
     assert resolve(read(to_yaml(cfg), base="").job(), 257, 10**7, 5) == cfg
 
 

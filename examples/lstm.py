@@ -3,6 +3,7 @@
 kilnlm train plugins=examples/lstm.py model=lstm
 """
 
+import torch
 from torch import nn
 
 import kilnlm
@@ -18,7 +19,8 @@ class Layer(nn.Module):
         self.lstm = nn.LSTM(width, width, batch_first=True)
 
     def forward(self, x):
-        return x + self.lstm(self.norm(x))[0]
+        with torch.autocast(x.device.type, enabled=False):  # Many CPUs have no LSTM kernel for bfloat16.
+            return x + self.lstm(self.norm(x))[0]
 
 
 @kilnlm.model("lstm")

@@ -158,13 +158,14 @@ def test_a_module_that_a_plugin_keeps_for_the_next_model_is_refused():
         models.construct_model(tiny(block="keeps", **ODD))
 
 
-def test_assigning_to_kilnlm_layers_attention_takes_effect(monkeypatch):
-    import kilnlm.layers.attention
-
-    model, ids = models.construct_model(tiny()), torch.arange(16)[None]
-    with_rope = model.logits(ids)
-    monkeypatch.setattr(kilnlm.layers.attention, "rotate", lambda x, rope: x)
-    assert not torch.equal(model.logits(ids), with_rope)
+def test_a_plugin_that_assigns_to_kilnlm_layers_attention_takes_effect(lab, monkeypatch):
+    monkeypatch.setattr(models, "rotate", models.rotate)  # This undoes the plugin's patch after the test.
+    (plugin := lab.root / "no_rope.py").write_text(
+        "import kilnlm.layers.attention\nkilnlm.layers.attention.rotate = lambda x, rope: x\n"
+    )
+    lab.run("a", steps_budget=3)
+    lab.run("b", steps_budget=3, plugins=plugin)
+    assert lab.column("train/loss", "a") != lab.column("train/loss", "b")
 
 
 @pytest.mark.slow
@@ -182,3 +183,22 @@ def test_shared_repeated_and_idle_modules_train_alike_under_fsdp(lab):
     for name, changes in cases.items():
         lab.run(name, **common | changes)
         assert lab.column("train/loss", f"{name}_2") == pytest.approx(lab.column("train/loss", name), abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_compiled_whole_model_trains_alike(lab, checkpointing):
+    changes = ODD | {"model": "gpt", "steps_budget": 3, "eval": False}
+    lab.run("a", **changes)
+    lab.run("b", **changes, torch_compile=True, activation_checkpointing=checkpointing)
+    assert lab.column("train/loss", "b") == pytest.approx(lab.column("train/loss", "a"), abs=1e-4)
+
+
+def test_init_from_and_the_export_leave_out_the_parameters_of_another_objective(lab, kilnlm):
+    own = {"plugins": ROOT / "examples" / "multi_token.py", "objective": "multi_token"}
+    lab.run("plain", steps_budget=1)
+    lab.run("own", **own, init_from=lab.out / "plain", steps_budget=1, lr=0)
+    lab.run("back", plugins=own["plugins"], init_from=lab.out / "own", steps_budget=1, lr=0)
+    assert any(key.startswith("model.objective.") for key in lab.tensors("own"))
+    assert lab.summary("plain")["valid/loss"] == lab.summary("own")["valid/loss"] == lab.summary("back")["valid/loss"]
+    kilnlm("export", lab.out / "own", "--out", lab.root / "hf", f"plugins={own['plugins']}")

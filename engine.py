@@ -296,7 +296,7 @@ class TorchEngine:
         tensors = chain(
             read_state(self.model, self.optimizers, with_optimizer),
             self._unsaved_state.tensors(with_optimizer),
-            self.callbacks.tensors() if self.callbacks else (),
+            self.callbacks.tensors(with_optimizer) if self.callbacks else (),
         )
         state = {}
         for key, tensor in tensors:

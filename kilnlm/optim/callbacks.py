@@ -83,9 +83,9 @@ class Callbacks:
         for one in self.of_plugins:
             one.on_log(row)
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Under FSDP2 every rank must call it."""
-        for one in self.of_plugins:
+    def tensors(self, with_optimizer: bool) -> Iterator[tuple[str, Tensor]]:
+        """Under FSDP2 every rank must call it. Like an optimizer's state, a plugin's is needed only to resume."""
+        for one in self.of_plugins if with_optimizer else ():
             yield from ((key, full_tensor(tensor)) for key, tensor in one.tensors().items())
         if self.ema:  # `weights=ema` finds these by the parameters' names.
             yield from self.ema.tensors()

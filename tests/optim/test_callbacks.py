@@ -104,6 +104,12 @@ def on_log(self, row): self.writer = object()"""
     assert lab.steps() == [2]
 
 
+def test_state_that_turns_unsavable_later_does_not_cost_the_weights(lab):
+    body = "def after_update(self, step, optimizers):\n  if step == 1: self.thing = object()"
+    lab.run(code=2, save_every_steps=3, **write_callback(lab.root, body))
+    assert lab.steps() == [3] and "callback.mine" not in lab.tensors()
+
+
 @pytest.mark.slow
 def test_callbacks_and_closures_on_two_ranks_match_one_and_move_between_layouts(lab):
     cases = {

@@ -7,12 +7,13 @@ A checkpoint is the folder `ckpt_step_<N>` of a run, and holds the state after N
   learning rate that the next update would use, which is where a cooldown starts from.
 
 Nothing else is needed to continue (see train.py). The folder is written under a temporary name and renamed once it is
-complete, so a kill never leaves half a checkpoint. Resuming verifies the checksum, and falls back to an older
-checkpoint if the newest is damaged.
+complete, so a kill never leaves half a checkpoint; the next start removes what a killed save left behind. Resuming
+verifies the checksum, and falls back to an older checkpoint if the newest is damaged.
 
 A run saves every `save_every_steps` (unset by default), at its last step, when it is asked to stop, and when an error
 ends it while the weights are still good. It also saves once `save_every_minutes` (20) have passed without a checkpoint.
 That one is temporary: the next of its kind replaces it. By default all others are kept, with the optimizers' state.
+With `save_optim=false` those hold only the weights, so a restart skips them and a branch can't start from them.
 
 Safetensors files hold no code, and torch.distributed.checkpoint's HuggingFaceStorageReader opens them. Its writer is
 not used, because it serializes in memory and holds the GIL, which would triple the memory of a save and halt training.

@@ -3,7 +3,7 @@
 The method `step` runs one micro-batch forward and backward, and its gradients accumulate. (Everywhere else, a step is a
 whole update.) `update` then makes them the gradient of the mean loss over all scored tokens of the global batch, sets
 the learning rate from the schedule, clips the gradient once, and steps the optimizers. The result doesn't depend on how
-the batch was split among micro-batches and ranks.
+the batch was split among micro-batches and ranks, except for dropout's random draws, which follow the micro-batch.
 
 Weights are float32, and the forward pass runs under autocast. Several ranks use DDP. The options that a first reading
 can skip are FSDP2 (`sharded`), the loss scaler of float16, `callbacks`, and an optimizer's `closure`.
@@ -32,12 +32,13 @@ from kilnlm.optim.state import read_state, under, write_state
 from kilnlm.parallel.unused import UnusedParameters
 from kilnlm.probes.flops import flops_per_token
 from kilnlm.probes.unsaved_state import UnsavedStateCheck, load_unsaved_state
+from kilnlm.settings.keys import Steps
 from kilnlm.settings.registry import find
 from kilnlm.settings.resolve import Resolved
 from models import LanguageModel, Transformer
 from torch_utils import World, all_sum, can_compile, derive_seed, local, reseed
 
-COMPARE_RANKS_EVERY_STEPS = 100
+COMPARE_RANKS_EVERY_STEPS = Steps(100)
 
 
 def learning_rate_schedule(cfg: Resolved) -> Callable[[int], float]:
@@ -87,7 +88,7 @@ class TorchEngine:
         self.scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
         self.closure = None
         if getattr(self.optimizers[0], "kilnlm_closure", False):
-            from kilnlm.optim.closure import Closure
+            from kilnlm.closure import Closure
 
             self.closure = Closure(self)
 
@@ -237,7 +238,7 @@ class TorchEngine:
         """None by default. They are built on first use, so that they find the initial weights even with init_from."""
         if not (self.cfg.callbacks or self.cfg.ema_decay or self.cfg.log_norms):
             return None
-        from kilnlm.optim.callbacks import Callbacks
+        from kilnlm.callbacks import Callbacks
 
         return Callbacks(self)
 

@@ -12,10 +12,11 @@ state of a data loader, a scheduler or a random generator to save, and all three
 - **A new run** starts at step 0 in the folder `<out_dir>/<exp_name>`. On SIGTERM or Ctrl-C it finishes its step,
   saves, and exits with code 0.
 - **A resumed run** is the same command again; it needs no flag. It loads the folder's newest intact checkpoint that
-  has optimizer state, drops the metrics logged after it, and continues exactly as if it had never stopped. Settings
-  that say how to execute the run, such as the micro-batch size or the number of ranks, may change, and then the numbers
-  agree up to rounding. The budget may grow if no past learning rate depended on it, as under `scheduler=wsd`
-  (warm-up, stable, decay). Any other change is refused.
+  has optimizer state, drops the metrics logged after it, and continues exactly as if it had never stopped. The
+  settings marked EXECUTION in keys.py may change: hardware, micro-batch size, logging, validation and saving. With
+  other micro-batches or ranks the numbers agree up to rounding, unless the model draws random numbers, as dropout does.
+  The budget may grow if no past learning rate depended on it, as under `scheduler=wsd` (warm-up, stable, decay). Any
+  other change is refused.
 - **A branch** is the parent's command plus `resume=true resume_exp_name=PARENT exp_name=NEW`. It loads the parent's
   checkpoint and continues in a folder of its own, where it may change training settings. The parent's checkpoints and
   metrics stay as they are, and the parent may still be running.
@@ -24,9 +25,10 @@ A **cooldown** is a branch: the parent's command plus `resume=true scheduler=lin
 cooldown_steps=K`. Without `resume_exp_name`, `exp_name` names the parent, and the cooldown's folder is
 `<parent>/cooldown_from_N_for_K`. It takes over the weights, optimizer state and counts of the parent's checkpoint at
 step N, so it reads the rows that the parent would have read next. That checkpoint also holds the parent's next learning
-rate, L. With no warm-up, the cooldown's update k = 0, ..., K - 1 uses L + (lr_end - L) k / K, where `lr_end` is 0 by
-default, and the run ends at step N + K. One long run at a constant learning rate can thus give a finished model for
-every budget at which it saved a checkpoint.
+rate, L. With no warm-up, the cooldown's update k = 0, ..., K - 1 uses L + (lr_end - L) k / K, and is logged as step
+N + k + 1. `lr_end` comes from that command as usual, and is 0 by default. The run ends at step N + K, whatever
+`steps_budget` says. One long run at a constant learning rate can thus give a finished model for every budget at which
+it saved a checkpoint.
 """
 
 import contextlib

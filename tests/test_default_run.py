@@ -9,7 +9,7 @@ OPTIONAL = (
     *("kilnlm.memory", "kilnlm.report", "kilnlm.transfer", "kilnlm.sweeps", "kilnlm.inference.tasks"),
     *("kilnlm.layers.huggingface", "kilnlm.layers.hf_", "transformers"),
     *("kilnlm.experiment.plainlm", "kilnlm.parallel.sharding", "kilnlm.optim.trials"),
-    *("kilnlm.optim.callbacks", "kilnlm.optim.closure", "kilnlm.optim.ema", "kilnlm.optim.norms"),
+    *("kilnlm.callbacks", "kilnlm.closure", "kilnlm.optim.ema", "kilnlm.optim.norms"),
 )
 # It records the calls of all threads from the start of the third update to the start of the sixth.
 PROFILED_RUN = """

@@ -26,7 +26,7 @@ LAYERS = [
     {"sweeps"},
     {"memory", "pretraining", "frozen_models", "model_facts"},
     {"transfer"},
-    {"inference", "probes", "engine", "checkpoint_utils"},
+    {"inference", "probes", "engine", "checkpoint_utils", "callbacks", "closure"},
     {"models", "data"},
     {"layers", "optim", "parallel"},
     {"corpus"},

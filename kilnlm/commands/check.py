@@ -24,6 +24,7 @@ def main(argv: list[str]) -> None:
     from kilnlm.probes.flops import planned_flops
     from kilnlm.probes.runner import run_probe
     from kilnlm.probes.suite import BATCHES, ROWS, all_probes
+    from kilnlm.settings.registry import find, optimizer_names
     from models import construct_model
     from torch_utils import World, explain_failures, pytorch_setup
 
@@ -46,6 +47,8 @@ def main(argv: list[str]) -> None:
         flops = planned_flops(model, world)
         tokens = cfg.rows_in(0, cfg.steps_budget) * cfg.seq_len
         print_row("FLOPs", f"{flops:,} a token, {flops * tokens:.3g} in all" if flops else "not known")
+        if any(find("optimizer", name, cfg.plugins).closure for name in optimizer_names(cfg)):
+            print_row("", "each call of the optimizer's closure costs as much again")
         for label, text in mode.datasets.describe(record, Progress()):
             print_row(label, text)
         del model

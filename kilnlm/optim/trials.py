@@ -17,18 +17,18 @@ from torch import Tensor, nn
 from kilnlm.layers.roles import Role
 from kilnlm.messages import UserError, did_you_mean, first_line, notice
 from kilnlm.optim import installed
-from kilnlm.optim.closure import step_on_stand_ins
 from kilnlm.optim.optimizers import build_optimizer
 from kilnlm.settings.decay import optimizers_to_try
 from kilnlm.settings.keys import Default, Settings
 from kilnlm.settings.plugins import their_traceback
 from kilnlm.settings.registry import find, optimizer_names
 from kilnlm.settings.resolve import Resolved
-from torch_utils import seeded
+from torch_utils import full_tensor, seeded
 
 # A setting counts as ignored only if the longer trial agrees, since an optimizer may warm up or act every few steps.
 STEPS, MORE_STEPS = 8, 120
 LR, DECAY = 0.01, 0.1
+CURVATURE = 0.1  # of the loss that a closure evaluates
 ROLE_LRS = ("embedding_lr", "head_lr", "vector_lr", "table_lr")
 STAND_IN_NAMES = {
     Role.EMBEDDING: "embed_tokens.weight",
@@ -107,6 +107,25 @@ class Trial:
                 }
             )
         return groups
+
+
+def step_on_stand_ins(optimizer: Any, params: list[Any]) -> None:
+    """Step an optimizer on tensors that have gradients but no model. A closure evaluates a parabola through them."""
+    if not optimizer.kilnlm_closure:
+        optimizer.step()
+        return
+    starts = [(param, param.detach().clone(), param.grad.clone()) for param in params if param.grad is not None]
+
+    @torch.no_grad()
+    def closure() -> Tensor:
+        loss = 1.0
+        for param, start, grad in starts:
+            moved = param - start
+            param.grad = grad + CURVATURE * moved
+            loss += full_tensor(((grad + CURVATURE / 2 * moved) * moved).sum()).item()
+        return torch.tensor(loss)
+
+    optimizer.step(closure)
 
 
 def try_optimizers(given: Settings, device: torch.device) -> Settings:

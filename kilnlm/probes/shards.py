@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from kilnlm.messages import UserError, first_line
-from kilnlm.optim.closure import step_on_stand_ins
 from kilnlm.optim.optimizers import build_optimizer, parameter_groups
 from kilnlm.optim.state import load_optimizer, optimizer_tensors
+from kilnlm.optim.trials import step_on_stand_ins
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.registry import find
 from torch_utils import full_tensor, seeded, shard_like

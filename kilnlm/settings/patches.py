@@ -63,7 +63,8 @@ def holding_code_of(paths: Collection[str], others: Iterable[Any] = ()) -> list[
         Patch(f"{name}.{key}", namespace, key, ABSENT)
         for name, namespace in namespaces.items()
         for key, value in list(namespace.items())
-        if _file_of(value) in paths
+        # torch.compile leaves the modules that it has traced into in the globals of the compiled function.
+        if _file_of(value) in paths and not str(key).startswith("__import_")
     ]
 
 

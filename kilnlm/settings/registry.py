@@ -145,7 +145,7 @@ def objective(
 
 
 def callback(name: str, *, reads: str | None = None, check: Check | None = None) -> Callable[[F], F]:
-    """Register a class with `__init__(cfg, model)` for `callbacks`. kilnlm/optim/callbacks.py lists its methods."""
+    """Register a class with `__init__(cfg, model)` for `callbacks`. kilnlm/callbacks.py lists its methods."""
     return _decorator("callback", name, lambda build: Part(build, reads, check))
 
 

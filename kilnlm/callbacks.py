@@ -140,7 +140,8 @@ class PluginCallback:
 
     def tensors(self) -> dict[str, Tensor]:
         """The state as a checkpoint's entries. Nothing is copied or gathered."""
-        engine, tensors = self.engine, {}
+        engine = self.engine
+        tensors: dict[str, Tensor] = {}
         names: dict[Tensor, str] = {param: name for name, param in engine.params.items()}
 
         def keep(tensor: Tensor) -> dict[str, Any]:

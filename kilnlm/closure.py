@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,12 +11,10 @@ from torch import Tensor
 from data import Batch
 from kilnlm.layers.snapshot import Snapshot
 from kilnlm.messages import UserError
-from torch_utils import derive_seed, full_tensor, reseed
+from torch_utils import derive_seed, reseed
 
 if TYPE_CHECKING:
     from engine import TorchEngine
-
-CURVATURE = 0.1  # of the loss on which an optimizer is tried before the run
 
 
 class Closure:
@@ -82,22 +79,3 @@ class Closure:
         if self.engine.world.size > 1 and not self.engine.sharded:
             for param in self.engine.params.values():
                 param.grad = None if param.grad is None else param.grad.clone()
-
-
-def step_on_stand_ins(optimizer: Any, params: Sequence[Tensor]) -> None:
-    """Step an optimizer on tensors that have gradients but no model. A closure evaluates a parabola through them."""
-    if not optimizer.kilnlm_closure:
-        optimizer.step()
-        return
-    starts = [(param, param.detach().clone(), param.grad.clone()) for param in params if param.grad is not None]
-
-    @torch.no_grad()
-    def closure() -> Tensor:
-        loss = 1.0
-        for param, start, grad in starts:
-            moved = param - start
-            param.grad = grad + CURVATURE * moved
-            loss += full_tensor(((grad + CURVATURE / 2 * moved) * moved).sum()).item()
-        return torch.tensor(loss)
-
-    optimizer.step(closure)

@@ -78,7 +78,7 @@ def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     if cfg.tie_embeddings:
         weights.pop("lm_head.weight", None)
     try:
-        state = {}
+        state: dict[str, Tensor] = {}
         for name, tensor in weights.items():
             state |= {f"model.{ours}": part for ours, part in _convert(name, tensor, cfg).items()}
         if checkpoint.has_optimizer:
@@ -104,7 +104,7 @@ def plainlm_order(n_rows: int, seed: int, ranks: int) -> Any:
 def _optimizer_state(optimizer: dict[str, Any], weights: dict[str, Tensor], cfg: Resolved) -> dict[str, Tensor]:
     # Its optimizer numbers the parameters: first those with weight decay, then the norms.
     order = sorted(weights, key=lambda name: "norm" in name)
-    state = {}
+    state: dict[str, Tensor] = {}
     for index, slots in optimizer["state"].items():
         name = order[index]
         for slot, value in slots.items():

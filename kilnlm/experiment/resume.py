@@ -210,7 +210,7 @@ def _changed_evaluation(old: Record, record: Record, run: Path) -> Changes:
 def _pending_log_row(checkpoint: Checkpoint, cfg: Resolved) -> UpdateStats | None:
     """A step is saved before it is validated and logged, so the last start may have ended in between."""
     step = checkpoint.progress.step
-    row = next((row for row in reversed(read_metrics(checkpoint.path.parent)) if row["step"] == step), {})
+    row = {row["step"]: row for row in read_metrics(checkpoint.path.parent)}.get(step, {})
     if (cfg.eval or cfg.eval_tasks) and cfg.is_due(step, cfg.eval_every_steps):
         is_missing = not any(key.startswith(("valid/", "task/")) for key in row)
     else:

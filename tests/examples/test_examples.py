@@ -85,4 +85,5 @@ def test_every_example_does_so_on_two_ranks(example, tmp_path, parallel):
     assert result.returncode == 0 and "error: " not in result.stderr, result.stderr
     for case in cases:
         case.assert_follows_the_loop(parallel)
+        assert case.lab.column("flops", parallel) == case.lab.column("flops", "a")
         case.lab.assert_identical(f"{parallel}_resumed", parallel)

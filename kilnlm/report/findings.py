@@ -1,6 +1,7 @@
 """What a report says about a folder of runs or a CSV table: its rows, comparisons, scaling laws and warnings."""
 
 import json
+import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -313,7 +314,8 @@ def _add_laws_of_runs(found: Findings, part: Results, question: Question) -> Non
     reported = {id(found.groups[cell.trial]): list(cell.best.losses.values()) for cell in found.cells if cell.best}
     by_variant = defaultdict(list)
     for group in groups:
-        by_variant[part.variant_name(group, found.by)].append(group)
+        # The sizes of Pythia differ in `model`, and are one family.
+        by_variant[re.sub(r"\bmodel=pythia-\S+", "model=pythia", part.variant_name(group, found.by))].append(group)
     for variant, own in by_variant.items():
         best = [group for group in own if id(group) in reported] if found.by else own
         results = [(*group.size, reported.get(id(group), group.losses)) for group in best]

@@ -10,6 +10,7 @@ from helpers import ROOT
 from rounding import close, tolerance
 
 import train
+from kilnlm import read_runs
 from kilnlm.cli import run_command
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -81,3 +82,10 @@ def test_a_sweep_and_a_bank_open(disk, kilnlm, release, statuses):
 def test_a_finished_run_evaluates_to_the_loss_that_it_logged(disk, kilnlm, release, run, arguments):
     logged = json.loads((FIXTURES / release / run / "summary.json").read_text())["valid/loss"]
     assert json.loads(kilnlm("eval", run, "dtype=float32", *arguments))["valid/loss"] == close(logged)
+
+
+def test_a_plugins_setting_is_kept_apart_from_a_later_setting_of_the_same_name(tmp_path):
+    run = shutil.copytree(FIXTURES / "6e0b9da" / "runs" / "plugin", tmp_path / "plugin")
+    (run / "summary.json").write_text((run / "summary.json").read_text().replace("mean_gain", "z_loss"))
+    settings = read_runs(tmp_path)[0].settings
+    assert settings["plugin_z_loss"] == 2 and not settings.get("z_loss")

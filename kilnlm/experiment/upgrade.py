@@ -17,6 +17,11 @@ Json = dict[str, Any]
 def upgrade(stored: Json, read_metrics: Callable[[], list[Json]]) -> Json:
     """The contents of a summary.json or a checkpoint.json, with the fields that later releases added."""
     new = dict(stored)
+    for field in ("settings", "own_kinds", "swept"):
+        if stored.get(field):
+            new[field] = _without_name_clashes(stored[field], stored)
+    if stored.get("ancestry"):
+        new["ancestry"] = [_without_name_clashes(ancestor, stored) for ancestor in stored["ancestry"]]
     if "began_in_format" not in stored:
         new["began_in_format"] = 2 if stored.get("roles_by_use") else 1
     if "given" not in stored:
@@ -50,6 +55,12 @@ def with_seconds(rows: Iterable[Json]) -> list[Json]:
         upgraded.append(row)
         tokens, seconds = row["tokens"], row["seconds"]
     return upgraded
+
+
+def _without_name_clashes(values: Json, stored: Json) -> Json:
+    """If a plugin declared a setting whose name kilnlm has taken since, its value is kept as `plugin_<name>`."""
+    taken = KEYS.keys() & stored.get("own_kinds", {})
+    return {f"plugin_{name}" if name in taken else name: value for name, value in values.items()}
 
 
 def _settings_as_written(stored: Json) -> Json:

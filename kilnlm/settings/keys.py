@@ -453,7 +453,7 @@ def setting(
     if not name.isidentifier() or keyword.iskeyword(name) or name != name.lower() or name.startswith("_"):
         raise UserError(f"a setting needs a name in lower case that can follow `cfg.`, not {name!r}")
     if name in KEYS or name in PLAINLM_ONLY or name in TAKEN or hasattr(Settings, name):
-        raise UserError(f"kilnlm has the name {name} already: choose another for the setting")
+        raise UserError(f"kilnlm has the name {name} already: choose another for the setting, such as plugin_{name}")
     register("setting", name, key)
 
 

@@ -156,6 +156,13 @@ def test_one_more_parameter_is_no_further_size(lab, plant):
     assert len(report_on_runs(lab.out, Question(["rope_theta"], {"rope_theta": "1"})).comparisons) == 2
 
 
+def test_the_sizes_of_pythia_share_a_law(lab, plant):
+    for millions in (14, 70, 160):
+        plant(law(1e6 * millions, 6400), n_params=10**6 * millions, model=f"pythia-{millions}m")
+    ((fit, _),) = report_on_runs(lab.out, Question()).power_laws
+    assert fit.b == pytest.approx(-0.34, abs=1e-3)
+
+
 @pytest.mark.parametrize("paired", [True, False])
 def test_a_plain_comparison_has_scipys_interval(table, paired):
     idea, baseline = np.random.default_rng(0).normal(3, 0.01, (2, 5))

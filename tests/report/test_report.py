@@ -11,8 +11,9 @@ from helpers import ROOT, call, random_ids, shared_file, wait_for, write_tokens
 
 from kilnlm.cli import run_command
 from kilnlm.commands import report
-from kilnlm.report.findings import Question, report_on_runs
+from kilnlm.report.findings import power_law_points
 from kilnlm.report.laws import Points, fit_power_law
+from kilnlm.report.results import collect, decayed
 
 
 @pytest.fixture
@@ -71,7 +72,7 @@ def test_cooldowns_give_a_law_over_tokens(lab, show):
     lab.run(save_every_steps=16, **shared)
     for step in (16, 32, 64):
         lab.run(**shared | {"scheduler": "linear_cooldown"}, resume=True, resume_step=step, cooldown_ratio=0.2)
-    (points,) = [law.points for law, _ in report_on_runs(lab.out, Question()).power_laws]
+    (points,) = power_law_points([(*group.size, group.losses) for group in decayed(collect(lab.out).ranked)])
     assert points.sizes == [64 * 20, 64 * 40, 64 * 80]
     assert points.losses[0] == lab.summary("a/cooldown_from_16_ratio_0.2")["valid/loss"]
     assert "tokens, at 15,408 parameters" in show(lab.out)

@@ -43,6 +43,8 @@ def active_params(model: LanguageModel) -> int | None:
 
 
 class Pretraining:
+    record: Record  # `build` sets it.
+
     def __init__(self, given: Settings) -> None:
         refuse_others_patches(given)
         self.given, self.starting_point = given, None

@@ -45,7 +45,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"--prompt is {error}") from None
     records = read_prompts(files.user_path(values.input)) if values.input else [(values.prompt, [])]
 
-    from kilnlm.inference.decoding import Sampling, generate
+    from kilnlm.inference.decoding import Sampling, generate, require_causal
     from kilnlm.transfer.source import open_with_overrides
     from torch_utils import pytorch_setup
 
@@ -57,6 +57,7 @@ def main(argv: list[str]) -> None:
     if n_long := sum(len(prompt) > source.settings.seq_len for prompt in prompts):
         notice(f"warning: {n_long} prompt(s) of over {source.settings.seq_len} tokens: the model sees only their end")
     model = source.load().to(pytorch_setup(source.settings).device)
+    require_causal(model)
     how = Sampling(
         values.max_new_tokens,
         n_ids=source.vocabulary.size,

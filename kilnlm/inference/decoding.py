@@ -38,13 +38,17 @@ class Sampling:
         return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
 
 
+def require_causal(model: LanguageModel) -> None:
+    if not model.causal:
+        raise UserError(f"objective={model.cfg.objective} is not causal, so its model can't generate token by token")
+
+
 def generate(model: LanguageModel, prompts: dict[int, list[int]], how: Sampling) -> Iterator[tuple[int, int]]:
     """Yield a prompt's number and its next id, as they are sampled.
 
     Prompts share a batch only if their lengths are close, since the longer ones wait for the shortest.
     """
-    if not model.causal:
-        raise UserError(f"objective={model.cfg.objective} is not causal, so its model can't generate token by token")
+    require_causal(model)
     model, context = model.eval(), model.cfg.seq_len
     problem = cache_problem(model, min(max(map(len, prompts.values())) + how.max_new_tokens, context))
     if problem:

@@ -5,8 +5,8 @@ It is that very module and not a copy of its names, so assigning to `kilnlm.laye
 
 import sys
 
-from models import NORM_EPS, Attention, rotate
+from models import NORM_EPS, Attention, rotate, rotation
 
-__all__ = ["NORM_EPS", "Attention", "rotate"]
+__all__ = ["NORM_EPS", "Attention", "rotate", "rotation"]
 
 sys.modules[__name__] = sys.modules[Attention.__module__]

@@ -38,7 +38,7 @@ def build_layer(
     origin = f"{label} of {_file_of(constructor)}"
     if isinstance(constructor, type) and not issubclass(constructor, nn.Module):
         raise UserError(f"{origin} must be an nn.Module")
-    if not _takes(constructor, arguments):
+    if not accepts(constructor, arguments):
         raise UserError(f"{origin} must have __init__(self, {', '.join(arguments)})")
     with seeded(derive_seed(cfg.seed, path)):
         try:
@@ -54,20 +54,20 @@ def build_layer(
         raise UserError(f"{origin} must be an nn.Module, not a {type(layer).__name__}")
     if kind == "block" and not hasattr(layer, "share"):
         raise UserError(f"{origin} must be a subclass of kilnlm.Block")
-    if getattr(layer.forward, "__func__", None) is nn.Module.forward or not _takes(layer.forward, inputs):
+    if getattr(layer.forward, "__func__", None) is nn.Module.forward or not accepts(layer.forward, inputs):
         raise UserError(f"{origin} must have forward(self, {', '.join(inputs)})")
     if place:
         label += f" at {place}"
     if layer_index is not None and place not in ("embedding", "head"):
         label += f" in layer {layer_index}"
-    layer.kilnlm_label, layer.kilnlm_origin = label, origin  # The probes watch these layers, and name them so.
+    vars(layer).update(kilnlm_label=label, kilnlm_origin=origin)  # The probes watch these layers, and name them so.
 
     matrices = {module.weight for module in layer.modules() if isinstance(module, Linear) and module.untouched}
     init_weights(layer, cfg, matrices, prefix=f"{path}.")
     return layer
 
 
-def _takes(function: Callable[..., Any], arguments: Collection[str]) -> bool:
+def accepts(function: Callable[..., Any], arguments: Collection[str]) -> bool:
     try:
         inspect.signature(function).bind(*arguments)
     except TypeError:

@@ -9,7 +9,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,7 +20,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from kilnlm.layers import loss as fused
 from kilnlm.layers.attention_kernels import document_mask
 from kilnlm.layers.context import Context, describe_value
-from kilnlm.layers.init import build_layer
+from kilnlm.layers.init import accepts, build_layer
 from kilnlm.layers.loss import IGNORE
 from kilnlm.layers.metrics import LayerMetrics, add_auxiliary_losses
 from kilnlm.messages import UserError, first_line
@@ -45,7 +44,7 @@ def build(cfg: Settings) -> nn.Module:
 
     methods = {"prepare": "inputs, targets, context", "logits": "z"}
     for name, arguments in methods.items():
-        if hasattr(objective, name) and not _accepts(getattr(objective, name), arguments.split(", ")):
+        if hasattr(objective, name) and not accepts(getattr(objective, name), arguments.split(", ")):
             raise _broken(objective, f"must have {name}(self, {arguments})")
     return objective
 
@@ -256,14 +255,6 @@ def _leaves_of(loss: Tensor) -> Iterator[Tensor]:
             waiting += [earlier for earlier, _ in node.next_functions]
             if hasattr(node, "variable"):
                 yield node.variable
-
-
-def _accepts(method: Any, arguments: list[str]) -> bool:
-    try:
-        inspect.signature(method).bind(*arguments)
-    except TypeError:
-        return False
-    return True
 
 
 def _require_shape(objective: nn.Module, rule: str, value: Any, shape: torch.Size) -> None:

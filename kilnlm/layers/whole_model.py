@@ -94,7 +94,7 @@ class WholeModel(LanguageModel):
             torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, limit)
             for block in self.layers:
                 if self.cfg.activation_checkpointing:  # It must stay outside the compiled graph.
-                    _add_checkpointing(block, torch.compile(block.forward.__wrapped__, dynamic=False))
+                    _add_checkpointing(block, torch.compile(vars(block.forward)["__wrapped__"], dynamic=False))
                 else:
                     block.forward = torch.compile(block.forward, dynamic=False)
         else:

@@ -63,7 +63,7 @@ def _with_balance_weight(source: Source) -> Source:
     if not source.checkpoint:
         return source
     weight = source.checkpoint.record.settings.balance_weight
-    return dataclasses.replace(source, settings=dataclasses.replace(source.settings, balance_weight=weight))
+    return dataclasses.replace(source, settings=source.settings.replace(balance_weight=weight))
 
 
 def _pretrained_tokenizer(source: Source) -> Any:

@@ -16,7 +16,7 @@ from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.messages import UserError, collect_notices, did_you_mean, notice
 from kilnlm.pretraining import Pretraining
 from kilnlm.report.study import BASELINE
-from kilnlm.settings.checks import check, refuse_idle_axes
+from kilnlm.settings.checks import check, note_unselected_plugins, refuse_idle_axes
 from kilnlm.settings.config_file import SEEDS, Sweep, read_sweep
 from kilnlm.settings.keys import ALTERNATIVES, EXECUTION, Settings, all_keys
 from kilnlm.settings.plugins import code_of
@@ -137,6 +137,7 @@ def read_study(
                 build_ladder(idea.cfg, data, 2)  # It refuses a model that doesn't grow.
     for note in dict.fromkeys(notes):
         notice(note)
+    note_unselected_plugins(variant.cfg for variant in variants)
 
     for index, variant in enumerate(variants[1:], start=1):
         for earlier in variants[1:index]:

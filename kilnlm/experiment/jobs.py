@@ -4,6 +4,7 @@ from pathlib import Path
 
 from kilnlm.experiment.record import Job
 from kilnlm.experiment.run_files import read_summary
+from kilnlm.settings.checks import note_unselected_plugins
 from kilnlm.settings.config_file import Sweep, folder_of
 from kilnlm.settings.keys import Settings
 
@@ -17,10 +18,14 @@ def choose_job(
 ) -> tuple[Settings, Job]:
     """Return one job's checked settings. With `record`, the sweep's manifest is brought up to date first."""
     if index is None and _is_plain_run(sweep):
-        return sweep.job(), Job(cluster)
-    from kilnlm.sweeps.jobs import choose_in_sweep
+        cfg, job = sweep.job(), Job(cluster)
+    else:
+        from kilnlm.sweeps.jobs import choose_in_sweep
 
-    return choose_in_sweep(sweep, index, cluster, record)
+        cfg, job = choose_in_sweep(sweep, index, cluster, record)
+    if cfg.plugins and not sweep.numbers:  # With numbers, `sweep` or `compare` wrote it, and has printed this note.
+        note_unselected_plugins(Settings.from_dict(sweep.chosen(number)) for number in sweep.indices)
+    return cfg, job
 
 
 def _is_plain_run(sweep: Sweep) -> bool:

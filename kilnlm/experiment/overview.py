@@ -9,9 +9,9 @@ from typing import Any
 from kilnlm.experiment.resume import Start
 from kilnlm.experiment.run_files import PLOT, run_path
 from kilnlm.messages import is_rank_zero, notice, say
-from kilnlm.settings.checks import note_idle_keys
+from kilnlm.settings.checks import PART_KEYS, note_idle_keys
 from kilnlm.settings.effects import Circumstances
-from kilnlm.settings.keys import Settings, spell
+from kilnlm.settings.keys import KEYS, Settings, spell
 
 
 @dataclass(frozen=True)
@@ -51,10 +51,12 @@ def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, st
     if facts.n_idle_params:
         parameters += f", {facts.n_params - facts.n_idle_params:,} active for a token"
     device = f"{hardware['processes']} x {hardware['device']}"
+    parts = [f"{name}={spell(getattr(cfg, name))}" for name in PART_KEYS if getattr(cfg, name) != KEYS[name].default]
     lines = [
         ("run", str(run_path(cfg))),
         ("device", f"{device}, sharded" if hardware["parallel"] == "fsdp" else device),
         ("precision", f"{hardware['dtype']}, {'compiled' if hardware['compiled'] else 'eager'}"),
+        ("parts", " ".join(parts)),
         ("parameters", parameters),
         ("budget", f"{cfg.steps_budget:,} steps"),
         *data_lines,
@@ -64,7 +66,7 @@ def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, st
     if start.changes:
         changes = (f"{name} {spell(old)} -> {spell(new)}" for name, (old, new) in start.changes.items())
         lines.append(("changed", ", ".join(changes)))
-    notice("\n".join(f"{label:<12}{text}" for label, text in lines))
+    notice("\n".join(f"{label:<12}{text}" for label, text in lines if text))
 
 
 def print_ending(given: Settings, step: int, finished: bool, stop_reason: str | None, folder: Path) -> None:

@@ -5,6 +5,7 @@ kilnlm/settings/registry.py gives the built-in ones their names for `optim`.
 
 import contextlib
 import fnmatch
+import inspect
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -171,7 +172,7 @@ def build_optimizer(name: str, groups: Groups, cfg: Settings) -> Optimizer:
     A user's optimizer may sort the parameters into groups of its own, or change a group's learning rate.
     """
     part = find("optimizer", name, cfg.plugins)
-    label = describe("optimizer", name, part.build)
+    label = describe_optimizer(name, cfg)
     if not accepts(part.build, 2):
         raise UserError(f"{label} must take (groups, cfg)")
     optimizer = _construct(name, groups, cfg)
@@ -179,7 +180,10 @@ def build_optimizer(name: str, groups: Groups, cfg: Settings) -> Optimizer:
     name_of = {param: one for group in groups for param, one in zip(group["params"], group["names"], strict=True)}
     its_groups = getattr(optimizer, "param_groups", [])
     if sorted(id(param) for group in its_groups for param in group["params"]) != sorted(map(id, scale_of)):
-        raise UserError(f"optim={name} must return a torch optimizer that holds each parameter of `groups` once")
+        raise UserError(f"{label} must return a torch optimizer that holds each parameter of `groups` once")
+    # torch wraps the step of each subclass, even if it is only the base class's, which is not implemented.
+    if not hasattr(optimizer, "step") or inspect.unwrap(optimizer.step) is inspect.unwrap(Optimizer.step):
+        raise UserError(f"{label} has no step method: it needs step({'self, closure' if part.closure else 'self'})")
     if part.closure and not accepts(optimizer.step, 1):
         raise UserError(f"{label} is registered with closure=True, so it needs step(self, closure)")
     if not part.closure and "." not in name and not accepts(optimizer.step, 0):
@@ -191,7 +195,7 @@ def build_optimizer(name: str, groups: Groups, cfg: Settings) -> Optimizer:
         if "lr_scale" not in group:
             if len(scales) != 1:
                 raise UserError(
-                    f"optim={name} puts parameters with different learning rates into one group: keep kilnlm's groups"
+                    f"{label} puts parameters with different learning rates into one group: keep kilnlm's groups"
                 )
             group["lr_scale"] = next(iter(scales))
         group["names"] = [name_of[param] for param in group["params"]]
@@ -204,6 +208,11 @@ def build_optimizer(name: str, groups: Groups, cfg: Settings) -> Optimizer:
     optimizer.kilnlm_name, optimizer.kilnlm_closure = name, part.closure
     optimizer.kilnlm_configured = [{key: fingerprint(value) for key, value in group.items()} for group in its_groups]
     return optimizer
+
+
+def describe_optimizer(name: str, cfg: Settings) -> str:
+    """For a message: an installed class by its setting, and a plugin's optimizer with its file."""
+    return f"optim={name}" if "." in name else describe("optimizer", name, find("optimizer", name, cfg.plugins).build)
 
 
 def _construct(name: str, groups: Groups, cfg: Settings) -> Any:

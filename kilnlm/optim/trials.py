@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from kilnlm.layers.roles import Role
 from kilnlm.messages import UserError, did_you_mean, first_line, notice
 from kilnlm.optim import installed
-from kilnlm.optim.optimizers import build_optimizer
+from kilnlm.optim.optimizers import build_optimizer, describe_optimizer
 from kilnlm.settings.decay import optimizers_to_try
 from kilnlm.settings.keys import Default, Settings
 from kilnlm.settings.plugins import their_traceback
@@ -135,7 +135,7 @@ def try_optimizers(given: Settings, device: torch.device) -> Settings:
     cfg = Resolved.from_dict({"steps_budget": 1000} | changed)
     weight_decay, trials = float(given.weight_decay), []
     for name in optimizers_to_try(given):
-        with _refusing_failures(name):
+        with _refusing_failures(name, cfg):
             trial = _working_trial(name, cfg, device)
             _refuse_ignored_lr(trial)
             weight_decay = min(weight_decay, _weight_decay(trial, given.weight_decay))
@@ -157,7 +157,7 @@ def _working_trial(name: str, cfg: Settings, device: torch.device) -> Trial:
 
 
 @contextlib.contextmanager
-def _refusing_failures(name: str) -> Iterator[None]:
+def _refusing_failures(name: str, cfg: Settings) -> Iterator[None]:
     """An optimizer that can't be tried is refused, because it might ignore a setting unnoticed."""
     try:
         yield
@@ -166,14 +166,14 @@ def _refusing_failures(name: str) -> Iterator[None]:
         if isinstance(error, UserError):
             raise error from None
         raise UserError(
-            f"optim={name} failed in a trial of its settings, on tiny matrices and on ones of the model's width: "
-            f"{first_line(error)}\n{their_traceback(error)}"
+            f"{describe_optimizer(name, cfg)} failed in a trial of its settings, on tiny matrices and on ones of the "
+            f"model's width: {first_line(error)}\n{their_traceback(error)}"
         ) from None
 
 
 def with_decoupled_decay(name: str, cfg: Settings, device: torch.device) -> Settings:
     """Settings under which an installed class decouples its decay, if it can and optim_args don't say otherwise."""
-    with _refusing_failures(name):
+    with _refusing_failures(name, cfg):
         trial = _working_trial(name, cfg, device)
         switch = {} if _kind_of_decay(trial) == "decoupled" else _decoupling_switch(trial)
     return cfg.replace(optim=name, optim_args=switch | trial.arguments)

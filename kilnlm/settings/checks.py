@@ -10,7 +10,7 @@ from kilnlm.messages import UserError, notice
 from kilnlm.settings.effects import HUGGING_FACE, Circumstances
 from kilnlm.settings.keys import ALTERNATIVES, EXECUTION, KEYS, TRANSFORMER_KEYS, Settings
 from kilnlm.settings.plugins import check_distinct, installed_class
-from kilnlm.settings.registry import RESERVED, find, is_whole_model, layer_names, listed, optimizer_names
+from kilnlm.settings.registry import OF_PLUGIN, RESERVED, find, is_whole_model, layer_names, listed, optimizer_names
 
 # The settings that mode=amortize refuses.
 PRETRAINING_KEYS = (
@@ -19,6 +19,8 @@ PRETRAINING_KEYS = (
     *("valid_tokens", "parallel", "activation_checkpointing", "sample_tokens", "head_lr"),
     *("batch_size_start", "ema_decay", "eval_tasks", "objective", "logit_softcap", "z_loss", "tokens_per_param"),
 )
+# The settings that select a registered part, and the kind of that part.
+PART_KEYS = {"model": "model"} | {name: key.names for name, key in KEYS.items() if key.names}
 MAX_WIDTH = 1 << 26
 PLAIN_MLPS = ("glu", "mlp", "mlp_relu_sq")
 
@@ -45,6 +47,24 @@ def note_idle_keys(cfg: Settings, run: Circumstances | None = None) -> None:
             by_reason[reason].append(name)
     for reason, names in by_reason.items():
         notice(f"note: {', '.join(names)} {'have' if len(names) > 1 else 'has'} no effect {reason}")
+
+
+def note_unselected_plugins(jobs: Iterable[Settings]) -> None:
+    """Print a note for each plugin that registers parts, of which none of these jobs selects any."""
+    selected: dict[str, set[tuple[str, str]]] = defaultdict(set)
+    for cfg in jobs:
+        for plugin in listed(cfg.plugins):
+            selected[plugin] |= {(kind, name) for key, kind in PART_KEYS.items() for name in listed(getattr(cfg, key))}
+    for plugin, parts in selected.items():
+        tables = OF_PLUGIN.get(plugin, {})
+        choices = {
+            (kind, name): f"{key}={name}"
+            for key, kind in PART_KEYS.items()
+            if key != "rest_optim"
+            for name in tables.get(kind, ())
+        }
+        if choices and parts.isdisjoint(choices):
+            notice(f"note: nothing that {plugin} registers is selected: set {' or '.join(choices.values())}")
 
 
 def refuse_layers_for_hugging_face(cfg: Settings) -> None:

@@ -12,7 +12,7 @@ from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.experiment.status import current_status, failure_cause, is_running
 from kilnlm.memory.records import documents_checksum, read_documents
 from kilnlm.messages import UserError, collect_notices, notice
-from kilnlm.settings.checks import refuse_idle_axes
+from kilnlm.settings.checks import note_unselected_plugins, refuse_idle_axes
 from kilnlm.settings.config_file import Sweep
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.resolve import with_budget_for
@@ -46,6 +46,7 @@ def check_jobs(sweep: Sweep) -> dict[int, JobState]:
                 raise UserError(f"job {number}: {error}") from None
     for line in dict.fromkeys(notes):  # Most notes are the same for every job.
         notice(line)
+    note_unselected_plugins(job.cfg for job in jobs.values())
 
     paths = {run_path(job.cfg) for job in jobs.values()}
     if len(paths) < len(jobs):

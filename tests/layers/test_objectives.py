@@ -123,18 +123,21 @@ def test_layers_know_the_step_and_log_during_validation(lab, kilnlm):
     assert not lab.column("valid/size")
 
 
-def test_neither_the_step_nor_a_name_for_each_layer_adds_a_graph(monkeypatch):
+@pytest.mark.parametrize(
+    ("mlp", "of_blocks"), [("named", 1), pytest.param("named_in_forward", 6, marks=pytest.mark.slow)]
+)
+def test_the_step_adds_no_graph_and_a_name_adds_one_only_if_forward_formats_it(monkeypatch, mlp, of_blocks):
     counter, compile = CompileCounter(), torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=counter, **options))
     torch.compiler.reset()
-    model = build(mlp_class="named", n_layers=3)
+    model = build(mlp_class=mlp, n_layers=6)
     model.compile_parts()
     for model.step in range(2):
         context = model.new_context(random_rows(2)[0])
         model.hidden_states(context)
     torch.compiler.reset()
-    assert [metric.name for metric in context.metrics] == ["layer_0/mean", "layer_1/mean", "layer_2/mean"]
-    assert counter.frame_count == 2  # the block and the final norm
+    assert [metric.name for metric in context.metrics] == [f"layer_{index}/mean" for index in range(6)]
+    assert 2 <= counter.frame_count <= of_blocks + 1  # The final norm has one too.
 
 
 @pytest.mark.parametrize(

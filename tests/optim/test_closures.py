@@ -1,5 +1,6 @@
 """Optimizers that take a closure."""
 
+import pytest
 import torch
 from helpers import ROOT
 
@@ -53,3 +54,18 @@ def test_what_a_closure_cannot_do_is_refused_by_name(lab, capsys):
         lab.run("b", code=2, plugins=plugin, optim="mine")
         message = capsys.readouterr().err
         assert expected in message and str(plugin) in message
+
+
+@pytest.mark.slow
+def test_a_closure_a_callback_and_a_plugins_block_train_alike_when_compiled(lab, monkeypatch):
+    compile = torch.compile  # This backend traces both passes as the default one does, but generates no C++.
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend="aot_eager", **options))
+    examples = [ROOT / "examples" / name for name in ("sam.py", "post_norm.py")]
+    settings = {"plugins": ",".join(map(str, [PLUGIN, *examples])), "optim": "sam", "callbacks": "pull_back"}
+    settings |= {"block": "post_norm", "n_layers": 2, "steps_budget": 3, "validset_path": None}
+    lab.run("eager", **settings)
+    lab.run(**settings, torch_compile=True)
+    torch.compiler.reset()
+    assert lab.summary()["hardware"]["compiled"] and lab.column("flops") == lab.column("flops", "eager")
+    for key in ("train/loss", "train/distance", "grad_norm"):
+        assert lab.column(key) == pytest.approx(lab.column(key, "eager"), rel=1e-3)

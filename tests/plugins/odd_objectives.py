@@ -87,6 +87,17 @@ class Broken(Plain):
         return results.get(self.fault, losses)
 
 
+@kilnlm.mlp("named_in_forward")
+class NamedInForward(nn.Module):
+    def __init__(self, cfg, layer_index):
+        super().__init__()
+        self.index = layer_index
+
+    def forward(self, x, context):
+        context.log(f"layer_{self.index}/mean", x.mean((1, 2)) + context.step)
+        return x
+
+
 @kilnlm.mlp("named")
 class Named(nn.Module):
     def __init__(self, cfg, layer_index):

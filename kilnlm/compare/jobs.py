@@ -118,7 +118,7 @@ class StudyFolder:
 
     def record(self) -> list[Job]:
         """Write each variant's manifest and the study's list of runs. Return the jobs that can start, in plan order."""
-        jobs = {}
+        jobs: dict[Run, Job] = {}
         for runs in self._by_variant():
             sweep = number_jobs(self.study.sweep(runs)).record()
             numbers = dict(zip(runs, sweep.numbers, strict=True))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 
 from kilnlm.compare.study import BASELINE, Run, Study, Variant
@@ -149,7 +149,7 @@ class _Planner:
                 self.plan.stopped[comparison.variant] = f"it is clearly worse at size {size + 1}"
 
     def trials(self, variant: Variant, size: int) -> list[Trial]:
-        by_point: dict[Point, dict[int, float]] = defaultdict(dict)
+        by_point: dict[Point, dict[Hashable, float]] = defaultdict(dict)
         for run in self.plan.runs:
             if (run.variant, run.size, run.budget) == (variant.name, size, 1):
                 by_point[run.point][run.seed] = self.losses[run]

@@ -111,7 +111,10 @@ class Study:
     def sweep(self, runs: list[Run]) -> Sweep:
         """Return runs of one variant as a sweep in that variant's folder."""
         variant = self.variants[runs[0].variant]
-        values = {"exp_name": [f"{self.exp_name}/{variant.folder_name}"], "variants": list(map(self.overrides, runs))}
+        values: dict[str, list[Any]] = {
+            "exp_name": [f"{self.exp_name}/{variant.folder_name}"],
+            "variants": list(map(self.overrides, runs)),
+        }
         return Sweep(variant.name, {name: [value] for name, value in variant.written.chosen(None).items()} | values)
 
     def check(self, run: Run) -> None:

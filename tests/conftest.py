@@ -22,10 +22,11 @@ def token_cache(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def no_loss_plot(request, monkeypatch):
-    """Drawing loss.png is half the time of a tiny run."""
+def no_plots(request, monkeypatch):
+    """Drawing is half the time of a tiny run, and nearly all that of a report."""
     if not request.node.get_closest_marker("plots"):
         monkeypatch.setattr("kilnlm.experiment.run_log.plot_losses", lambda *_: None)
+        monkeypatch.setattr("kilnlm.report.page.figures", lambda _: [])
 
 
 @pytest.fixture

@@ -45,6 +45,7 @@ def test_wandb_logs_and_knows_the_limit_on_its_last_uploads(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.plots
 def test_a_report_draws_a_sweep_and_fits_a_law(lab, kilnlm):
     lab.write_config(lr=[0.003, 0.01], steps_budget=4)
     for index in range(2):

@@ -83,6 +83,7 @@ def plant_study(lab, plant):
     (lab.out / "study.json").write_text(json.dumps({"tune": ["lr"], "folders": folders}))
 
 
+@pytest.mark.plots
 def test_each_optimizer_at_its_own_best_learning_rate(lab, plant, kilnlm):
     losses = {"adamw": {1e-3: 3.2, 2e-3: 3.02, 4e-3: 3.1}, "muon": {0.01: 3.1, 0.02: 3.0}, "sgd": {0.1: 3.5, 0.3: 3.6}}
     for optim, grid in losses.items():

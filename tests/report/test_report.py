@@ -31,6 +31,7 @@ def table(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.plots
 def test_seeds_are_averaged_and_only_whole_groups_are_ranked(lab, show):
     lab.write_config(lr=[1e-4, 1e-3, 1e-2, 1e30], seed=[0, 1], steps_budget=10, lr_end_pct=0.1)
     shared = {"validset_path": lab.near_copy()}
@@ -49,6 +50,7 @@ def test_seeds_are_averaged_and_only_whole_groups_are_ranked(lab, show):
     assert "the best lr is the highest tried" in show(lab.out)
 
 
+@pytest.mark.plots
 def test_names_stay_text(lab, show):
     name = "=1+1<img src=x onerror=alert(1)>$\\bad$"
     lab.run(name, steps_budget=3)

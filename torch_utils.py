@@ -144,6 +144,20 @@ def best_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Make float32 exact on CUDA for a block of code. TF32 keeps 10 bits, so its rounding would look like a fault."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn] if torch.cuda.is_initialized() else []
+    allowed = [backend for backend in backends if backend.allow_tf32]
+    for backend in allowed:
+        backend.allow_tf32 = False
+    try:
+        yield
+    finally:
+        for backend in allowed:
+            backend.allow_tf32 = True
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning large blocks to the kernel, since each step would fault them in again page by page."""
     if platform.libc_ver()[0] == "glibc":

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kilnlm.messages import UserError, first_line, notice
 from models import LanguageModel
-from torch_utils import derive_seed
+from torch_utils import derive_seed, without_tf32
 
 PROBED_STEPS = 6
 CACHE_TOLERANCE = 2e-4  # of the largest logit
@@ -66,6 +66,7 @@ def generate(model: LanguageModel, prompts: dict[int, list[int]], how: Sampling)
 
 
 @torch.no_grad()
+@without_tf32()
 def cache_problem(model: LanguageModel, length: int) -> str | None:
     """What is wrong with decoding from the model's cache, or None if nothing is.
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from kilnlm.layers.language_model import LanguageModel
 from kilnlm.layers.loss import prepare
 from kilnlm.messages import Diverged, UserError, first_line, notice
-from torch_utils import World, seeded
+from torch_utils import World, seeded, without_tf32
 
 M = TypeVar("M", bound=nn.Module)
 MIN_LENGTH = 16
@@ -47,7 +47,8 @@ class Untestable(Exception):
 def run_probe(probe: Probe) -> Verdict:
     """A refusal or a divergence fails the probe. Any other exception is a bug, and reaches the user as it is."""
     try:
-        problem = probe.find_problem()
+        with without_tf32():
+            problem = probe.find_problem()
     except Untestable as reason:
         return Verdict("note", f"not tested: {reason}")
     except (UserError, Diverged) as error:

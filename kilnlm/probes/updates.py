@@ -1,7 +1,8 @@
 """The probes of `kilnlm check` that compute gradients or take steps. Each returns what is wrong, or None."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import safetensors.torch
@@ -12,6 +13,7 @@ from data import Batch
 from engine import TorchEngine
 from kilnlm.layers.loss import IGNORE
 from kilnlm.layers.snapshot import own_attributes
+from kilnlm.messages import first_line
 from kilnlm.probes.runner import Untestable, scratch_copy
 from torch_utils import seeded
 
@@ -116,9 +118,10 @@ def resumes_differently(new_engine: Callable[[], TorchEngine], batches: list[Bat
         if saved:
             engine.load_state_dict(safetensors.torch.load(saved))
             engine.model.step = steps.start
-        for step in steps:
-            engine.step(dataclasses.replace(batches[step], seed=step))
-            engine.update(step)
+        with _deterministic() if engine.world.device.type == "cuda" else contextlib.nullcontext():
+            for step in steps:
+                engine.step(dataclasses.replace(batches[step], seed=step))
+                engine.update(step)
         return engine.state_dict()
 
     straight = train(range(4))
@@ -127,6 +130,22 @@ def resumes_differently(new_engine: Callable[[], TorchEngine], batches: list[Bat
         if key not in straight or key not in resumed or not _same_bits(straight[key], resumed[key]):
             return f"{key} differs after a resume: is some state outside state_dict()?"
     return None
+
+
+@contextlib.contextmanager
+def _deterministic() -> Iterator[None]:
+    """Some of CUDA's kernels, such as attention's backward pass, otherwise give other last bits each time they run."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    except RuntimeError as error:
+        if "does not have a deterministic implementation" in str(error) and not enabled:
+            raise Untestable(first_line(error).partition(", but you set")[0]) from None
+        raise
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
 
 
 def _same_bits(a: Tensor, b: Tensor) -> bool:

@@ -1,10 +1,12 @@
 """kilnlm's side of the benchmarks still runs. These use a tiny model, and say nothing about speed."""
 
 import math
+import os
+import re
 
 import numpy as np
 import pytest
-from helpers import ROOT, TINY, random_ids
+from helpers import ROOT, TINY, call, random_ids
 
 from benchmarks import architectures, gpu, race, throughput
 from engine import TorchEngine
@@ -30,7 +32,7 @@ def test_both_sides_of_architectures_take_a_step(name):
     assert architectures.theirs(cfg, ways[0], compiled=False)() == untrained
 
 
-def test_the_scripts_that_start_runs_read_their_results(tmp_path, monkeypatch):
+def test_the_scripts_that_start_runs_read_their_results(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(race, "THREADS", 1)  # Two threads wait for each other while other tests are running.
     np.save(tmp_path / "train.npy", random_ids(2000).astype(np.uint16))
     np.save(tmp_path / "valid.npy", random_ids(200, seed=1).astype(np.uint16))
@@ -38,4 +40,14 @@ def test_the_scripts_that_start_runs_read_their_results(tmp_path, monkeypatch):
     result = race.kilnlm("race", [*data, *SMALL], seed=0)
     assert result["loss"] < math.log(4096) and result["seconds"] > 0 and result["compile_seconds"] == 0
 
-    assert "tokens/s" in gpu.speed(ROOT / "config/transformer_160m.yaml", [*SMALL, "batch_size=4"], seconds=400)
+    assert "tokens/s" in gpu.speed(ROOT / "config/transformer_160m.yaml", [*SMALL, "batch_size=4"])
+    assert re.search(r"^step 1/", capfd.readouterr().err, re.MULTILINE)  # The run's own lines aren't held back.
+
+
+def test_a_failed_gpu_test_shows_its_traceback_even_if_pytest_is_then_killed(tmp_path):
+    tests = tmp_path / "test_killed.py"
+    tests.write_text("import os\ndef test_first(): raise ValueError(6 * 7)\ndef test_second(): os._exit(9)\n")
+    script = tmp_path / "run.py"
+    script.write_text(f"from benchmarks import gpu\ngpu.run_tests({str(tests)!r})\n")
+    result = call(script, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    assert result.returncode == 9 and "ValueError: 42" in result.stdout, result.stdout + result.stderr

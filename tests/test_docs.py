@@ -112,3 +112,10 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], target
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/resuming.md", "docs/tutorial.md"])
+def test_the_promise_of_an_exact_resume_names_what_a_gpu_needs(name):
+    paragraphs = (ROOT / name).read_text().split("\n\n")
+    promises = [text for text in paragraphs if re.search(r"is\s+(bit-identical|the same, bit for bit)", text)]
+    assert promises and all("`deterministic=true`" in text for text in promises)

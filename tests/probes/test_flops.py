@@ -195,3 +195,16 @@ def test_a_run_logs_the_forward_pass_of_a_teacher_and_the_passes_of_a_closure(la
     for run, count in {"teacher": DEFAULT, "student": DEFAULT * 4 // 3, "sam": 2 * DEFAULT}.items():
         assert lab.column("flops", run) == [T * count, 2 * T * count]
         assert lab.summary(run)["n_params"] == lab.summary("teacher")["n_params"]
+
+
+@pytest.mark.parametrize(("kernel", "window"), [("flash", T), ("efficient", T), ("efficient", 5), ("cudnn", 5)])
+def test_the_attention_kernels_of_cuda_count_as_those_of_the_cpu(kernel, window):
+    """They can't run here, so they are given by torch's own names for their arguments."""
+    x, back = torch.zeros(1, 2, T, D // 2), torch.arange(T)[:, None] - torch.arange(T)
+    bias = None if window == T else torch.where((back >= 0) & (back < window), 0.0, -torch.inf)
+    values, total = {"query": x, "key": x, "value": x, "attn_bias": bias}, 0
+    for suffix in ("", "_backward"):
+        operation = getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention{suffix}").default
+        arguments = [values.get(argument.name) for argument in operation._schema.arguments]
+        total += flops.operation_flops(operation, arguments, {}, None)
+    assert total == T * 12 * D * window

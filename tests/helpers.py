@@ -146,8 +146,11 @@ class Lab:
         return result
 
     def metrics(self, name="a"):
-        path = self.out / name / "metrics.jsonl"
-        return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+        try:
+            text = (self.out / name / "metrics.jsonl").read_text()
+        except FileNotFoundError:  # The run hasn't begun, or over_write is renaming its folder.
+            return []
+        return [json.loads(line) for line in text.split("\n")[:-1]]
 
     def column(self, key, name="a"):
         return [row[key] for row in self.metrics(name) if key in row]

@@ -48,7 +48,7 @@ def test_lr_scales_can_be_resumed_swept_and_changed_in_a_branch(lab):
     [
         ("{mlp: 2}", "mlp matches no trained parameter"),
         ("{'*': -1}", "at least 0"),
-        ("{'*': [1, 2]}", "takes a number"),
+        ("{'*': [1, 2]}", "takes one value"),
         ("{'*': 1, '*': 2}", "twice"),
         ("0.5", "a mapping such as"),
     ],

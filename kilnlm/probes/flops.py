@@ -127,7 +127,7 @@ class FlopCounter(TorchDispatchMode):
         )
 
     def _enter_module(self, module: nn.Module, _: Any) -> None:
-        states_cost = hasattr(module, "extra_flops") or getattr(module, "idle_params", 0)
+        states_cost = hasattr(module, "extra_flops") or bool(getattr(module, "idle_params", 0))
         if states_cost and not isinstance(module, LanguageModel) and self._stating is None and not self.in_backward:
             self._stating, self._first_node = module, torch._C._autograd._get_sequence_nr()
 

@@ -97,8 +97,8 @@ def test_a_mixture_trains_resumes_and_reports_each_source(lab, sources, capsys):
 def test_a_branch_with_another_mixture_replays_no_row(lab, sources, monkeypatch):
     seen, read = [], TrainLoader._read
 
-    def watch(loader, rows_seen):
-        batches = read(loader, rows_seen)
+    def watch(loader, *arguments):
+        batches = read(loader, *arguments)
         seen.extend(batches[0].inputs[:, 0].tolist())
         return batches
 

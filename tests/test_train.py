@@ -15,7 +15,6 @@ from helpers import ROOT, call, python, shared_file, snapshot
 from rounding import assert_close, close, in_float64, launch_in_float64
 
 import train
-from engine import TorchEngine
 from kilnlm.cli import run_command
 from torch_utils import World
 
@@ -82,7 +81,7 @@ def test_half_precision_follows_float32(lab, dtype):
 
 
 def test_a_loss_of_800_is_logged(lab, monkeypatch):
-    monkeypatch.setattr(TorchEngine, "evaluate", lambda *_: 800.0)
+    monkeypatch.setattr("kilnlm.inference.validation.mean_loss", lambda *_: 800.0)
     lab.run(steps_budget=1)
     assert lab.column("valid/loss") == [800.0]
     assert lab.metrics()[0]["valid/ppl"] is None
@@ -95,6 +94,7 @@ def test_mfu_where_the_peak_is_known(lab, monkeypatch):
     assert lab.column("mfu") == pytest.approx([rate * flops / 1e12 for rate in lab.column("tokens_per_s")])
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_says_so_and_runs_eagerly(lab):
     result = lab.launch(torch_compile=True, env={"CXX": "/no/such/compiler"})
     assert "C++ compiler" in result.stderr and "Traceback" not in result.stderr

@@ -213,6 +213,7 @@ def test_workers_change_nothing(corpus, tmp_path, method):
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.slow
 def test_an_interrupted_prepare_continues(corpus, lab, capsys, how):
     out = lab.root / "tokens"
     # A shell's background jobs inherit an ignored SIGINT.

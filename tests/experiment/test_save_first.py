@@ -174,6 +174,7 @@ def test_an_error_in_a_users_layer_comes_after_a_save(lab, monkeypatch):
 
 @pytest.mark.parametrize("how", [{}, pytest.param({"ranks": 2, "parallel": "fsdp"}, marks=slow)], ids=str)
 @pytest.mark.parametrize("budget", [10, 20])
+@pytest.mark.slow
 def test_a_stop_is_heard_during_a_long_validation(lab, start, budget, how):
     settings = {"validset_path": raw(lab, "long", 5_000_000), "eval_every_steps": 10, "steps_budget": budget}
     process = start(batch_size=4, **settings, **how)

@@ -370,6 +370,7 @@ def test_norms_are_those_of_the_checkpoints(lab):
     assert len(grads) == 4 and math.hypot(*grads) == close(row["grad_norm"])
 
 
+@pytest.mark.slow
 def test_every_checkpoint_is_scored_and_the_report_finds_it(lab, tasks, kilnlm):
     lab.write_config(**DEMO, lr=[0.01, 0.02], save_every_steps=2, log_norms=True)
     for index in range(2):

@@ -31,7 +31,7 @@ def coordinates(width, **changes):
     return [(after - before).abs().mean().item() for after, before in pairs]
 
 
-@pytest.mark.parametrize("optim", ["adamw", "muon", "signSGD"])
+@pytest.mark.parametrize("optim", ["adamw", pytest.param("muon", marks=pytest.mark.slow), "signSGD"])
 def test_activations_stay_flat_across_widths_only_with_mup(optim):
     def spread(**changes):
         sizes = torch.tensor([coordinates(width, optim=optim, **changes) for width in (64, 128, 256, 512)])

@@ -90,6 +90,7 @@ def test_the_base_never_changes_and_is_not_saved(lab, model, monkeypatch):
 
 
 @in_float64()
+@pytest.mark.slow
 def test_resume_is_exact_and_the_split_of_a_batch_changes_nothing(lab):
     lab.run("straight")
     lab.run(stop_at_step=3)

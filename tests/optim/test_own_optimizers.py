@@ -38,7 +38,9 @@ def straight_and_resumed(lab, name="", **settings):
     lab.run(f"{name}a", **settings)
 
 
-@pytest.mark.parametrize("name", f"{TWELVE} {MORE}".split())
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in ("Lion", "SOAP") else slow) for name in f"{TWELVE} {MORE}".split()]
+)
 def test_an_installed_optimizer_resumes_exactly(lab, capsys, name):
     pytest.importorskip("pytorch_optimizer")
     straight_and_resumed(lab, **named(name))

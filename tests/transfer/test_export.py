@@ -125,6 +125,7 @@ def test_accuracy(lab, kilnlm):
     assert found["valid/accuracy"] == pytest.approx((guesses.flatten() == ids[1:]).float().mean().item())
 
 
+@pytest.mark.slow
 def test_greedy_text_is_that_of_transformers_alone_and_in_a_batch(demo, kilnlm, tmp_path):
     run, export = demo
     prompts = ["The value of", "", "A", "class definit", "x" * 100]

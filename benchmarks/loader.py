@@ -25,7 +25,7 @@ from kilnlm.corpus.shards import MANIFEST, Counts, ShardWriter
 from kilnlm.experiment.record import Record
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.resolve import resolve
-from kilnlm.tokenizers import BUILT_IN
+from kilnlm.tokenization import BUILT_IN
 from torch_utils import World
 
 SEQ_LEN, ROWS = 2048, 64

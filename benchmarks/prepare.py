@@ -25,7 +25,7 @@ CORES = len(os.sched_getaffinity(0))
 
 
 def bare_tiktoken(source: str, out: str) -> None:
-    from kilnlm.tokenizers import load_tokenizer
+    from kilnlm.tokenization import load_tokenizer
 
     encode = load_tokenizer("gpt2").encode  # tiktoken's encode_to_numpy, its fastest call
     with open(source) as file, ThreadPoolExecutor(CORES) as pool:

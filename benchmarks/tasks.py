@@ -25,7 +25,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from kilnlm.commands import export
 from kilnlm.inference.likelihood import Scorer
 from kilnlm.inference.tasks import read_task
-from kilnlm.tokenizers import load_tokenizer
+from kilnlm.tokenization import load_tokenizer
 from kilnlm.transfer.source import open_with_overrides
 from torch_utils import pytorch_setup
 

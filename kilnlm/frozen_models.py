@@ -14,7 +14,7 @@ from torch import Tensor
 from kilnlm.experiment.record import Record
 from kilnlm.messages import UserError
 from kilnlm.settings.reading import python_entries
-from kilnlm.tokenizers import Vocabulary
+from kilnlm.tokenization import Vocabulary
 from torch_utils import World, all_gather, seeded
 
 # While a run builds its model, the frozen models that its code has asked for so far.

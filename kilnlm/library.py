@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kilnlm import tokenizers
+from kilnlm import tokenization
 from kilnlm.experiment.jobs import choose_job
 from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.experiment.runs import Run
@@ -22,7 +22,7 @@ from train import train
 class PromptTokenizer:
     """The tokenizer that `load` returns. `encode` puts the start token in front, if the model expects one."""
 
-    inner: tokenizers.Tokenizer
+    inner: tokenization.Tokenizer
 
     @property
     def eot_id(self) -> int:

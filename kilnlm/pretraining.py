@@ -23,7 +23,7 @@ from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import refuse_others_patches
 from kilnlm.settings.registry import is_whole_model, listed
 from kilnlm.settings.resolve import resolve_model, with_budget_for
-from kilnlm.tokenizers import load_tokenizer, located
+from kilnlm.tokenization import load_tokenizer, located
 from models import Transformer, construct_model
 from torch_utils import StopFlag, World
 

@@ -23,7 +23,7 @@ from kilnlm.corpus.shards import Counts, ShardWriter
 from kilnlm.experiment.record import Record
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.resolve import resolve
-from kilnlm.tokenizers import Vocabulary
+from kilnlm.tokenization import Vocabulary
 from torch_utils import World
 
 ROOT = Path(__file__).parent.parent

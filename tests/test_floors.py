@@ -86,7 +86,7 @@ def test_prepare_reads_parquet_and_a_saved_dataset(tmp_path, kilnlm):
 
 @pytest.mark.slow
 def test_gpt2s_tokenizer():
-    from kilnlm.tokenizers import load_tokenizer
+    from kilnlm.tokenization import load_tokenizer
 
     assert load_tokenizer("gpt2").encode("Hello world").tolist() == [15496, 995]
 

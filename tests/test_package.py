@@ -31,7 +31,7 @@ LAYERS = [
     {"layers", "optim", "parallel"},
     {"corpus"},
     {"torch_utils", "experiment", "cli"},
-    {"settings", "tokenizers", "hf_tokenizer"},
+    {"settings", "tokenization", "hf_tokenizer"},
     {"files", "locks", "messages", "schemas"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
@@ -136,6 +136,12 @@ def test_an_installed_copy_trains_with_a_plugin_beside_the_users_own_modules(tmp
     run(*command, "report", "runs/command")
     losses = [json.loads(path.read_text())["valid/loss"] for path in (tmp_path / "runs").rglob("summary.json")]
     assert len(losses) == 2 and losses[0] == losses[1] < 4.5  # An untrained model's loss is 5.5.
+
+
+def test_no_module_of_the_package_hides_a_library():
+    """An installed train.py is run as a script, which puts the package's own folder first on the import path."""
+    libraries = importlib.metadata.packages_distributions().keys() | sys.stdlib_module_names
+    assert not {path.stem for path in (ROOT / "kilnlm").iterdir() if not path.stem.startswith("__")} & libraries
 
 
 def test_the_settings_page_is_current():

@@ -15,7 +15,7 @@ from kilnlm.cli import parse_model_command
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import code_of
-from kilnlm.tokenizers import located
+from kilnlm.tokenization import located
 
 ONLY_FOR_TRAINING = ("train.", "engine.", "data.", "corpus.", "optim.", "torch.optim.", "layers.init.")
 

@@ -16,7 +16,7 @@ from kilnlm.cli import parse_model_command
 from kilnlm.corpus.jsonl import checked_text, json_object
 from kilnlm.inference.scores import score
 from kilnlm.messages import UserError, notice
-from kilnlm.tokenizers import printable
+from kilnlm.tokenization import printable
 
 REFERENCE_FIELDS = ("reference", "references", "answer", "answers")
 MAX_INPUT_BYTES = 1 << 30

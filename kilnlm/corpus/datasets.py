@@ -17,7 +17,7 @@ from kilnlm.experiment.run_files import earlier_runs, read_summary
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.resolve import Resolved
-from kilnlm.tokenizers import Vocabulary, load_tokenizer, located
+from kilnlm.tokenization import Vocabulary, load_tokenizer, located
 
 
 @dataclass(frozen=True)

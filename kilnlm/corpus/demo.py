@@ -7,7 +7,7 @@ import numpy as np
 
 from kilnlm.corpus.shards import DTYPES
 from kilnlm.corpus.stream import Shard, TokenStream
-from kilnlm.tokenizers import load_tokenizer
+from kilnlm.tokenization import load_tokenizer
 
 DEMO_PATHS = ("demo:train", "demo:valid")
 HELD_OUT_ONE_IN = 20

@@ -13,7 +13,7 @@ from kilnlm import files
 from kilnlm.corpus.stream import VERIFY_BYTES, Shard, TokenStream
 from kilnlm.experiment.stored import StoredVocabulary
 from kilnlm.messages import UserError
-from kilnlm.tokenizers import Vocabulary
+from kilnlm.tokenization import Vocabulary
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

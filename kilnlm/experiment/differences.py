@@ -8,7 +8,7 @@ from kilnlm.messages import notice
 from kilnlm.settings.decay import decay_is_undecided
 from kilnlm.settings.keys import Settings, all_keys, spell
 from kilnlm.settings.resolve import Resolved, resolve
-from kilnlm.tokenizers import Vocabulary
+from kilnlm.tokenization import Vocabulary
 
 Changes = dict[str, list[Any]]  # From a setting's name to its old and its new value.
 

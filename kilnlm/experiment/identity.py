@@ -11,7 +11,7 @@ from kilnlm.messages import UserError
 from kilnlm.settings import user_code
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import Plugin, code_of
-from kilnlm.tokenizers import Vocabulary, keep_copy, located
+from kilnlm.tokenization import Vocabulary, keep_copy, located
 
 
 def match_code(record: Record, run: Path, now: dict[str, Plugin]) -> dict[str, str | None]:

@@ -15,7 +15,7 @@ from kilnlm.inference.scoring import Answer, Request, Scores, checksum, tokenize
 from kilnlm.messages import UserError
 from kilnlm.settings.registry import find, listed
 from kilnlm.settings.resolve import Resolved
-from kilnlm.tokenizers import Tokenizer
+from kilnlm.tokenization import Tokenizer
 
 MAX_CHARS = 1 << 28
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".gz")

@@ -8,7 +8,7 @@ from typing import Any
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, load_transformers
 from kilnlm.layers.hf_experts import N_EXPERTS
 from kilnlm.messages import UserError, first_line, notice
-from kilnlm.tokenizers import load_tokenizer
+from kilnlm.tokenization import load_tokenizer
 from kilnlm.transfer.source import Source
 from kilnlm.transfer.stock import stock_model, stock_tokenizer
 

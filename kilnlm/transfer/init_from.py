@@ -23,7 +23,7 @@ from kilnlm.optim.state import own_tensors
 from kilnlm.settings.keys import MODEL, TRANSFORMER_KEYS, Settings, all_keys, spell
 from kilnlm.settings.registry import is_whole_model
 from kilnlm.settings.resolve import Resolved, resolve_model
-from kilnlm.tokenizers import located
+from kilnlm.tokenization import located
 from kilnlm.transfer.source import Source, open_source
 from torch_utils import all_gather, derive_seed, full_tensor
 

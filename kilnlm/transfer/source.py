@@ -37,7 +37,7 @@ from kilnlm.settings.plugins import refuse_others_patches
 from kilnlm.settings.reading import Entry, override_entry
 from kilnlm.settings.registry import known, layer_names
 from kilnlm.settings.resolve import Resolved
-from kilnlm.tokenizers import Tokenizer, Vocabulary, load_tokenizer, load_vocabulary, located
+from kilnlm.tokenization import Tokenizer, Vocabulary, load_tokenizer, load_vocabulary, located
 from models import LanguageModel, construct_model
 
 TRUST_KEYS = ("plugins", "allow_changed_plugins", "trust_remote_code", "import_packages")

@@ -8,7 +8,7 @@ from kilnlm.layers.hf_config import load_transformers
 from kilnlm.layers.huggingface import CausalLM
 from kilnlm.messages import UserError, first_line, import_extra
 from kilnlm.settings.registry import listed
-from kilnlm.tokenizers import GPT2_NAME, Vocabulary, byte_letters, located
+from kilnlm.tokenization import GPT2_NAME, Vocabulary, byte_letters, located
 from kilnlm.transfer.families import config_of, family_of, weights_of
 from models import LanguageModel, Transformer
 

@@ -14,7 +14,7 @@ from kilnlm.commands import prepare
 from kilnlm.corpus import jsonl as jsonl_checks
 from kilnlm.corpus.prepare import readers
 from kilnlm.corpus.shards import open_shards
-from kilnlm.tokenizers import load_tokenizer
+from kilnlm.tokenization import load_tokenizer
 
 DOCS = ["First, one.\nAnd two.", "Zwölf € 日本語 \u2028 end", "Spelt out: <|endoftext|> </s> <s> [SEP]"]
 EXPECTED = [id for text in DOCS for id in (*text.encode(), 256)]

@@ -11,7 +11,7 @@ from kilnlm.corpus.prepare.inputs import find_inputs
 from kilnlm.corpus.prepare.text_cache import open_text
 from kilnlm.corpus.shards import open_shards
 from kilnlm.messages import UserError
-from kilnlm.tokenizers import byte_letters, keep_copy, load_tokenizer, load_vocabulary, located
+from kilnlm.tokenization import byte_letters, keep_copy, load_tokenizer, load_vocabulary, located
 
 tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
 MERGES = [("a", "b"), ("b", "c")]

@@ -295,7 +295,7 @@ def test_weights_ema_selects_the_average(lab, kilnlm):
 
 
 def test_a_start_token_on_one_side_only_is_refused():
-    from kilnlm.tokenizers import Vocabulary
+    from kilnlm.tokenization import Vocabulary
     from kilnlm.transfer.source import Source
 
     source = Source("the model", None, None, Vocabulary("t", 9, 8, "digest", start_id=7), None)

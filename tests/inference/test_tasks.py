@@ -19,7 +19,7 @@ from kilnlm.inference.scoring import tokenized
 from kilnlm.inference.tasks import check_scorable, open_tasks, read_task
 from kilnlm.messages import UserError
 from kilnlm.probes.runner import without_zeros
-from kilnlm.tokenizers import load_tokenizer
+from kilnlm.tokenization import load_tokenizer
 from models import construct_model
 from torch_utils import World
 

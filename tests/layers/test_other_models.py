@@ -14,7 +14,7 @@ from rounding import assert_close, close, in_float64, launch_in_float64
 import kilnlm as library
 from kilnlm.corpus.shards import open_shards
 from kilnlm.inference.decoding import Sampling, generate
-from kilnlm.tokenizers import BUILT_IN, load_tokenizer
+from kilnlm.tokenization import BUILT_IN, load_tokenizer
 from kilnlm.transfer.stock import stock_tokenizer
 from models import construct_model
 

@@ -12,7 +12,7 @@ from kilnlm.corpus.shards import open_shards
 from kilnlm.inference.decoding import Sampling, generate
 from kilnlm.inference.scores import score
 from kilnlm.settings.config_file import PRESETS, read_sweep
-from kilnlm.tokenizers import BUILT_IN, load_tokenizer
+from kilnlm.tokenization import BUILT_IN, load_tokenizer
 from kilnlm.transfer.families import FAMILIES
 from kilnlm.transfer.source import open_with_overrides
 from kilnlm.transfer.stock import stock_tokenizer

@@ -16,7 +16,7 @@ from kilnlm.corpus.prepare.readers import read_pieces
 from kilnlm.corpus.shards import FORMAT_VERSION, TOKENIZER, TRAINED_ON
 from kilnlm.locks import Lock
 from kilnlm.messages import UserError, import_extra, notice
-from kilnlm.tokenizers import writing_folder
+from kilnlm.tokenization import writing_folder
 
 END_OF_TEXT = "<|endoftext|>"
 SMALLEST, LARGEST = 257, 1 << 20

@@ -31,7 +31,7 @@ from kilnlm.experiment.stored import StoredVocabulary
 from kilnlm.locks import Lock
 from kilnlm.messages import UserError, first_line, notice
 from kilnlm.schemas import fits_schema
-from kilnlm.tokenizers import Tokenizer, Vocabulary, load_tokenizer
+from kilnlm.tokenization import Tokenizer, Vocabulary, load_tokenizer
 
 PROGRESS = "progress.json"
 SAVE_SECONDS = 2

@@ -19,7 +19,7 @@ from kilnlm.corpus.stream import TokenStream
 from kilnlm.files import IN_CHECKOUT, ROOT
 from kilnlm.locks import Lock
 from kilnlm.messages import UserError, notice
-from kilnlm.tokenizers import Vocabulary, load_vocabulary
+from kilnlm.tokenization import Vocabulary, load_vocabulary
 
 ATTEMPTS = 3
 

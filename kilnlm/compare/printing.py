@@ -119,7 +119,7 @@ def _interval(comparison: dict[str, Any], name: str, template: str) -> str:
     if value is None:
         return "-"
     if low is None and high is None:
-        return template.format(value)
+        return f"{template.format(value)} (no interval)"
     if low is None or high is None:
         bound = f"at most {template.format(high)}" if low is None else f"at least {template.format(low)}"
         return f"{template.format(value)} ({bound})"

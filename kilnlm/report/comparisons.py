@@ -39,7 +39,7 @@ class Cell:
 
 @dataclass
 class Comparison:
-    """An idea against the baseline, at one size and budget. The gap is the idea's loss less the baseline's."""
+    """An idea against the baseline, at one size and budget. The gap is the idea's loss minus the baseline's."""
 
     idea: Cell
     baseline: Cell

@@ -65,7 +65,7 @@ def _comparison_figures(found: Findings, colors: Colors) -> Iterator[Picture]:
     has_budgets = len({one.baseline.budget for one in found.comparisons}) > 1
     along, unit = ("budget", "tokens") if has_budgets and not has_sizes else ("size", "parameters")
     quantities = {
-        "gap": ("loss less the baseline's", 0, "The gap in final loss to the baseline. Below 0 is better."),
+        "gap": ("loss minus the baseline's", 0, "The gap in final loss to the baseline. Below 0 is better."),
         "saving": (
             "saving in tokens",
             1,

@@ -12,7 +12,7 @@ TRENDS = {
 }
 METHOD = (
     "Each variant is shown at its best setting for each size and budget. Where that setting has further seeds that "
-    "tuning never saw, only those are reported. The gap is the variant's mean final loss less the baseline's. Its 95% "
+    "tuning never saw, only those are reported. The gap is the variant's mean final loss minus the baseline's. Its 95% "
     "interval is Student's t interval, paired where seeds are shared and Welch's otherwise, with Bonferroni's "
     "correction for the number of variants. Each end is then moved out by what finer tuning could still gain for the "
     "side that it favors (a quarter of the mean rise in loss to the neighbors on the grid, and more at an edge or "
@@ -100,7 +100,8 @@ def saving_text(ratio: float | None, low: float | None, high: float | None, unit
         return f"{ratio:.2f}{unit} ({low:.2f} to {high:.2f})"
     if low or high:
         return f"{ratio:.2f}{unit} ({'at least' if low else 'at most'} {low or high:.2f})"
-    return f"{ratio:.2f}{unit}"
+    is_the_baseline = ratio == 1
+    return f"{ratio:.2f}{unit}" if is_the_baseline else f"{ratio:.2f}{unit} (no interval)"
 
 
 def size_of(cell: Cell) -> str:

@@ -96,9 +96,10 @@ def warm_commands():
 
 
 def call(*arguments, ranks=1, **options):
-    """Run Python to its end. It is a fresh interpreter if its environment or its own options may matter."""
+    """Run Python to its end. A training script or a set of ranks starts warm, unless it needs its own environment."""
     command = python(*arguments, ranks=ranks)
-    if not options.get("env") and not str(arguments[0]).startswith(("-", str(ROOT / "benchmarks"))):
+    trains = ranks > 1 or str(arguments[0]).endswith("train.py")
+    if trains and not options.get("env"):
         command[0] = warm_commands() / "python"
     return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
 

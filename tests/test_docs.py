@@ -36,6 +36,9 @@ def shrink(text, keep_steps):
     if settings.get("mode") == "amortize":
         return text
     limits = dict(SIZE_LIMITS) if keep_steps else SIZE_LIMITS | STEP_LIMITS
+    if "epochs" in settings:
+        del settings["epochs"]
+        settings["steps_budget"] = STEP_LIMITS["steps_budget"]
     if "mixers" in settings:
         del limits["n_layers"]
     if "batch_size_start" not in settings:

@@ -50,7 +50,7 @@ def test_resume_is_exact_across_processes(lab, ranks, compiled):
 def test_another_process_count_keeps_the_batch_and_the_rows(lab, compiled):
     lab.run("straight", batch_size=8)
     lab.launch(ranks=2, stop_at_step=6, torch_compile=compiled)
-    assert "keeping the run's batch of 8 rows" in lab.launch(stop_at_step=13).stderr
+    assert "keeping the run's global batch of 8 rows" in lab.launch(stop_at_step=13).stderr
     lab.launch(ranks=2, micro_batch_size=3, torch_compile=compiled)
     assert lab.column("tokens") == lab.column("tokens", "straight")
     assert lab.column("train/loss") == close(lab.column("train/loss", "straight"))

@@ -27,7 +27,7 @@ def load_hf_tokenizer(name: str) -> Tokenizer:
     folder = files.user_path(name)
     source = str(folder.resolve()) if folder.is_dir() else name
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = _loader(transformers, folder).from_pretrained(source, trust_remote_code=False)
     except Exception as error:
         guess = did_you_mean(name, ["bytes", *tiktoken.list_encoding_names()]) if "/" not in name else ""
         raise UserError(f"cannot load the tokenizer {name}: {first_line(error)} {guess}".strip()) from None
@@ -59,6 +59,14 @@ def load_hf_tokenizer(name: str) -> Tokenizer:
         contents=BUILT_IN_CONTENTS.get(of_whole, of_whole),
     )
     return Tokenizer(vocabulary, encode, functools.partial(_exact_bytes, tokenizer), tokenizer.save_pretrained)
+
+
+def _loader(transformers: Any, folder: Path) -> Any:
+    """Beside some models, such as an exported Qwen3.5, AutoTokenizer would replace a generic tokenizer's rules."""
+    config = folder / "tokenizer_config.json"
+    if config.is_file() and json.loads(config.read_bytes()).get("tokenizer_class") == "PreTrainedTokenizerFast":
+        return transformers.PreTrainedTokenizerFast
+    return transformers.AutoTokenizer
 
 
 def _checksum(value: object) -> str:

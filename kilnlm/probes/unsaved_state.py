@@ -87,11 +87,11 @@ class UnsavedStateCheck:
             tensors[key := f"attributes.{len(tensors)}"] = tensor.detach()
             return {"key": key, "on_host": tensor.is_cpu}
 
-        entries = []
+        entries, ids = [], {id(param) for param in names}
         for name, key, value in self._changed_attributes(owners):
             place = f"{type(owners[name]).__name__}.{key}"
             try:
-                if isinstance(value, dict) and any(id(param) in value for param in names):
+                if isinstance(value, dict) and any(isinstance(one, int) and one in ids for one in value):
                     raise Unpackable("its keys are the id() of parameters, which the next process won't have")
                 entries.append([name, key, pack(value, place, keep)])
             except Unpackable as error:

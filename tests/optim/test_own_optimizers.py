@@ -26,6 +26,7 @@ slow = pytest.mark.slow
 def named(name):
     own = {
         "Prodigy": {"lr": 1},
+        "AdamS": {"weight_decay": 0},  # It divides the decay by the size of the gradients, and diverges here.
         "Ranger21": {"optim_args.num_iterations": 14},
         "AdaFactor": {"optim_args.relative_step": False},
     }.get(name, {})

@@ -12,7 +12,8 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 MAIN_MODULES = ("train", "engine", "models", "data", "checkpoint_utils", "torch_utils")
-MAIN_IMPORT = re.compile(rf"^( *from )({'|'.join(MAIN_MODULES)})\b", re.MULTILINE)
+FROM_MAIN = re.compile(rf"^( *from )({'|'.join(MAIN_MODULES)})\b", re.MULTILINE)
+IMPORT_MAIN = re.compile(rf"^( *)(import (?:{'|'.join(MAIN_MODULES)}))\b", re.MULTILINE)
 
 
 class NestMainModules(BuildHookInterface):
@@ -26,7 +27,8 @@ class NestMainModules(BuildHookInterface):
             name = "kilnlm/" + source.relative_to(root).as_posix().removeprefix("kilnlm/")
             text = source.read_text("utf-8")
             if source.suffix == ".py":
-                text = MAIN_IMPORT.sub(r"\1kilnlm.\2", text)
+                text = FROM_MAIN.sub(r"\1kilnlm.\2", text)
+                text = IMPORT_MAIN.sub(r"\1from kilnlm \2", text)
             copy = Path(self.scratch.name, name)
             copy.parent.mkdir(parents=True, exist_ok=True)
             copy.write_text(text, "utf-8")

@@ -51,7 +51,10 @@ def shrink(text, keep_steps):
                 part[name] = value[:2]
             elif name in limits and isinstance(value, int):
                 part[name] = min(value, limits[name])
-    if "validset_path" in settings:
+    has_data_variants = any("validset_path" in variant for variant in settings.get("variants", []))
+    if has_data_variants:
+        settings["variants"] = settings["variants"][:1]
+    if "validset_path" in settings or has_data_variants:
         settings["valid_tokens"] = 512
     return yaml.safe_dump(settings, sort_keys=False)
 

@@ -371,6 +371,7 @@ def test_norms_are_those_of_the_checkpoints(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.plots
 def test_every_checkpoint_is_scored_and_the_report_finds_it(lab, tasks, kilnlm):
     lab.write_config(**DEMO, lr=[0.01, 0.02], save_every_steps=2, log_norms=True)
     for index in range(2):

@@ -24,21 +24,40 @@ from types import SimpleNamespace
 
 SOURCE = Path(__file__).with_name("device.cpp")
 NAME = "NVIDIA H100 (pretend)"
-CARD = SimpleNamespace(name=NAME, gcnArchName=NAME, major=9, minor=0, total_memory=80 << 30, multi_processor_count=132)
+CARD = SimpleNamespace(
+    name=NAME,
+    gcnArchName=NAME,
+    major=9,
+    minor=0,
+    total_memory=80 << 30,
+    multi_processor_count=132,
+    regs_per_multiprocessor=65536,
+    max_threads_per_multi_processor=2048,
+    max_threads_per_block=1024,
+    warp_size=32,
+    shared_memory_per_block_optin=232448,
+    shared_memory_per_multiprocessor=233472,
+    L2_cache_size=50 << 20,
+)
 
 
 def install():
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Otherwise torch warns that kernels are being replaced.
-    library = ctypes.CDLL(build())  # This must come before torch is imported, which looks for CUDA only once.
-    add_kernels(library)
-    patch_cuda(library)
-    patch_distributed()
+    install_device()
 
     import card_rounding
     import torch
 
     card_rounding.install()
     torch.compile = functools.partial(torch.compile, backend="aot_eager")
+
+
+def install_device():
+    """Only the device, with the CPU's rounding and torch's own compiler. benchmarks/gpu_estimate.py builds on this."""
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # Otherwise torch warns that kernels are being replaced.
+    library = ctypes.CDLL(build())  # This must come before torch is imported, which looks for CUDA only once.
+    add_kernels(library)
+    patch_cuda(library)
+    patch_distributed()
 
 
 def build():

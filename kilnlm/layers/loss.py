@@ -25,6 +25,7 @@ IGNORE = -100  # a target that is not scored
 
 # The number of logits in one chunk. Each chunk reads the whole head three times, so small chunks are slow.
 CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 25}
+LARGE_CARD_BYTES = 64 << 30  # From this memory on, compiled code in bfloat16 takes chunks of four times that size.
 # Tensor cores are several times slower on a vocabulary such as 50,257, so it is padded with ids of no probability.
 VOCABULARY_MULTIPLE = {"cuda": 64}
 
@@ -130,14 +131,24 @@ def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool = 
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
-    most = max(CHUNK_LOGITS.get(device, CHUNK_LOGITS["cpu"]) // len(weight), 1)
-    chunk = 1 << (most.bit_length() - 1)  # A power of two usually divides N, so only one shape is compiled.
+    # In float32 on a CPU the compiled kernels are no faster, and would cost seconds to compile.
+    compiled = compiled and not (device == "cpu" and dtype == torch.float32)
+    chunk = _tokens_per_chunk(len(weight), hidden.device, dtype, compiled)
     if dtype == torch.float16:
         # float16 gradients underflow without the loss scale, which is only known in the backward pass.
         parts = zip(hidden.split(chunk), targets.split(chunk), strict=True)
         return torch.stack([checkpoint(_plain_loss, h, weight, t, use_reentrant=False) for h, t in parts]).sum()
     with torch.autocast(device, enabled=False):
         return _ChunkedLoss.apply(hidden.to(dtype), weight, targets, chunk, compiled, torch.is_grad_enabled())
+
+
+def _tokens_per_chunk(vocab_size: int, device: torch.device, dtype: torch.dtype, compiled: bool) -> int:
+    logits = CHUNK_LOGITS.get(device.type, CHUNK_LOGITS["cpu"])
+    is_large_card = device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory >= LARGE_CARD_BYTES
+    if is_large_card and compiled and dtype == torch.bfloat16:  # Otherwise each logit is held in float32 too.
+        logits *= 4
+    most = max(logits // vocab_size, 1)
+    return 1 << (most.bit_length() - 1)  # A power of two usually divides N, so only one shape is compiled.
 
 
 def _plain_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -170,8 +181,9 @@ class _ChunkedLoss(torch.autograd.Function):
             logits = torch.mm(h, head.T, out=buffer[: len(h)])
             logits[:, n_ids:] = -torch.inf
             target_logit = logits[target].float()
-            top = exponentiate_(logits)
-            total = row_sums(logits)  # In one kernel with the exponential, it would need a float32 copy.
+            top, total = exponentiate_(logits)
+            if total is None:
+                total = row_sums(logits)
             losses[rows] = (top - target_logit) + total.log()
             if not with_grad:
                 continue
@@ -195,12 +207,15 @@ class _ChunkedLoss(torch.autograd.Function):
 
 
 # These three are functions of their own so that each can be compiled into one kernel.
-def _exponentiate_(logits: Tensor) -> Tensor:
-    """Replace logits by exp(logit - the row's largest), and return the largest."""
+def _exponentiate_(logits: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Replace logits by exp(logit - the row's largest). Returns each row's largest logit and its new sum.
+
+    On a CPU it leaves out the sums, which are faster there in a kernel of their own.
+    """
     values = logits.float()
     top = values.amax(dim=1, keepdim=True)
     logits.copy_(values.sub_(top).exp_())
-    return top
+    return top, None if logits.is_cpu else _row_sums(values)
 
 
 def _row_sums(values: Tensor) -> Tensor:

@@ -125,11 +125,16 @@ class Block(nn.Module):
         self.at_mlp = Addons("mlp", cfg, layer_index)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
+        return self.add_mlp(self.add_mixer(x, context), context)
+
+    def add_mixer(self, x: Tensor, context: Context) -> Tensor:
         x = self.at_block(x, context)
         h = self.at_mixer(self.attn_norm(x), context)
-        x = x + self.dropout(self.attn(h, context))
+        return (x + self.dropout(self.attn(h, context))).type_as(x)
+
+    def add_mlp(self, x: Tensor, context: Context) -> Tensor:
         h = self.at_mlp(self.mlp_norm(x), context)
-        return x + self.dropout(self.mlp(h, context.for_part("mlp")))
+        return (x + self.dropout(self.mlp(h, context.for_part("mlp")))).type_as(x)
 
     def share(self, earlier: nn.ModuleList) -> "Block | None":
         """A subclass can take over modules of the earlier blocks here, or return one of them to run in its place."""
@@ -178,6 +183,7 @@ class Transformer(LanguageModel):
         cfg = self.cfg
         x = scaled(self.embed_tokens(context.tokens), cfg.mup_input_mult)
         x = self.dropout(self.at_embedding(x, context))
+        x = x.bfloat16() if self.has_bfloat16_residual() else x
         for block, cache in zip_longest(self.layers, caches or ()):
             block_context = context.for_block(cache)
             if cfg.activation_checkpointing and self.training:
@@ -190,6 +196,15 @@ class Transformer(LanguageModel):
             context.head = scaled(self.head_weight, self.output_mult if cfg.began_in_format >= 3 else 1)
         x = self.at_head(self.norm(x), context)
         return scaled(x, self.output_mult)
+
+    def has_bfloat16_residual(self) -> bool:
+        """Under bfloat16 on CUDA, the residual stream is stored in it too. The norms still return float32."""
+        cfg = self.cfg
+        if cfg.began_in_format < 3:
+            return False
+        if cfg.block or cfg.norm or self.layers[0].at_block:  # These see the stream itself, and may need its precision.
+            return False
+        return torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16
 
     def forward(
         self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, metrics: LayerMetrics | None = None
@@ -225,11 +240,13 @@ class Transformer(LanguageModel):
         kinds = len(self.layers) if self.cfg.block else len(set(listed(self.cfg.mixers)))
         limit = 8 * (2 + kinds)  # Past its limit, torch would fall back to eager mode.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, limit)
-        for part in {*self.layers, self.norm}:
-            part.forward = torch.compile(part.forward, dynamic=False)  # FSDP2's hooks stay outside the graph.
+        on_cuda = (device or self.head_weight.device).type == "cuda"
+        for part in {*self.layers, self.norm}:  # Only `forward` is compiled, so FSDP2's hooks stay outside the graphs.
+            in_halves = on_cuda and part.forward.__module__ == __name__  # It is ours, and no plugin's.
+            part.forward = compiled_in_halves(part) if in_halves else torch.compile(part.forward, dynamic=False)
         self.compiled = True
         # flex_attention skips masked blocks, but only when compiled, and it has no backward pass on a CPU.
-        if (device or self.head_weight.device).type == "cuda" and self.head_dim >= 16:
+        if on_cuda and self.head_dim >= 16:
             self.document_mask = torch.compile(functools.partial(document_mask, block_sparse=True), dynamic=False)
 
 
@@ -247,6 +264,12 @@ class Addons(nn.ModuleDict):
         for name, addon in self.items():
             x = addon(x, context.for_part(f"{self.place}.{name}"))
         return x
+
+
+def compiled_in_halves(block: Any) -> Callable[[Tensor, Context], Tensor]:
+    """In a graph of the whole block, torch's CUDA kernels for the norms' backward passes would move 60% more bytes."""
+    add_mixer, add_mlp = (torch.compile(half, dynamic=False) for half in (block.add_mixer, block.add_mlp))
+    return functools.wraps(block.forward)(lambda x, context: add_mlp(add_mixer(x, context), context))
 
 
 def build_norm(cfg: Settings, path: str) -> nn.Module:

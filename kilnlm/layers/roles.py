@@ -6,6 +6,7 @@ A role is mostly read from the module that owns the parameter, so the modules th
 from enum import Enum
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -42,10 +43,11 @@ class ResidualOutput(Linear):
 
 
 class RMSNorm(nn.RMSNorm):
-    """Casts its weight to the input's dtype, as torch's fused kernel requires. FSDP2 may gather it in bfloat16."""
+    """Casts its input and its weight to the wider of their dtypes, since torch's fused kernel needs them alike."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+        dtype = torch.promote_types(x.dtype, self.weight.dtype)
+        return F.rms_norm(x.to(dtype), self.normalized_shape, self.weight.to(dtype), self.eps)
 
 
 def idle_params(model: nn.Module) -> int | None:

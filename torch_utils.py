@@ -1,4 +1,4 @@
-"""What training needs from the machine: the device, the ranks, seeds, timing, and requests to stop.
+"""What training needs from the machine: the device, the ranks, seeds, time and memory, and requests to stop.
 
 A rank is one process of a run. Under torchrun there is one for each GPU, and otherwise there is only rank 0.
 """
@@ -6,12 +6,15 @@ A rank is one process of a run. Under torchrun there is one for each GPU, and ot
 import contextlib
 import ctypes
 import datetime
+import errno
 import gc
 import hashlib
 import os
 import platform
 import random
+import resource
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -86,6 +89,7 @@ def pytorch_setup(cfg: Settings) -> World:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     torch.manual_seed(derive_seed(cfg.seed))
+    reset_peak_memory(device)  # This process may have trained before, as in a notebook.
 
     dtype = getattr(torch, cfg.dtype) if cfg.dtype != "auto" else best_dtype(device)
     if dtype == torch.bfloat16 and best_dtype(device) != dtype:
@@ -165,6 +169,37 @@ def keep_freed_memory() -> None:
         # With fast bins off, the small gaps around an aligned tensor merge again, so its memory can be reused.
         for option, value in ((m_mmap_max, 0), (m_trim_threshold, -1), (m_mxfast, 0)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has had allocated on a GPU, or resident on a CPU, since the last reset."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":  # It records no peak, but its allocator keeps what has been freed.
+        return torch.mps.driver_allocated_memory()
+    if sys.platform == "linux":  # There, getrusage would count the peak of the program that started this one.
+        return proc_bytes("self/status", "VmHWM")
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    """Give freed memory back, and count the peak from what remains. Only CUDA and Linux can restart the count."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+    elif device.type == "mps":
+        torch.mps.empty_cache()
+    else:
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def proc_bytes(file: str, field: str) -> int:
+    """A size from one of Linux's files below /proc, or 0 if this kernel doesn't report it."""
+    _, found, rest = Path("/proc", file).read_text(errors="replace").partition(f"\n{field}:")
+    return 1024 * int(rest.split(maxsplit=1)[0]) if found else 0
 
 
 def can_compile(device: torch.device) -> bool:
@@ -292,18 +327,24 @@ def from_rank_zero(work: Callable[[], T], world: World) -> T:
     return outcome[0]
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError):
+        signs = ("allocate memory", "out of memory", "bad_alloc", "ALLOC_FAILED")
+        return any(sign in first_line(error) for sign in signs)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+
+
 @contextlib.contextmanager
-def explain_failures() -> Iterator[None]:
+def explain_failures(memory_advice: str = "lower micro_batch_size") -> Iterator[None]:
     """Put failures of the machine in plain words. Anything else is a bug, and keeps its traceback."""
     try:
         yield
-    except (RuntimeError, MemoryError) as error:
+    except (RuntimeError, MemoryError, OSError) as error:
         text = first_line(error)
-        says_so = "allocate memory" in text or "out of memory" in text
-        if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError):
-            raise RunError(
-                f"out of memory: lower micro_batch_size (a resumed run keeps its batch), or the model's size.\n{text}"
-            ) from None
+        if is_out_of_memory(error):
+            raise RunError(f"out of memory: {memory_advice}.\n{text}") from None
+        if isinstance(error, OSError):
+            raise
         if "overflow" in text.lower() and "size" in text.lower():
             raise UserError(f"the model or its batch is too large: {text}") from None
         if isinstance(error, dist.DistError) or "gloo" in text:

@@ -38,7 +38,7 @@ from typing import Any
 
 from checkpoint_utils import Checkpointer, maybe_load_checkpoint
 from kilnlm.cli import parse_train_command, run_command
-from kilnlm.experiment.overview import note_unused_settings, print_ending, print_overview
+from kilnlm.experiment.overview import memory_advice, note_unused_settings, print_ending, print_overview
 from kilnlm.experiment.record import Job, Progress, UpdateStats
 from kilnlm.experiment.resume import name_cooldown_branch, plan_start, with_format_of_existing_run
 from kilnlm.experiment.run_files import STOP, TRACE, run_path
@@ -59,6 +59,7 @@ from torch_utils import (
     explain_failures,
     from_rank_zero,
     on_all_ranks,
+    peak_memory,
     profiler,
     pytorch_setup,
 )
@@ -71,7 +72,7 @@ def train(given: Settings, job: Job | None = None) -> None:
     with (
         attempt(folder.path),  # Tells a sweep why its job failed.
         StopFlag(folder.path / STOP, given.max_minutes) as stop,
-        explain_failures(),
+        explain_failures(memory_advice(given)),
         contextlib.closing(folder),
     ):
         run(given, pytorch_setup(given), folder, stop, job or Job())
@@ -88,12 +89,17 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
     # Rank 0 looks at the folder and decides for all ranks whether this is a new run, a resumed run or a branch.
     # `start.record` describes the run (its settings, and checksums of its data and code), and is saved with it.
     start = from_rank_zero(lambda: plan_start(given, task.facts(), world.size, folder, job), world)
-    cfg = start.record.settings  # This is `given` with everything filled in: the budget is now in steps, for example.
     if start.finished:
-        notice(f"{folder.path} is already finished, at step {cfg.steps_budget}; over_write=true would start afresh")
+        last = start.record.settings.steps_budget
+        notice(f"{folder.path} is already finished, at step {last}; over_write=true would start afresh")
         return
     note_unused_settings(given, start, world.device.type, world.size, task.token_dtypes)
+    if given.micro_batch_size == "auto":
+        from kilnlm.cost.micro_batch import with_largest_micro_batch
 
+        start = with_largest_micro_batch(start, task.datasets, world)
+
+    cfg = start.record.settings  # This is `given` with everything filled in: the budget is now in steps, for example.
     engine = task.build(start.record, world, fresh=not start.checkpoint)
     start = dataclasses.replace(start, record=task.record)  # `build` adds the checksum of init_from's weights.
     progress = maybe_load_checkpoint(start, engine)
@@ -103,7 +109,7 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
         notice(parameter_table(engine))
 
     with (
-        RunLog(folder, start, facts, job, engine.callbacks) as log,
+        RunLog(folder, start, facts, job, lambda: peak_memory(world.device), engine.callbacks) as log,
         Checkpointer(engine, start.record, folder) as checkpoints,  # It also saves if an error ends the loop.
         profiler(cfg.profile_steps, folder.path / TRACE, world) as profiler_step,
     ):

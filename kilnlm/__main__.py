@@ -10,7 +10,7 @@ from kilnlm.messages import UserError, did_you_mean
 # Each is a module in kilnlm/commands, which is imported only when it runs: torch takes seconds, and most don't need it.
 COMMANDS = {
     "train": "train a model, or go on with a run",
-    "check": "probe a config's layers and optimizer, and write no run",
+    "check": "probe a config's layers and optimizer, and estimate its memory and time",
     "prepare": "turn text into token shards",
     "eval": "score a model on validation tokens",
     "generate": "continue a prompt, or answer a file of them",

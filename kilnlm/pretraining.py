@@ -22,7 +22,7 @@ from kilnlm.probes.roles import find_roles
 from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import refuse_others_patches
 from kilnlm.settings.registry import is_whole_model, listed
-from kilnlm.settings.resolve import resolve_model, with_budget_for
+from kilnlm.settings.resolve import Resolved, resolve_model, with_budget_for
 from kilnlm.tokenization import load_tokenizer, located
 from models import Transformer, construct_model
 from torch_utils import StopFlag, World
@@ -40,6 +40,29 @@ def model_for_counting(given: Settings, data: DataFacts) -> LanguageModel:
 def active_params(model: LanguageModel) -> int | None:
     idle = idle_params(model)
     return None if idle is None else sum(param.numel() for param in model.parameters()) - idle
+
+
+def build_engine(cfg: Resolved, hf_config: dict[str, Any] | None, world: World, probe: bool = True) -> TorchEngine:
+    """Build the model and its optimizers. With `probe`, a faulty model is refused and the FLOPs are counted."""
+    sharded = cfg.parallel == "fsdp" and world.size > 1
+    model = construct_model(cfg, meta=sharded, hf_config=hf_config)
+    if not hf_config:  # A Hugging Face model has probed itself.
+        probed = model
+        if sharded and isinstance(model, Transformer):  # It may not fit on one device, so probe its first blocks.
+            probed = Transformer(cfg.replace(n_layers=min(cfg.n_layers, 2 * len(listed(cfg.mixers)))))
+        if probe:
+            refuse_leaks(probed, world)
+        find_roles(model, probed, world)
+    elif getattr(model, "has_unbalanced_experts", False):
+        notice("warning: nothing balances this model's experts: it has no balance loss, and no bias is moved")
+    if cfg.began_in_format == 1:  # Such runs treat every two-dimensional parameter as a matrix.
+        model.elementwise = set()
+    engine = TorchEngine(model, cfg, world, count_flops=probe)
+    if sharded and probe:
+        from kilnlm.probes.shards import refuse_wrong_on_shards
+
+        refuse_wrong_on_shards(model, cfg)
+    return engine
 
 
 class Pretraining:
@@ -90,23 +113,7 @@ class Pretraining:
 
             check_scorable(self.tasks, self.tokenizer, cfg)
         self.train_data = TrainLoader(self.datasets, record, world)
-        sharded = cfg.parallel == "fsdp" and world.size > 1
-        model = construct_model(cfg, meta=sharded, hf_config=record.data.hf_config)
-        if not record.data.hf_config:  # A Hugging Face model has probed itself.
-            probed = model
-            if sharded and isinstance(model, Transformer):  # It may not fit on one device, so probe its first blocks.
-                probed = Transformer(cfg.replace(n_layers=min(cfg.n_layers, 2 * len(listed(cfg.mixers)))))
-            refuse_leaks(probed, world)
-            find_roles(model, probed, world)
-        elif getattr(model, "has_unbalanced_experts", False):
-            notice("warning: nothing balances this model's experts: it has no balance loss, and no bias is moved")
-        if cfg.began_in_format == 1:  # Such runs treat every two-dimensional parameter as a matrix.
-            model.elementwise = set()
-        engine = TorchEngine(model, cfg, world, count_flops=True)
-        if sharded:
-            from kilnlm.probes.shards import refuse_wrong_on_shards
-
-            refuse_wrong_on_shards(model, cfg)
+        engine = build_engine(cfg, record.data.hf_config, world)
         if fresh and self.starting_point:
             self.record = dataclasses.replace(record, init_digest=self.starting_point.load_weights(engine))
         return engine

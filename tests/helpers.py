@@ -167,10 +167,10 @@ class Lab:
         return safetensors.torch.load((folder / "state.safetensors").read_bytes())
 
     def assert_identical(self, name, other, first_step=1):
-        """The same bits in the weights, the moments and every logged value but speed."""
+        """The same bits in the weights, the moments and every logged value but speed and memory."""
         rows = [
             [
-                row | {"tokens_per_s": 0, "mfu": 0, "seconds": 0, "compile_seconds": 0}
+                row | {"tokens_per_s": 0, "mfu": 0, "seconds": 0, "compile_seconds": 0, "peak_memory": 0}
                 for row in self.metrics(run)
                 if row["step"] >= first_step
             ]

@@ -10,7 +10,7 @@ OPTIONAL = (
     *("kilnlm.layers.huggingface", "kilnlm.layers.hf_", "transformers"),
     *("kilnlm.experiment.plainlm", "kilnlm.parallel.sharding", "kilnlm.optim.trials"),
     *("kilnlm.callbacks", "kilnlm.closure", "kilnlm.optim.ema", "kilnlm.optim.norms"),
-    *("kilnlm.compare", "scipy"),
+    *("kilnlm.compare", "kilnlm.cost", "scipy"),
 )
 # It records the calls of all threads from the start of the third update to the start of the sixth.
 PROFILED_RUN = """

@@ -21,7 +21,7 @@ from kilnlm.settings.config_file import SEEDS, Sweep, read_sweep
 from kilnlm.settings.keys import ALTERNATIVES, EXECUTION, Settings, all_keys
 from kilnlm.settings.plugins import code_of
 from kilnlm.settings.registry import find, is_whole_model, listed
-from kilnlm.settings.resolve import resolve
+from kilnlm.settings.resolve import global_batch, resolve
 from kilnlm.sweeps.pairing import BUDGETS
 
 SCORING_KEYS = ("validset_path", "valid_tokens")
@@ -176,7 +176,7 @@ def _read_variant(name: str, written: Sweep) -> Variant:
     if not cfg.validset_path or cfg.eval is False:
         raise UserError("compare judges by the validation loss: set validset_path, and leave eval on")
     # The global batch is fixed here, so that it doesn't depend on how many GPUs a job gets.
-    batch_size = cfg.batch_size or cfg.micro_batch_size * (cfg.grad_accumulation_steps or 1)
+    batch_size = global_batch(cfg, world_size=1)
     return Variant(
         name, written, cfg.replace(batch_size=batch_size, grad_accumulation_steps=None), code_checksums(cfg), {}
     )

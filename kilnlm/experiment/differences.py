@@ -7,7 +7,7 @@ from kilnlm.experiment.record import DataFacts, Record
 from kilnlm.messages import notice
 from kilnlm.settings.decay import decay_is_undecided
 from kilnlm.settings.keys import Settings, all_keys, spell
-from kilnlm.settings.resolve import Resolved, resolve
+from kilnlm.settings.resolve import Resolved, global_batch, resolve
 from kilnlm.tokenization import Vocabulary
 
 Changes = dict[str, list[Any]]  # From a setting's name to its old and its new value.
@@ -31,8 +31,10 @@ def resolve_like(
     accumulation = given.grad_accumulation_steps or 1
     if given.batch_size is None and accumulation == (old.given_accumulation or 1):
         kept["batch_size"] = before.batch_size
-        if given.micro_batch_size * accumulation * world_size != before.batch_size:
+        if global_batch(given, world_size) != before.batch_size:
             notice(f"note: keeping the run's global batch of {before.batch_size} rows")
+    if given.micro_batch_size == "auto" and old.auto_micro_batch:
+        kept["micro_batch_size"] = before.micro_batch_size
     if given.warmup_steps == old.given_warmup and not before.is_cooldown:
         kept["warmup_steps"] = before.warmup_steps
     if given.batch_ramp_steps == old.given.get("batch_ramp_steps"):

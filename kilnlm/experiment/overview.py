@@ -1,5 +1,7 @@
-"""What a run prints before its first step and after its last."""
+"""What a run prints before its first step, after its last, and when it runs out of memory."""
 
+import math
+import os
 import sys
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -12,6 +14,7 @@ from kilnlm.messages import is_rank_zero, notice, say
 from kilnlm.settings.checks import PART_KEYS, note_idle_keys
 from kilnlm.settings.effects import Circumstances
 from kilnlm.settings.keys import KEYS, Settings, spell
+from kilnlm.settings.resolve import global_batch
 
 
 @dataclass(frozen=True)
@@ -86,3 +89,31 @@ def print_ending(given: Settings, step: int, finished: bool, stop_reason: str | 
     else:
         advice = "Raise stop_at_step or leave it out"
     notice(f"stopped at step {step} ({stop_reason or 'stop_at_step'}). {advice} to go on.")
+
+
+def memory_advice(cfg: Settings) -> str:
+    """What to change if these settings need too much memory. Remedies that leave the results as they are come first."""
+    processes = int(os.environ.get("WORLD_SIZE", 1))
+    batch_size = global_batch(cfg, processes)
+    remedies = []
+    if cfg.micro_batch_size == "auto":
+        remedies.append("set micro_batch_size to fewer rows than auto chose")
+    elif (rows := min(cfg.micro_batch_size, math.ceil(batch_size / processes))) > 1:
+        remedy = f"lower micro_batch_size from {cfg.micro_batch_size}"
+        remedy += f" to below {rows}" if rows < cfg.micro_batch_size else ""
+        remedy += ", or set it to auto" if cfg.mode == "pretrain" else ""
+        remedies.append(remedy + ("" if cfg.batch_size else f" (with batch_size={batch_size}, to keep the batch)"))
+    at_one_row = "If one row is too much," if remedies else "a micro-batch is already 1 row, so"
+
+    others = []
+    if cfg.mode == "pretrain" and not cfg.activation_checkpointing:
+        others.append("set activation_checkpointing=true")
+    if cfg.mode == "pretrain" and (cfg.parallel != "fsdp" or processes == 1):
+        others.append("shard the model over several devices with parallel=fsdp")
+    elif cfg.mode == "pretrain":
+        others.append("set fsdp_keep_gathered=false" if cfg.fsdp_keep_gathered else "shard over more devices")
+    sizes = ["seq_len", "bank_size", "document_tokens"] if cfg.mode == "amortize" else ["seq_len"]
+    if cfg.mode == "pretrain" and cfg.model == "transformer":
+        sizes += ["d_model", "n_layers", *(["vocab_size"] if cfg.vocab_size else [])]
+    others.append(f"lower one of {', '.join(f'{name}={getattr(cfg, name)}' for name in sizes)}")
+    return ". ".join([*remedies, f"{at_one_row} {', or '.join(others)}"])

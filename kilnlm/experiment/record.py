@@ -138,6 +138,7 @@ class Record:
     given_accumulation: int | None
     given_warmup: float | None
     given: dict[str, Any] = dataclasses.field(default_factory=dict)  # OPEN_KEYS as the user wrote them.
+    auto_micro_batch: bool = False  # Whether micro_batch_size=auto chose the size that `settings` has.
     init_digest: str | None = None  # The checksum of the weights that init_from gave.
     frozen: dict[str, str] = dataclasses.field(default_factory=dict)  # The checksum of each `kilnlm.frozen` model.
 
@@ -209,7 +210,10 @@ class Record:
         kinds = {name: keys[name].kind for name in cfg.own if name in keys}
         code = {name: plugin.checksum for name, plugin in code_of(cfg).items()}
         written = {key: getattr(given, key) for key in OPEN_KEYS}
-        return dataclasses.replace(self, plugins=plugins, code=code, own_kinds=kinds, given=written)
+        auto = given.micro_batch_size == "auto"
+        return dataclasses.replace(
+            self, plugins=plugins, code=code, own_kinds=kinds, given=written, auto_micro_batch=auto
+        )
 
     def after_code_of(self, old: "Record") -> "Record":
         """For a run that goes on with changed code. Its weights then belong to neither version alone."""

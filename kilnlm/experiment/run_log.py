@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -44,8 +45,11 @@ NEW_TRAJECTORY = ("resume_step", "steps_budget", "code")  # Steps that are repea
 class RunLog:
     """Entering it takes over the run's folder, so every check must come before. Only rank 0 writes anything."""
 
-    def __init__(self, folder: RunFolder, start: Start, facts: RunFacts, job: Job, callbacks: Any = None) -> None:
+    def __init__(
+        self, folder: RunFolder, start: Start, facts: RunFacts, job: Job, peak_memory: Callable[[], int], callbacks: Any
+    ) -> None:
         self.folder, self.start, self.facts, self.job = folder, start, facts, job
+        self.peak_memory = peak_memory
         self.callbacks = callbacks  # Those of the engine, which get each row.
         self.cfg, self.progress = start.record.settings, start.progress
         self.stop_reason: str | None = None
@@ -211,6 +215,7 @@ class RunLog:
             "seconds": progress.seconds,
             "compile_seconds": progress.compile_seconds,
             "flops": float(flops_per_token * tokens_computed) if flops_per_token else None,
+            "peak_memory": self.peak_memory(),
         }
 
     def _write_first_summary(self, previous: dict[str, Any], wandb_id: str) -> None:

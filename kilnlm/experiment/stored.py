@@ -48,6 +48,7 @@ class StoredRecord(TypedDict):
     earlier_code: NotRequired[list[str]]
     own_kinds: NotRequired[dict[str, str]]
     given: NotRequired[dict]
+    auto_micro_batch: NotRequired[bool]
     init_digest: NotRequired[str | None]
     frozen: NotRequired[dict[str, str]]
     parent_digest: NotRequired[str | None]

@@ -44,10 +44,10 @@ def all_probes(
 
     def forward_and_backward(size: ProbeSize) -> None:
         with size.autocast(world.device):
-            gradients(model, [_shortened(batches[0], size.length)])
+            gradients(model, [shortened(batches[0], size.length)])
 
     size = supported_size(forward_and_backward, length, cfg.seq_len, world)
-    batches = [_shortened(batch, size.length) for batch in batches]
+    batches = [shortened(batch, size.length) for batch in batches]
 
     def cache() -> str | None:
         return cache_problem(model.eval(), min(cfg.seq_len, 4 * length))
@@ -79,6 +79,6 @@ def all_probes(
     ]
 
 
-def _shortened(batch: Batch, length: int) -> Batch:
+def shortened(batch: Batch, length: int) -> Batch:
     positions = None if batch.positions is None else batch.positions[:, :length].contiguous()
     return Batch(batch.inputs[:, :length].contiguous(), batch.targets[:, :length].contiguous(), positions)

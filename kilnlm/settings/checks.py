@@ -21,6 +21,7 @@ PRETRAINING_KEYS = (
 )
 # The settings that select a registered part, and the kind of that part.
 PART_KEYS = {"model": "model"} | {name: key.names for name, key in KEYS.items() if key.names}
+NO_DATA = "trainset_path is not set: name some text, or a folder that `kilnlm prepare` wrote"
 MAX_WIDTH = 1 << 26
 PLAIN_MLPS = ("glu", "mlp", "mlp_relu_sq")
 
@@ -127,7 +128,7 @@ def _data(cfg: Settings) -> Iterator[str]:
         if len(given) > 1 and "lr_end" not in group:  # lr_end overrides lr_end_pct, with a note.
             yield f"{' and '.join(given)} say the same thing: keep one"
     if not cfg.trainset_path:
-        yield "trainset_path is not set: name some text, or a folder that `kilnlm prepare` wrote"
+        yield NO_DATA
     if cfg.eval and not cfg.validset_path:
         yield "eval is on but validset_path is not set: set it, or eval=false"
     if isinstance(cfg.trainset_path, dict) and len(cfg.trainset_path) > 1 and cfg.epochs is not None:
@@ -136,6 +137,8 @@ def _data(cfg: Settings) -> Iterator[str]:
         yield "the run has no length: set steps_budget, tokens_budget, tokens_per_param or epochs"
     if cfg.tokens_per_param == 0:
         yield "tokens_per_param must be above 0"
+    if cfg.micro_batch_size == "auto" and not cfg.batch_size:
+        yield "micro_batch_size=auto needs batch_size, or else the global batch would depend on the device's memory"
     if (cfg.batch_size_start is None) != (not cfg.batch_ramp_steps):
         yield "a batch that grows needs both batch_size_start and batch_ramp_steps"
 
@@ -188,6 +191,8 @@ def _memory(cfg: Settings) -> Iterator[str]:
         refused.append("named validation sets")
     if isinstance(cfg.trainset_path, dict):
         refused.append("a mixture")
+    if cfg.micro_batch_size == "auto":
+        refused.append("micro_batch_size=auto")
     if refused:
         yield f"mode=amortize can't take {', '.join(refused)}: see docs/memory.md"
 

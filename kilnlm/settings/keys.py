@@ -208,7 +208,9 @@ class Settings(_LayerSettings):
     epochs: float | None = key(
         None, TRAINING, "length of the run in passes over the data, rounded down to whole steps",
         idle_if=idle.COOLDOWN_SETS_LENGTH)
-    micro_batch_size: int = key(8, EXECUTION, "the most rows in one forward pass of one process", low=1, high=1 << 30)
+    micro_batch_size: int | Literal["auto"] = key(
+        8, EXECUTION, "the most rows in one forward pass of one process; auto takes the largest that fits", low=1,
+        high=1 << 30)
     grad_accumulation_steps: int | None = key(
         None, TRAINING, "micro-batches per step on each process; an alternative to batch_size", low=1, high=1 << 30)
     batch_size: int | None = key(None, TRAINING, "global batch: rows per step over all processes", low=1, high=1 << 30)

@@ -23,6 +23,7 @@ class Resolved(Settings):
     sampler_seed: int = 0
     n_kv_heads: int = 0
     steps_budget: int = 0
+    micro_batch_size: int = 0
     batch_size: int = 0
     warmup_steps: Steps = Steps(0)
     cooldown_steps: Steps = Steps(0)
@@ -62,6 +63,13 @@ def _rows_in(first: int, end: int, batch_size: int, start_size: int | None, ramp
     return sum(size * max(min(high, end) - max(low, first), 0) for size, (low, high) in stages)
 
 
+def global_batch(cfg: Settings, world_size: int) -> int:
+    if cfg.batch_size:
+        return cfg.batch_size
+    assert cfg.micro_batch_size != "auto", "the checks refuse auto without batch_size"
+    return cfg.micro_batch_size * (cfg.grad_accumulation_steps or 1) * world_size
+
+
 def resolve(
     cfg: Settings, vocab_size: int, train_rows: int, world_size: int, inherited: Sequence[int] | None = None
 ) -> Resolved:
@@ -69,7 +77,7 @@ def resolve(
 
     For a branch, `inherited` holds its parent's steps, rows, and rows of the same data, which count towards the budget.
     """
-    batch_size = cfg.batch_size or cfg.micro_batch_size * (cfg.grad_accumulation_steps or 1) * world_size
+    batch_size = global_batch(cfg, world_size)
     budget = _budget(cfg, batch_size, train_rows, *inherited or (0, 0, 0))
     schedule, cooldown = find("schedule", cfg.scheduler, cfg.plugins), 0
     if cfg.is_cooldown:
@@ -100,6 +108,8 @@ def resolve(
         "n_kv_heads": cfg.n_kv_heads or cfg.n_heads,
         "steps_budget": budget,
         "batch_size": batch_size,
+        # For auto this is only an upper limit, which kilnlm/cost/micro_batch.py lowers to what fits.
+        "micro_batch_size": batch_size if cfg.micro_batch_size == "auto" else cfg.micro_batch_size,
         "batch_ramp_steps": ramp,
         "warmup_steps": warmup,
         "cooldown_steps": cooldown,

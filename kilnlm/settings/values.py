@@ -39,6 +39,8 @@ def convert(name: str, text: str, plugins: str | None = None) -> Any:
         return _choice(text, {choice.lower(): choice for choice in choices}, f"one of {', '.join(choices)}")
     if value_type is Ratio:
         return _ratio(text)
+    if value_type == int | Literal["auto"] and not any(map(str.isdigit, text)):
+        return _choice(text, {"auto": "auto"}, "a whole number, or auto")
 
     value = number(text)
     if not key.low <= float(value) <= key.high:

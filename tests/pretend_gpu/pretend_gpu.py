@@ -95,6 +95,7 @@ def do_nothing(*_, **__):
 
 
 def patch_cuda(library):
+    import card_memory
     import torch
 
     class Event(torch.cpu.Event):
@@ -133,6 +134,7 @@ def patch_cuda(library):
     torch.cuda.Event, torch.cuda.Stream, torch.cuda.current_stream = Event, Stream, Stream
     torch.cuda.stream = contextlib.nullcontext
     torch.cuda._initialized = True
+    card_memory.install(CARD.total_memory)
     torch.Tensor.pin_memory = lambda self: self.clone()
     torch.Tensor.record_stream = do_nothing
 

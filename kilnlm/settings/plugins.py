@@ -77,12 +77,13 @@ def code_of(cfg: Any) -> dict[str, Plugin]:
 def refuse_others_patches(cfg: Any) -> None:
     """Refuse a process that a plugin of other settings has patched, because a patch can't be undone safely."""
     own = list(code_of(cfg).values())
-    for plugin in HISTORY:
-        if plugin in own:
-            continue
+    others = [plugin for plugin in HISTORY if plugin not in own]
+    # A layer may have replaced something later, when it was built. The search is slow, so first ask for all at once.
+    any_replaced_later = patches.holding_code_of(_paths(others) - _paths(own))
+    for plugin in others:
         found = [patch for patch in plugin.patches if patch.in_place]
-        # One of its layers may have replaced something later, when it was built.
-        found += patches.holding_code_of(_paths([plugin]) - _paths(own))
+        if any_replaced_later:
+            found += patches.holding_code_of(_paths([plugin]) - _paths(own))
         if found:
             raise UserError(
                 f"the plugin {plugin.file.path} has replaced {found[0].name} in this process, and these settings "

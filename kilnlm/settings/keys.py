@@ -168,6 +168,9 @@ class Settings(_LayerSettings):
     mup_output_mult: float = key(1.0, MODEL, "factor on the logits", idle_if=idle.HUGGING_FACE)
     dropout: float = key(
         0.0, TRAINING, "dropout on the embedding and on each residual branch", high=0.999, idle_if=idle.HUGGING_FACE)
+    float32_residual: bool = key(
+        False, TRAINING, "keep the residual stream in float32 under bfloat16 on CUDA, which is slower",
+        idle_if=(idle.HUGGING_FACE, idle.NO_CUDA))
 
     # Loss
     objective: str = key("cross_entropy", MODEL, "the loss to train on", names="objective")

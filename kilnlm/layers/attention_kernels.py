@@ -1,8 +1,9 @@
-"""The special cases of `models.Attention`: packed documents, grouped heads on CUDA, and bfloat16 on a CPU."""
+"""The special cases of `models.Attention`: packed documents, grouped heads on CUDA, and short rows on a CPU."""
 
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask
 
@@ -39,27 +40,33 @@ def has_grouped_kernel(q: Tensor, mask: Mask) -> bool:
 
 
 def suits_bands(q: Tensor, mask: Tensor | None) -> bool:
-    """A mask of floats, such as ALiBi's biases, is added to the scores, which only SDPA does."""
-    plain_mask = mask is None or mask.dtype == torch.bool
-    return plain_mask and q.is_cpu and q.dtype == torch.bfloat16 and q.size(2) <= MAX_BANDED_LENGTH
+    """A mask of floats, such as ALiBi's biases, or one for keys that a subclass has added, is left to SDPA."""
+    length = q.size(2)
+    plain_mask = mask is None or (mask.dtype == torch.bool and mask.shape[-2:] == (length, length))
+    is_faster = q.dtype == torch.bfloat16 or (q.dtype == torch.float32 and length > BAND)
+    return plain_mask and is_faster and q.is_cpu and length <= MAX_BANDED_LENGTH
 
 
 def banded_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-    """Plain attention on one band of queries at a time, which skips the keys after the band's end.
+    """Attention on one band of queries at a time, which skips the keys after the band's end.
 
-    On a CPU in bfloat16 this takes half the time of SDPA. It keeps its scores, so it only suits short rows.
+    On a CPU, SDPA skips keys only in blocks of 512, so in a short row it computes every score that the mask hides.
     """
     length = q.size(2)
-    q = q * q.size(3) ** -0.5
     if mask is None:
         mask = torch.ones(length, length, dtype=torch.bool).tril()
     group = q.size(1) // k.size(1)
     if group > 1:
         k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    attend = plain_attention if q.dtype == torch.bfloat16 else F.scaled_dot_product_attention
     bands = []
     for start in range(0, length, BAND):
         end = start + BAND
-        scores = q[:, :, start:end] @ k[:, :, :end].mT
-        scores.masked_fill_(~mask[..., start:end, :end], -torch.inf)
-        bands.append(scores.softmax(-1) @ v[:, :, :end])
+        bands.append(attend(q[:, :, start:end], k[:, :, :end], v[:, :, :end], mask[..., start:end, :end]))
     return torch.cat(bands, dim=2)
+
+
+def plain_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    """On a CPU in bfloat16 this is faster than SDPA. It keeps its scores, so it only suits short rows."""
+    scores = (q * q.size(3) ** -0.5) @ k.mT
+    return scores.masked_fill_(~mask, -torch.inf).softmax(-1) @ v

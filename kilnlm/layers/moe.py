@@ -1,4 +1,7 @@
-"""A mixture of SwiGLU experts. Each runs on the tokens that chose it and no others, and no token is dropped."""
+"""A mixture of SwiGLU experts. Each runs on the tokens that chose it and no others, and no token is dropped.
+
+The experts run in a loop here. Where the card has a kernel for it, grouped_experts.py runs them all at once.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -6,6 +9,7 @@ from torch import Tensor, nn
 
 import kilnlm
 from kilnlm.layers.context import Context
+from kilnlm.layers.grouped_experts import can_group, grouped_mixture
 from kilnlm.layers.mlp import GLU, mlp_width
 from kilnlm.layers.router import Router
 from kilnlm.settings.keys import Settings
@@ -37,6 +41,8 @@ class MixtureOfExperts(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         weights, chosen = self.router.choose(x, context)
+        if can_group(self.experts, x):
+            return grouped_mixture(self.experts, x.bfloat16(), weights, chosen)
         return (weights[..., None] * self.outputs(x, chosen)).sum(2)
 
     @torch.compiler.disable  # The shapes depend on the routing.

@@ -4,11 +4,13 @@ Without a GPU they are skipped, and test_on_pretend_gpu.py runs them on an imita
 those marked `slow`, most of which spend their time in compiling.
 """
 
+import collections
 import functools
 import json
 import os
 import re
 
+import fla_stand_in
 import pytest
 import torch
 from helpers import ROOT, call, random_ids, tiny
@@ -228,6 +230,80 @@ def test_deltanet_has_the_precision_that_the_docs_state(compiled, backward_type)
         found = torch.autograd.grad(loss, list(mixer.parameters()))
     assert products.seen == {backward_type}
     assert get_total_norm([a - b for a, b in zip(found, expected, strict=True)]) < 0.05 * get_total_norm(expected)
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.counts[operation.overloadpacket.__name__] += 1
+        return operation(*args, **kwargs or {})
+
+
+def loss_and_gradients(model, dtype):
+    ids = torch.from_numpy(random_ids(2 * 71)).view(2, 71).cuda()
+    with torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+        loss = model(ids[:, :-1], ids[:, 1:], torch.arange(70, device="cuda").expand(2, 70) % 50)
+    model.zero_grad()
+    loss.backward()
+    return loss.item(), [param.grad for param in model.layers.parameters()]
+
+
+def assert_follows(found, expected):
+    assert found[0] == pytest.approx(expected[0], rel=0.01)
+    gap = get_total_norm([a - b for a, b in zip(found[1], expected[1], strict=True)])
+    assert gap < 0.05 * get_total_norm(expected[1])
+
+
+def test_experts_are_grouped_in_one_graph_where_the_card_has_the_kernel(monkeypatch):
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("needs Hopper or Blackwell")
+    model = without_zeros(construct_model(tiny(mlp_class="moe", expert_width=24, seq_len=70))).cuda()
+
+    def run(dtype):
+        with Operations() as operations:
+            return loss_and_gradients(model, dtype), operations.counts
+
+    (grouped, counts), (_, in_float16) = run(torch.bfloat16), run(torch.float16)
+    assert (counts["_grouped_mm"], counts["bincount"], in_float16["_grouped_mm"]) == (9, 0, 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 0))
+        looped, counts = run(torch.bfloat16)
+    assert not counts["_grouped_mm"]
+    assert_follows(grouped, looped)
+
+    mlp = model.layers[0].mlp
+    mlp.forward = torch.compile(mlp.forward, fullgraph=True)
+    assert_follows(loss_and_gradients(model, torch.bfloat16), looped)
+
+
+@pytest.mark.parametrize(("mixer", "compiled"), [("deltanet", True), ("mom", False)])
+def test_flash_linear_attention_is_used_in_16_bits_unless_the_run_is_deterministic(mixer, compiled):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("needs Ampere or later")
+    with fla_stand_in.installed() as calls:
+        cfg = tiny(mixers=mixer, d_model=32, seq_len=70, activation_checkpointing=True)
+        model = without_zeros(construct_model(cfg)).cuda()
+        loss_and_gradients(model, torch.float32)
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        expected = loss_and_gradients(model, torch.bfloat16)
+        torch.use_deterministic_algorithms(False)
+        assert not calls
+        if compiled:
+            model.layers[0].forward = torch.compile(model.layers[0].forward)
+        assert_follows(loss_and_gradients(model, torch.bfloat16), expected)
+        assert len(calls) == 3  # the comparison, the forward pass and its repetition for the backward pass
+
+
+def test_a_wrong_flash_linear_attention_is_refused_before_the_first_step(lab, capsys):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("needs Ampere or later")
+    with fla_stand_in.installed(lambda q, k, v, g, beta, scale: fla_stand_in.token_by_token(k, q, v, g, beta, scale)):
+        lab.run(code=2, device="cuda", dtype="bfloat16", mixers="deltanet", d_model=32)
+    assert "flash-linear-attention's delta rule disagrees with kilnlm's" in capsys.readouterr().err
+    assert not list(lab.out.rglob("ckpt_*"))
 
 
 @pytest.mark.skipif(GPUS < 2, reason="NCCL needs a GPU for each rank")

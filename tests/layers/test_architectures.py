@@ -1,5 +1,7 @@
 """window, deltanet, mom and moe: against loops over single tokens and transformers, and every promise for each."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,8 +12,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
-from kilnlm.layers.context import Context
-from kilnlm.layers.deltanet import in_chunks
+from kilnlm.layers import deltanet
+from kilnlm.layers.context import Context, KVCache
+from kilnlm.layers.delta_rule import in_chunks
 from kilnlm.probes.flops import flops_per_token
 from kilnlm.probes.runner import without_zeros
 from kilnlm.transfer.source import open_with_overrides
@@ -104,6 +107,37 @@ def test_mom_against_a_loop():
         outputs.append(layer.o_proj(layer.norm(y).flatten() * F.silu(layer.z_proj(x[t]))))
     found = layer(x[None], context_of(70))[0]
     assert_same_with_gradients(found, torch.stack(outputs), [x, *layer.parameters()])
+
+
+@settings(max_examples=12)
+@given(
+    length=st.sampled_from([1, 5, 64, 65, 150]),
+    n_memories=st.integers(2, 6),
+    per_token=st.integers(1, 2),
+    skew=st.sampled_from([0, 2, 100]),
+    document=st.integers(1, 150),
+)
+@in_float64()
+def test_mom_on_the_chosen_tokens_is_mom_on_all_tokens(length, n_memories, per_token, skew, document):
+    """With a cache, every memory runs on every token. `skew` sends many or all tokens to the same memories."""
+    layer = built(mixers="mom", n_memories=n_memories, memories_per_token=per_token).layers[0].attn
+    x = (noise(2, length, 16) + skew * noise(2, 1, 16, seed=1)).div(1 + skew).requires_grad_()
+    positions = torch.arange(length) % torch.tensor([[document], [length]])
+    context = Context(positions, positions, None, None)
+    on_all = layer(x, context.for_block(KVCache(length)))
+    assert_same_with_gradients(layer(x, context), on_all, [x, *layer.parameters()])
+
+
+def test_later_tokens_do_not_even_change_how_mom_rounds():
+    layer, x = built(mixers="mom").layers[0].attn, noise(1, 256, 16)
+    other = torch.cat((x[:, :151], noise(1, 1, 16, seed=1).expand(1, 105, 16)), dim=1)
+    assert torch.equal(layer(x, context_of(256))[:, :151], layer(other, context_of(256))[:, :151])
+
+
+def test_moms_delta_rule_gets_only_the_chosen_tokens_and_less_than_a_chunk_for_each_memory(monkeypatch):
+    monkeypatch.setattr(deltanet, "in_chunks", rule := mock.Mock(wraps=in_chunks))
+    built(mixers="mom", n_memories=16).layers[0].attn(noise(1, 1024, 16), context_of(1024))
+    assert rule.call_count == 1 and rule.call_args.args[0].shape[:-1].numel() / 2 < 3 * 1024 + 17 * 64
 
 
 @pytest.mark.parametrize("k", [1, 2, 4])

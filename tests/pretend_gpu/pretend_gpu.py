@@ -58,6 +58,7 @@ def install_device():
     add_kernels(library)
     patch_cuda(library)
     patch_distributed()
+    sys.modules["fla"] = None  # flash-linear-attention's kernels need a real card, so it counts as not installed.
 
 
 def build():

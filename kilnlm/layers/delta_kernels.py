@@ -1,0 +1,105 @@
+"""The delta rule through the Triton kernels of flash-linear-attention, where that optional package is installed.
+
+CI can't run them. So before a process first uses them, it compares them with delta_rule.py on a few tokens.
+"""
+
+import functools
+import importlib.util
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kilnlm.layers.delta_rule import CHUNK, ERASE, in_chunks
+from kilnlm.messages import UserError, first_line
+
+# The error allowed, relative to a tensor's norm. The package's own tests allow up to 0.02 in the gates' gradients.
+TOLERANCE = 0.04
+COMPARED = ("outputs", *(f"gradients of {name}" for name in ("q", "k", "v", "beta", "g")))
+ADVICE = "Install another version of it, or run without it: uninstall fla-core, or set deterministic=true"
+
+
+def are_installed() -> bool:
+    return importlib.util.find_spec("fla") is not None
+
+
+def suit(q: Tensor) -> bool:
+    """They are for 16 bits. They tune themselves by timing, so another process may not round in the same way."""
+    head_dim = q.size(-1)
+    return (
+        q.is_cuda
+        and torch.is_autocast_enabled("cuda")
+        and not torch.are_deterministic_algorithms_enabled()
+        and torch.cuda.get_device_capability()[0] >= 8
+        and 16 <= head_dim <= 256
+        and head_dim % 2 == 0
+    )
+
+
+@torch.compiler.disable  # The package keeps its kernels out of compiled graphs too.
+def outputs(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor) -> Tensor:
+    """q, k and v are [B, T, H, K] in 16 bits, and beta and g are [B, T, H] in float32."""
+    refuse_mismatch(q.device, q.dtype, *q.shape[2:])
+    return _theirs(q, k, v, beta, g)
+
+
+def _theirs(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor) -> Tensor:
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    # g erases the state where a document starts. With cu_seqlens, the host would have to wait for their lengths.
+    return chunk_gated_delta_rule(q=q, k=k, v=v, g=g, beta=beta, scale=1.0)[0]
+
+
+def _ours(*inputs: Tensor) -> Tensor:
+    return in_chunks(*(x.float().transpose(1, 2) for x in inputs))[0].transpose(1, 2)
+
+
+@functools.cache
+def refuse_mismatch(device: torch.device, dtype: torch.dtype, n_heads: int, head_dim: int) -> None:
+    """The kernels are compiled for a dtype and a shape of heads, so each such case is compared."""
+    # This runs inside a forward pass, which may have gradients off, or be under activation checkpointing.
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+        torch.autocast(device.type, enabled=False),
+    ):
+        *inputs, direction = (x.to(device) for x in _sample(dtype, n_heads, head_dim))
+        expected = _with_gradients(_ours, inputs, direction)
+        try:
+            found = _with_gradients(_theirs, inputs, direction)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise UserError(
+                f"flash-linear-attention's delta rule fails here ({first_line(error)}). {ADVICE}"
+            ) from error
+
+    for row, layout in enumerate(("one document", "packed documents")):
+        for name, theirs, ours in zip(COMPARED, found, expected, strict=True):
+            gap = ((theirs[row] - ours[row]).norm() / ours[row].norm()).item()
+            if not gap <= TOLERANCE:  # NaN is refused too.
+                raise UserError(
+                    f"flash-linear-attention's delta rule disagrees with kilnlm's: on {layout}, its {name} are off "
+                    f"by {gap:.0%}. {ADVICE}"
+                )
+
+
+def _sample(dtype: torch.dtype, n_heads: int, head_dim: int) -> tuple[Tensor, ...]:
+    """The five inputs and a gradient of the outputs, for two rows that end within their third chunk.
+
+    The decay is slow, so that a state which is lost between chunks or kept between documents shows.
+    """
+    generator, shape = torch.Generator().manual_seed(0), (2, 2 * CHUNK + 22, n_heads)
+    q, k, v, direction = torch.randn(4, *shape, head_dim, generator=generator)
+    beta, decay = torch.rand(2, *shape, generator=generator)
+    g = -0.05 * decay
+    g[1, [0, 23, 24, CHUNK, CHUNK + 37]] = ERASE
+    return F.normalize(q, dim=-1).to(dtype), F.normalize(k, dim=-1).to(dtype), v.to(dtype), beta, g, direction.to(dtype)
+
+
+def _with_gradients(rule: Callable[..., Tensor], inputs: list[Tensor], direction: Tensor) -> list[Tensor]:
+    inputs = [x.clone().requires_grad_() for x in inputs]
+    y = rule(*inputs)
+    return [x.float() for x in (y.detach(), *torch.autograd.grad(y, inputs, direction.to(y.dtype)))]

@@ -6,8 +6,10 @@ BIN := .venv/bin
 demo: setup
 	OMP_NUM_THREADS=1 $(BIN)/python train.py --config demo over_write=true
 
+# The tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source again.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not slow" -n 2
+	$(BIN)/python -m compileall -q kilnlm *.py
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m "not slow" -n 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

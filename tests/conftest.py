@@ -1,9 +1,11 @@
+import gc
 import importlib
 import os
 import subprocess
+import sys
 
 import pytest
-from helpers import ROOT, Lab, python
+from helpers import ROOT, Lab, python, warm_commands
 from hypothesis import settings
 
 from kilnlm.cli import run_command
@@ -14,6 +16,10 @@ for name in ("SLURM_RESTART_COUNT", "RANK", "WORLD_SIZE"):
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full collection walks through torch and transformers again.
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +36,13 @@ def no_plots(request, monkeypatch):
 
 
 @pytest.fixture
+def warm_children(monkeypatch):
+    """The processes that kilnlm starts, as to tokenize raw text, start with torch and transformers imported."""
+    folder = warm_commands("transformers.models.auto.tokenization_auto")
+    monkeypatch.setattr(sys, "executable", str(folder / "python"))
+
+
+@pytest.fixture
 def lab(tmp_path):
     return Lab(tmp_path)
 
@@ -39,8 +52,8 @@ def start(lab):
     """Start a run in the background. Whatever the test leaves running is ended."""
     processes = []
 
-    def start(name="a", ranks=1, **changes):
-        command = python(ROOT / "train.py", *lab.arguments(name, **changes), ranks=ranks)
+    def start(name="a", ranks=1, warm=True, **changes):
+        command = python(ROOT / "train.py", *lab.arguments(name, **changes), ranks=ranks, warm=warm)
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         processes.append(subprocess.Popen(command, start_new_session=True, **pipes))
         return processes[-1]

@@ -27,6 +27,7 @@ from kilnlm.tokenization import Vocabulary
 from torch_utils import World
 
 ROOT = Path(__file__).parent.parent
+PYTHON = sys.executable  # A test may replace sys.executable.
 TINY = {
     "seq_len": 16,
     "d_model": 16,
@@ -72,35 +73,34 @@ def shared_file(name):
     return Path(os.environ["KILNLM_TEST_DATA"], name)
 
 
-def python(*arguments, ranks=1):
+def python(*arguments, ranks=1, warm=False):
     launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc_per_node={ranks}"]
-    return [sys.executable, *(launcher if ranks > 1 else []), *map(str, arguments)]
+    program = str(warm_commands() / "python") if warm else PYTHON
+    return [program, *(launcher if ranks > 1 else []), *map(str, arguments)]
 
 
 @functools.cache
-def warm_commands():
-    """A folder whose `python`, `kilnlm` and `torchrun` are forked from a process that has imported torch."""
+def warm_commands(*imports):
+    """A folder whose `python`, `kilnlm` and `torchrun` are forked from a process that has imported torch, and these."""
     folder = Path(tempfile.mkdtemp())  # pytest's own folders can be too long for a socket's name.
     atexit.register(shutil.rmtree, folder)
     script, address = str(ROOT / "tests" / "warm_python.py"), str(folder / "socket")
     modules = {"python": [], "kilnlm": ["-m", "kilnlm"], "torchrun": ["-m", "torch.distributed.run"]}
     for name, module in modules.items():
-        command = shlex.join([sys.executable, "-IS", script, "call", address, *module])
+        command = shlex.join([PYTHON, "-IS", script, "call", address, *module])
         (folder / name).write_text(f'#!/bin/sh\nWARM_PYTHON="{folder}/python" exec {command} "$@"\n')
         (folder / name).chmod(0o755)
-    serve, environment = [sys.executable, script, "serve", address], os.environ | {"PYTHONPATH": ""}
+    serve, environment = [PYTHON, script, "serve", address, *imports], os.environ | {"PYTHONPATH": ""}
     server = subprocess.Popen(serve, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
     atexit.register(server.terminate)
     assert server.stdout.readline() == b"ready\n"
     return folder
 
 
-def call(*arguments, ranks=1, **options):
+def call(*arguments, ranks=1, warm=False, **options):
     """Run Python to its end. A training script or a set of ranks starts warm, unless it needs its own environment."""
-    command = python(*arguments, ranks=ranks)
     trains = ranks > 1 or str(arguments[0]).endswith("train.py")
-    if trains and not options.get("env"):
-        command[0] = warm_commands() / "python"
+    command = python(*arguments, ranks=ranks, warm=warm or (trains and not options.get("env")))
     return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
 
 

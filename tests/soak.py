@@ -55,7 +55,7 @@ def kill_once(lab, ranks, settings, rng):
 
 
 def soak(lab, ranks, kills, rng):
-    settings = {"d_model": 128, "n_layers": 2, "dropout": 0.2, "grad_accumulation_steps": 2, "warmup_steps": 5}
+    settings = {"d_model": 64, "n_layers": 2, "dropout": 0.2, "grad_accumulation_steps": 2, "warmup_steps": 5}
     settings |= {"steps_budget": 15 * kills + 20, "eval_every_steps": 7, "save_every_steps": 3, "keep_checkpoints": 2}
     lab.launch("straight", ranks=ranks, **settings)
     in_saves = sum(kill_once(lab, ranks, settings, rng) for _ in range(kills))

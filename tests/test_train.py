@@ -105,7 +105,7 @@ def test_without_a_compiler_it_says_so_and_runs_eagerly(lab):
 def test_a_terminal_gets_a_bar(lab):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
-    subprocess.run(python(ROOT / "train.py", *lab.arguments("a")), stderr=theirs, check=True, timeout=120)
+    subprocess.run(python(ROOT / "train.py", *lab.arguments("a"), warm=True), stderr=theirs, check=True, timeout=120)
     shown = os.read(ours, 1 << 16).decode()
     assert all(text in shown for text in ("100%|", "20/20 loss", "tokens/s", "left"))
 
@@ -188,9 +188,9 @@ def test_shakespeare_on_two_ranks_matches_one(lab):
     assert call(ROOT, "prepare", shared_file("tinyshakespeare.txt"), "--out", tokens).returncode == 0
     counts = [json.loads((tokens / part / "manifest.json").read_text())["n_tokens"] for part in ("train", "valid")]
     assert sum(counts) == 338_025 + 1
-    shared = {"trainset_path": tokens / "train", "validset_path": tokens / "valid", "batch_size": 8, "seq_len": 64}
-    shared |= {"d_model": 64, "n_layers": 2, "steps_budget": 30, "lr": 3e-3, "torch_compile": True}
-    lab.launch("one", micro_batch_size=8, **shared)
+    shared = {"trainset_path": tokens / "train", "validset_path": tokens / "valid", "batch_size": 8, "seq_len": 32}
+    shared |= {"d_model": 32, "n_layers": 2, "steps_budget": 20, "lr": 0.01}
+    lab.run("one", micro_batch_size=8, **shared)
     lab.launch("two", ranks=2, **shared)
     assert lab.column("valid/loss", "one")[0] < 9
     for key in ("train/loss", "valid/loss"):

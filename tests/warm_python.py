@@ -1,8 +1,11 @@
 """A stand-in for `python` that starts at once, because importing torch takes longer than most tests' runs.
 
-`serve SOCKET` imports the slow libraries, though nothing of kilnlm, and waits. `call SOCKET ARGUMENTS...` has that
-process fork a child, which takes over the caller's streams, folder and environment and does what `python ARGUMENTS...`
-would do. The child's sys.executable is the stand-in, so torchrun's workers start in the same way.
+`serve SOCKET [MODULE...]` imports the slow libraries, though nothing of kilnlm, and waits. `call SOCKET ARGUMENTS...`
+has that process fork a child, which takes over the caller's streams, folder and environment and does what
+`python ARGUMENTS...` would do. The child's sys.executable is the stand-in, so torchrun's workers start in the same way.
+
+The child gets the caller's signals and dies with it, but has another parent. So a test of how signals travel through
+a tree of processes needs the real Python.
 """
 
 import json
@@ -10,6 +13,9 @@ import os
 import signal
 import socket
 import sys
+
+LIBRARIES = ["torch._inductor.compile_fx", "torch._inductor.codegen.cpp", "torch.distributed.run", "pydantic.main"]
+LIBRARIES += ["matplotlib.pyplot", "matplotlib.backends.backend_agg"]
 
 
 def call(address, *arguments):
@@ -19,7 +25,7 @@ def call(address, *arguments):
         connection.sendall(json.dumps([arguments, os.getcwd(), dict(os.environ)]).encode() + b"\n")
         replies = connection.makefile()
         pid = int(replies.readline())
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
             signal.signal(number, lambda number, _: os.kill(pid, number))
         code = replies.readline()
         if not code:  # The child was killed.
@@ -27,13 +33,15 @@ def call(address, *arguments):
         sys.exit(int(code))
 
 
-def serve(address):
+def serve(address, *modules):
     import gc
+    import importlib
 
-    import matplotlib.pyplot  # noqa: F401
-    import torch._dynamo  # noqa: F401
-
+    gc.disable()
+    for module in (*LIBRARIES, *modules):
+        importlib.import_module(module)
     gc.freeze()
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(address)
@@ -48,16 +56,18 @@ def serve(address):
 
 def answer(connection):
     import atexit
+    import threading
     import traceback
 
-    code = 1
+    code, pid = 1, os.getpid()
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for number, stream in enumerate(socket.recv_fds(connection, 1, 3)[1]):
             os.dup2(stream, number)
             os.close(stream)
         arguments, folder, environment = json.loads(connection.makefile().readline())
-        connection.sendall(b"%d\n" % os.getpid())
+        connection.sendall(b"%d\n" % pid)
+        threading.Thread(target=die_with_caller, args=[connection], daemon=True).start()
         os.chdir(folder)
         os.environ.clear()
         os.environ.update(environment)
@@ -80,17 +90,29 @@ def answer(connection):
             for stream in (sys.stdout, sys.stderr):
                 if not stream.closed:
                     stream.flush()
-            connection.sendall(b"%d\n" % code)
+            if os.getpid() == pid:  # A process that the program has forked, such as a sweep's job, also ends here.
+                connection.sendall(b"%d\n" % code)
         finally:
-            os._exit(0)
+            os._exit(code)
+
+
+def die_with_caller(connection):
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are for the program's own thread.
+    try:
+        connection.recv(1)
+    finally:
+        os.kill(os.getpid(), signal.SIGKILL)
 
 
 def interpret(arguments):
     import runpy
 
-    if arguments[0] == "-u":
-        arguments = arguments[1:]
     match arguments:
+        case ["-u", *rest]:
+            interpret(rest)
+        case ["-P", *rest]:
+            del sys.path[0]
+            interpret(rest)
         case ["-m", module, *rest]:
             sys.argv = [module, *rest]
             runpy.run_module(module, run_name="__main__", alter_sys=True)

@@ -146,7 +146,7 @@ def test_mistakes_are_refused_before_anything_is_written(lab, compare, arguments
 def test_a_killed_study_repeats_no_run_and_reaches_the_same_result(lab):
     lab.write_config(**SMALL)
 
-    def start(name):
+    def start(name, warm=True):
         arguments = [
             "--config",
             lab.config,
@@ -157,13 +157,13 @@ def test_a_killed_study_repeats_no_run_and_reaches_the_same_result(lab):
             f"exp_name={name}",
         ]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        return subprocess.Popen(python(ROOT, "compare", *arguments), start_new_session=True, **pipes)
+        return subprocess.Popen(python(ROOT, "compare", *arguments, warm=warm), start_new_session=True, **pipes)
 
     def finished():
         summaries = lab.out.glob("killed/*/*/summary.json")
         return [path.parent for path in summaries if json.loads(path.read_text())["status"] == "finished"]
 
-    process = start("killed")
+    process = start("killed", warm=False)
     try:
         wait_for(lambda: len(finished()) >= 4, process, seconds=300)
     finally:

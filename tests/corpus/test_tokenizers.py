@@ -39,7 +39,7 @@ def test_one_vocabulary_with_other_rules_is_another_tokenizer(tmp_path, variant)
     assert dataclasses.replace(one, contents=None).matches(one)  # as older shards and runs record it
 
 
-def test_each_has_its_own_cached_tokens(tmp_path):
+def test_each_has_its_own_cached_tokens(tmp_path, warm_children):
     (path := tmp_path / "a.txt").write_text("abc ABC")
     found = []
     for options in ({}, VARIANTS["normalizer"]):

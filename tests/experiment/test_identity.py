@@ -60,7 +60,7 @@ def unpatched(monkeypatch):
 
 
 @pytest.fixture
-def work(lab, monkeypatch):
+def work(lab, monkeypatch, warm_children):
     """A run, stopped half-way, that has every kind of input. All its paths are relative."""
     folder = lab.root / "work"
     folder.mkdir()
@@ -200,7 +200,7 @@ def test_other_validation_that_the_user_names_is_told_apart(lab, kilnlm):
     assert lab.summary()["starts"][1]["changes"]["valid"] == [first, identity(lab)["valid"]]
 
 
-def test_a_job_runs_only_its_own_plugins(lab, kilnlm, unpatched):
+def test_a_job_runs_only_its_own_plugins(lab, kilnlm, unpatched, warm_children):
     post = lab.root / "post.py"
     post.write_text(POST_NORM + 'import kilnlm\nkilnlm.setting("gain", 1.0, "", high=2)\n')
     lab.run("plain", steps_budget=2)

@@ -32,7 +32,8 @@ slow = pytest.mark.slow
     ],
 )
 def test_a_request_to_stop_ends_with_one_whole_checkpoint(lab, start, ranks, target, how):
-    process = start(ranks=ranks, **ENDLESS)
+    in_a_tree = target == "group" or (ranks > 1 and target != "file")
+    process = start(ranks=ranks, warm=not in_a_tree, **ENDLESS)
     wait_for(lambda: len(lab.metrics()) >= 3, process)
     if target == "file":
         (lab.out / "a" / "STOP").touch()
@@ -191,5 +192,6 @@ def test_a_dead_rank_ends_the_others(lab):
 
 @slow
 def test_a_short_soak():
-    result = call(ROOT / "tests" / "soak.py", "--kills", "5")
+    """Under torchrun. The test of benchmarks/kills.py has more kills, of one rank too, but starts the ranks itself."""
+    result = call(ROOT / "tests" / "soak.py", "--kills=3", "--ranks=2", warm=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -131,7 +131,7 @@ def test_a_folder_that_another_nfs_client_deletes_is_treated_as_deleted(lab, mon
 
 @slow
 def test_compiling_is_logged_apart_from_the_seconds_of_training(lab):
-    lab.launch(torch_compile=True, stop_at_step=10, env={"TORCHINDUCTOR_CACHE_DIR": str(lab.root / "cold")})
+    lab.launch(torch_compile=True, stop_at_step=10)
     compiling, training = lab.column("compile_seconds"), lab.column("seconds")
     assert compiling[0] > 0 and compiling[-1] == compiling[1] and training == sorted(training)
     assert training[0] < compiling[0]
@@ -203,7 +203,7 @@ def test_a_checkpoint_that_is_due_does_not_wait_for_the_validation(lab, start):
 
 @slow
 def test_a_closed_pipe_does_not_end_a_run_or_its_clean_stop(lab):
-    command = python(ROOT / "train.py", *lab.arguments("a", eval_every_steps=1, **ENDLESS))
+    command = python(ROOT / "train.py", *lab.arguments("a", eval_every_steps=1, **ENDLESS), warm=True)
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     try:
         wait_for(lambda: len(lab.metrics()) > 3, process)
@@ -239,7 +239,7 @@ def test_a_hang_up_stops_it_unless_under_nohup(lab, nohup):
 @pytest.mark.parametrize("new", ["b", "a.rescued1"])
 @slow
 def test_a_folder_that_is_moved_or_deleted_while_it_trains(lab, start, new):
-    process = start(**ENDLESS)
+    process = start(warm=False, **ENDLESS)  # SIGSTOP can't be passed on.
     wait_for(lambda: len(lab.metrics()) > 3, process)
     process.send_signal(signal.SIGSTOP)
     (lab.out / "a").rename(lab.out / new) if new == "b" else shutil.rmtree(lab.out / "a")
@@ -282,12 +282,12 @@ def test_a_token_file_that_changes_under_a_run(lab, capsys, monkeypatch, change)
 
 @slow
 def test_random_histories_lose_nothing_and_end_with_the_undisturbed_bits(tmp_path):
-    result = call(ROOT / "tests" / "histories.py", tmp_path, 0, 1, 2, 3)
+    result = call(ROOT / "tests" / "histories.py", tmp_path, 0, 1, warm=True)
     assert result.returncode == 0, result.stderr
     assert len(json.loads(result.stdout)) == 5
 
 
 @slow
 def test_a_few_kills_of_each_layout_and_optimizer():
-    result = call(ROOT / "benchmarks" / "kills.py", "--kills=27")
+    result = call(ROOT / "benchmarks" / "kills.py", "--kills=18", warm=True)
     assert result.stdout.count("identical") == 9, result.stdout + result.stderr

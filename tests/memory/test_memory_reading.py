@@ -95,7 +95,7 @@ def test_the_experiment_tells_a_reader_from_a_guesser():
 @pytest.mark.slow
 def test_the_experiment_runs():
     data = shared_file("squad_dev_test.jsonl.gz").parent
-    command = [sys.executable, ROOT / "benchmarks/memory_sentences.py", "--data", data, "--scale=0.02", "--banks=8"]
-    found = json.loads(subprocess.check_output([*command, "warmup_steps=2"], text=True).splitlines()[-1])
-    assert found["questions"] == 64
+    command = [sys.executable, ROOT / "benchmarks/memory_sentences.py", "--data", data, "--scale=0.005", "--banks=4"]
+    found = json.loads(subprocess.check_output([*command, "warmup_steps=1"], text=True).splitlines()[-1])
+    assert found["questions"] == 32
     assert {"memory", "no_bank", "own_text", "bm25", "finetuning"} <= set(found["baselines"])

@@ -1,6 +1,7 @@
 """A user's own optimizers and schedules, and installed ones by their class's name."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -19,6 +20,9 @@ from torch_utils import World
 ODD = {"plugins": ROOT / "tests" / "plugins" / "odd_optimizers.py"}
 TWELVE = "Lion Shampoo Adan AdEMAMix Lamb Prodigy SOAP AdaFactor StableAdamW MADGRAD ScheduleFreeAdamW StableSPAM"
 MORE = "AdaBelief SPlus Ranger21"
+# One class for each reason to refuse it, and those with the most unusual state. The fifteen above have their own tests.
+REFUSED = "A2Grad AdaHessian AliG ApolloDQN Conda LBFGS LOMO Lookahead Muon SAM SpectralSphere"
+UNUSUAL = "AdamS AdaShift DAdaptAdam Kron Magma SaRA SPAM"
 SHORT = {"steps_budget": 14, "eval_every_steps": 4, "lr": 3e-3, "print_progress": False}
 slow = pytest.mark.slow
 
@@ -69,6 +73,9 @@ def test_no_class_of_pytorch_optimizer_resumes_differently_in_silence(lab, capsy
     package = pytest.importorskip("pytorch_optimizer")
     classes = {name for name, kind in vars(package).items() if isinstance(kind, type)}
     classes = sorted(name for name in classes if issubclass(getattr(package, name), torch.optim.Optimizer))
+    everything = "KILNLM_TEST_ALL_OPTIMIZERS" in os.environ  # That takes five minutes.
+    if not everything:
+        classes = f"{REFUSED} {UNUSUAL}".split()
     outcomes = {"same": [], "refused": [], "silent": []}
     for name in classes:
         capsys.readouterr()
@@ -84,7 +91,8 @@ def test_no_class_of_pytorch_optimizer_resumes_differently_in_silence(lab, capsy
             outcomes["refused" if by_name and code else "silent"].append(name)
     with capsys.disabled():
         print(f"\nof {len(classes)}: {len(outcomes['same'])} the same;", outcomes | {"same": "..."})
-    assert len(outcomes["same"]) >= 100 and not outcomes["silent"]
+    assert not outcomes["silent"]
+    assert len(outcomes["same"]) >= 100 if everything else outcomes["same"] == UNUSUAL.split()
 
 
 def test_an_installed_class_gets_the_rate_the_decay_and_its_arguments(lab):

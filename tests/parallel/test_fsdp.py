@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, call
+from helpers import ROOT, call, python
 from rounding import assert_close, close, in_float64, launch_in_float64
 
 SHARED = {"n_layers": 2, "steps_budget": 9, "batch_size": 8, "micro_batch_size": 2, "eval_every_steps": 3, "lr": 3e-3}
@@ -91,7 +91,7 @@ def test_divergence_stops_all_shards(lab):
 def test_two_nodes_of_two_ranks(lab, changes):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc_per_node=2"]
+    launcher = python("-m", "torch.distributed.run", "--nnodes=2", "--nproc_per_node=2", warm=True)
     launcher += ["--master_addr=127.0.0.1", f"--master_port={port}"]
     lab.run("one", **SHARED)
     lab.run(stop_at_step=2, **SHARED)

@@ -29,7 +29,7 @@ def demo(tmp_path_factory):
     lab = Lab(tmp_path_factory.mktemp("demo"))
     paths = {"trainset_path": "demo:train", "validset_path": "demo:valid", "valid_tokens": 2000}
     lab.run(seq_len=48, d_model=32, n_kv_heads=1, qk_norm=True, steps_budget=150, vocab_size=264, **paths)
-    assert call(ROOT, "export", lab.out / "a", "--out", lab.root / "hf").returncode == 0
+    assert call(ROOT, "export", lab.out / "a", "--out", lab.root / "hf", warm=True).returncode == 0
     return lab.out / "a", lab.root / "hf"
 
 
@@ -200,20 +200,25 @@ def test_a_bad_prompt_file_is_named(kilnlm, tmp_path, line, message):
 @pytest.mark.slow
 def test_distilgpt2_on_wikitext(kilnlm, tmp_path):
     kilnlm("prepare", shared_file("wikitext2_test.txt"), "--out", tmp_path, "--valid_fraction=0")
-    data = [f"validset_path={tmp_path / 'train'}", "valid_tokens=16384", "dtype=float32"]
-    assert json.loads(kilnlm("eval", "distilbert/distilgpt2", *data))["valid/loss"] == pytest.approx(3.6448, abs=0.002)
+    data = [f"validset_path={tmp_path / 'train'}", "valid_tokens=1024", "dtype=float32"]
+    found = json.loads(kilnlm("eval", "distilbert/distilgpt2", *data))["valid/loss"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    ids = torch.tensor(tokenizer.encode(shared_file("wikitext2_test.txt").read_text("utf-8")[:9000])[:1025])
+    with torch.no_grad():
+        logits = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")(ids[None, :-1]).logits
+    assert found == close(torch.nn.functional.cross_entropy(logits[0], ids[1:]).item()) and found < 4.5
 
 
 @pytest.mark.slow
 def test_distilgpt2_goes_on_learning_and_leaves_again(lab, kilnlm):
     kilnlm("prepare", shared_file("tinyshakespeare.txt"), "--out", lab.root / "tokens")
-    data = {"validset_path": lab.root / "tokens" / "valid", "seq_len": 128, "valid_tokens": 2048, "dtype": "float32"}
+    data = {"validset_path": lab.root / "tokens" / "valid", "seq_len": 64, "valid_tokens": 512, "dtype": "float32"}
     before = json.loads(kilnlm("eval", "distilbert/distilgpt2", *(f"{k}={v}" for k, v in data.items())))["valid/loss"]
     lab.run(
-        init_from="distilbert/distilgpt2", trainset_path=lab.root / "tokens" / "train", lr=1e-4, steps_budget=8, **data
+        init_from="distilbert/distilgpt2", trainset_path=lab.root / "tokens" / "train", lr=1e-4, steps_budget=5, **data
     )
     kilnlm("export", lab.out / "a", "--out", lab.root / "hf")
-    rows = torch.tensor(open_shards(data["validset_path"]).read(0, 2049)).unfold(0, 129, 128)
+    rows = torch.tensor(open_shards(data["validset_path"]).read(0, 513)).unfold(0, 65, 64)
     with torch.no_grad():
         plain = transformers.AutoModelForCausalLM.from_pretrained(lab.root / "hf")(rows, labels=rows).loss.item()
     print(f"before {before:.4f}, after {lab.summary()['valid/loss']:.4f}, in transformers {plain:.4f}")

@@ -32,14 +32,20 @@ folder=$("$python" "$root/slurm/run_folder.py" "$@") || exit
 before=$(cat -- "$folder/summary.json" 2>/dev/null)
 
 if ((SLURM_JOB_NUM_NODES > 1)); then
-  host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-  rendezvous=(--nnodes="$SLURM_JOB_NUM_NODES" --rdzv_backend=c10d --rdzv_id="$job"
-    --rdzv_endpoint="$host:$((15000 + SLURM_JOB_ID % 15000))")
+  # A node's name in SLURM need not be a host name, so ask for its address.
+  first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+  address=$(scontrol show node "$first_node" | grep -o 'NodeAddr=[^ ]*') || exit
+  rendezvous=(--nnodes="$SLURM_JOB_NUM_NODES" --master_addr="${address#*=}"
+    --master_port=$((15000 + SLURM_JOB_ID % 15000)))
 else
   rendezvous=(--standalone --local_addr=127.0.0.1) # It takes a free port, so jobs can share a node.
 fi
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-300}
+# The nodes keep SLURM's order, which puts rank 0 on this shell's node. The two talk through STOP and summary.json, and
+# another node might see those late. Once one node has ended, --wait keeps the others from waiting for it for an hour.
+# shellcheck disable=SC2016
 srun --ntasks-per-node=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 \
+  --wait="$TORCH_ELASTIC_SHUTDOWN_TIMEOUT" bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' torchrun \
   "$python" -m torch.distributed.run "${rendezvous[@]}" --nproc_per_node="$gpus" "$root/train.py" "$@" &
 step=$!
 while kill -0 $step 2>/dev/null; do wait $step; done # A trapped signal ends a wait early.

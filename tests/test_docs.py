@@ -1,7 +1,7 @@
 """The commands of the README and of every page of docs/ work as written, at a small size.
 
 Each page gets a fresh copy of the checkout, in which bash runs its `sh` blocks in order. `my_corpus/` and
-`held_out.txt` stand for the reader's own text. A comment on the line before a block changes what is done with it:
+`held_out.txt` stand for the reader's own text, and `fineweb-edu/` for the download of that data set. A comment on the line before a block changes what is done with it:
 
     <!-- needs: a GPU -->      the block is left out; likewise `a cluster` and `a download`
     <!-- file: lr.yaml -->     the block, in any language, is saved under that name
@@ -39,10 +39,14 @@ def shrink(text, keep_steps):
     if "epochs" in settings:
         del settings["epochs"]
         settings["steps_budget"] = STEP_LIMITS["steps_budget"]
+    if "tokens_budget" in settings:
+        settings["tokens_budget"] = 1280  # Ten steps of the largest batch that is left.
     if "mixers" in settings:
         del limits["n_layers"]
     if "batch_size_start" not in settings:
         limits["batch_size"] = 2
+    if settings.get("n_heads") == 12:  # With GPT-2's vocabulary, the width is what costs time.
+        settings["n_heads"] = 2
     if isinstance(settings.get("n_heads"), int):
         limits["d_model"] = 8 * settings["n_heads"]
     for part in (settings, *settings.get("variants", [])):
@@ -70,10 +74,25 @@ def copy_checkout(folder, keep_steps):
 
 def write_readers_text(folder):
     paragraphs = list(dict.fromkeys("\n\n".join(pydoc_data.topics.topics.values()).split("\n\n")))
+    texts = ["\n\n".join(paragraphs[8 * number : 8 * number + 8]) for number in range(200)]
     (folder / "my_corpus").mkdir()
-    for number in range(200):
-        (folder / "my_corpus" / f"{number}.txt").write_text("\n\n".join(paragraphs[8 * number : 8 * number + 8]))
+    for number, text in enumerate(texts):
+        (folder / "my_corpus" / f"{number}.txt").write_text(text)
+    write_fineweb(folder / "fineweb-edu", texts)
     (folder / "held_out.txt").write_text((ROOT / "LICENSE").read_text())
+
+
+def write_fineweb(folder, texts):
+    """The file names and columns of FineWeb-Edu's sample-10BT, as `hf download --local-dir` leaves them."""
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    others = dict.fromkeys(["id", "dump", "url", "file_path", "language"], "unused")
+    others |= {"language_score": 0.9, "token_count": 1000, "score": 3.1, "int_score": 3}
+    for part in (folder / "sample/10BT", folder / ".cache/huggingface/download/sample/10BT"):
+        part.mkdir(parents=True)
+    for number in range(5):
+        name = f"sample/10BT/{number:03}_00000.parquet"
+        parquet.write_table(arrow.Table.from_pylist([{"text": t} | others for t in texts[number::5]]), folder / name)
+        (folder / ".cache/huggingface/download" / f"{name}.metadata").write_text("a commit, a checksum and a time")
 
 
 @pytest.mark.slow

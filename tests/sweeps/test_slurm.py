@@ -1,8 +1,9 @@
-"""A real SLURM of its own on loopback. It needs root, Debian's packages and KILNLM_TEST_SLURM=1."""
+"""A real SLURM of its own, with two nodes on loopback. It needs root, Debian's packages and KILNLM_TEST_SLURM=1."""
 
 import json
 import os
 import re
+import shlex
 import shutil
 import socket
 import subprocess
@@ -12,27 +13,39 @@ import time
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, Lab, call, snapshot
+from helpers import ROOT, TINY, Lab, call, snapshot
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.xdist_group("slurm"),  # There is one cluster, and the tests never share its queue.
     pytest.mark.skipif(
         "KILNLM_TEST_SLURM" not in os.environ, reason="set KILNLM_TEST_SLURM=1 to start SLURM's daemons"
     ),
 ]
 SMALL = ["--gres=none", "--cpus-per-task=1"]
-STEPS = 1500
+NODES = ("first", "second")  # As on many clusters, these are not the hosts' names.
+STEPS = 300
+HOLD = """import os, time, kilnlm
+
+@kilnlm.callback("hold")
+class Hold:
+    def __init__(self, cfg, model):
+        pass
+
+    def after_update(self, step, optimizers):
+        if os.path.exists("hold"):
+            time.sleep(0.2)
+"""
 CONF = """ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
 SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
 CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
 AuthInfo=socket={root}/munge.socket,cred_expire=10
 SlurmUser=root
 StateSaveLocation={root}
-SlurmdSpoolDir={root}/spool
+SlurmdSpoolDir={root}/%n
 SlurmctldPidFile={root}/ctld.pid
-SlurmdPidFile={root}/d.pid
+SlurmdPidFile={root}/%n.pid
 MailProg=/bin/true
 MpiDefault=none
 ProctrackType=proctrack/linuxproc
@@ -41,8 +54,11 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
-NodeName=localhost NodeAddr=127.0.0.1 CPUs=4
-PartitionName=all Nodes=localhost Default=YES State=UP
+GresTypes=gpu
+NodeName=DEFAULT CPUs=2 Gres=gpu:2
+NodeName=first NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[1]}
+NodeName=second NodeHostname=localhost NodeAddr=127.0.0.1 Port={ports[2]}
+PartitionName=all Nodes=first,second Default=YES State=UP
 """
 
 
@@ -64,18 +80,23 @@ def queue_is_empty():
 @pytest.fixture(scope="module", autouse=True)
 def cluster():
     with tempfile.TemporaryDirectory() as root, pytest.MonkeyPatch.context() as patch:
-        with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
-            ports = [server.getsockname()[1] for server in (one, two)]
+        servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
+        ports = [server.getsockname()[1] for server in servers]
+        for server in servers:
+            server.close()
+        Path(root, "gres.conf").write_text("Name=gpu File=/dev/null,/dev/zero\n")  # SLURM only counts the devices.
         Path(root, "slurm.conf").write_text(CONF.format(root=root, ports=ports))
         Path(root, "key").touch(0o600)
         Path(root, "key").write_bytes(os.urandom(128))
         patch.setenv("SLURM_CONF", f"{root}/slurm.conf")
         patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         paths = {"socket": "munge.socket", "key-file": "key", "pid-file": "munge.pid", "seed-file": "seed"}
         daemons = [subprocess.Popen(["munged", "-F", "--force", *(f"--{k}={root}/{v}" for k, v in paths.items())])]
         try:
             until(Path(root, "munge.socket").exists, 30)
-            daemons += [subprocess.Popen(["slurmctld", "-D"]), subprocess.Popen(["slurmd", "-D", "-N", "localhost"])]
+            daemons.append(subprocess.Popen(["slurmctld", "-D"]))
+            daemons += [subprocess.Popen(["slurmd", "-D", "-N", node]) for node in NODES]
             until(lambda: subprocess.run(["sinfo", "-ho%t"], capture_output=True).stdout.strip() == b"idle", 60)
             yield
             output("scancel", "--partition=all")
@@ -90,27 +111,43 @@ def cluster():
 def lab(tmp_path):
     (root := tmp_path / "a b; $(touch oops) 'c' 100%j").mkdir()
     yield Lab(root)
-    for log in root.rglob("*.log"):
+    for log in tmp_path.rglob("*.log"):
         print(log.name, log.read_text()[-3000:])
     assert not list(tmp_path.rglob("oops"))
 
 
-def submit(lab, *options):
-    result = call(ROOT, "sweep", "--config", lab.config, "--slurm", "--", "--parsable", *SMALL, *options, cwd=lab.root)
+@pytest.fixture
+def hold(lab):
+    """A file that slows the runs down while it exists, so that a signal finds them training on any machine."""
+    (lab.root / "hold.py").write_text(HOLD)
+    (lab.root / "hold").touch()
+    return lab.root / "hold"
+
+
+def restarted(job):
+    return "Restarts=1" in output("scontrol", "show", "job", job)
+
+
+def submit(lab, *options, warm=True):
+    arguments = ["--config", lab.config, "--slurm", "--", "--parsable", *SMALL, *options]
+    result = call(ROOT, "sweep", *arguments, warm=warm, cwd=lab.root)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
 
 
-def test_an_array_with_one_task_requeued_and_one_cancelled(lab):
+def test_an_array_with_one_task_requeued_and_one_cancelled(lab, hold):
     settings = {"exp_name": "s", "steps_budget": STEPS, "dropout": 0.2, "log_every_steps": 10, "over_write": True}
+    settings |= {"plugins": str(lab.root / "hold.py"), "callbacks": "hold"}
     lab.write_config(lr=[0.01, 0.02], seed=[0, 1], **settings)
-    array, original = submit(lab), lab.config.read_text()
+    array, original = submit(lab, warm=False), lab.config.read_text()
     lab.config.write_text("not: the settings")
     waiting = {1: ["--batch", "--signal=USR1"], 2: []}
     while waiting:
         until(lambda: any(lab.metrics(f"s/job_idx_{task}") for task in waiting))
         task = next(task for task in waiting if lab.metrics(f"s/job_idx_{task}"))
         output("scancel", *waiting.pop(task), f"{array}_{task}")
+    until(lambda: restarted(f"{array}_1") and lab.summary("s/job_idx_2")["status"] == "stopped")
+    hold.unlink()
     until(queue_is_empty)
 
     summaries = [lab.summary(f"s/job_idx_{task}") for task in range(4)]
@@ -142,16 +179,49 @@ def by_hand(lab, script, name, *options, **changes):
     return output(*command, *lab.arguments(name, **changes), env=env, cwd=lab.root)
 
 
-def test_preemption_requeues_and_divergence_does_not(lab):
+def test_preemption_requeues_and_divergence_does_not(lab, hold):
     (lab.root / "idea.py").write_text((ROOT / "examples" / "lion.py").read_text() + "print('imported')\n")
-    preempted = by_hand(lab, "one_node.sbatch", "preempted", steps_budget=STEPS, plugins="idea.py", optim="lion")
+    plugins = {"plugins": "idea.py,hold.py", "optim": "lion", "callbacks": "hold"}
+    preempted = by_hand(lab, "one_node.sbatch", "preempted", steps_budget=STEPS, **plugins)
     diverged = by_hand(lab, "multi_node.sbatch", "diverged", "--nodes=1", lr=1e30)
     until(lambda: lab.metrics("preempted"))
     output("scancel", "--signal=TERM", f"{preempted}.0")  # What a grace time does: the step alone is warned.
+    until(lambda: restarted(preempted))
+    hold.unlink()
     until(queue_is_empty)
     assert (lab.summary("preempted")["status"], len(lab.summary("preempted")["starts"])) == ("finished", 2)
     assert (lab.summary("diverged")["status"], len(lab.summary("diverged")["starts"])) == ("diverged", 1)
     assert "JobState=FAILED" in output("scontrol", "show", "job", diverged)
+
+
+def test_the_docs_run_on_two_nodes_is_requeued_and_ends_as_an_undisturbed_one(lab, hold, monkeypatch):
+    (line,) = re.findall(r"^sbatch .*multi_node.*", (ROOT / "docs" / "fineweb.md").read_text(), re.MULTILINE)
+    page = shlex.split(line)
+    script = page.index("slurm/multi_node.sbatch")
+    (lab.root / "tokens").mkdir()
+    for part in ("train", "valid"):
+        (lab.root / part).rename(lab.root / "tokens" / part)
+    small = TINY | {"vocab_size": 64, "batch_size": 8, "micro_batch_size": 2, "tokens_budget": "null", "dropout": 0.2}
+    small |= {"steps_budget": 100, "warmup_steps": 5, "valid_tokens": 64, "log_every_steps": 1}
+    small |= {"plugins": "hold.py", "callbacks": "hold"}
+    kept = [word for word in page[script + 1 :] if not word.startswith("exp_name=")]
+    arguments = [*kept, *(f"{key}={value}" for key, value in small.items())]
+
+    options = ["--parsable", f"--output={lab.root.parent}/a.log", "--nodes=2", "--gres=gpu:2", "--cpus-per-task=1"]
+    env = os.environ | {"KILNLM_DIR": str(ROOT), "KILNLM_PYTHON": sys.executable}
+    job = output(*page[:script], *options, ROOT / page[script], *arguments, "exp_name=a", env=env, cwd=lab.root)
+    until(lambda: len(lab.metrics()) >= 3 or queue_is_empty())
+    output("scancel", "--batch", "--signal=USR1", job)  # The warning that comes before the time limit.
+    until(lambda: restarted(job))
+    hold.unlink()
+    straight = call(ROOT / "train.py", *arguments, "exp_name=straight", ranks=4, cwd=lab.root)
+    assert straight.returncode == 0, straight.stderr
+    until(queue_is_empty)
+
+    shown, starts = output("scontrol", "show", "job", job).split(), lab.summary()["starts"]
+    assert {"JobState=COMPLETED", "Restarts=1", "NodeList=first,second"} <= set(shown)
+    assert [start["hardware"]["processes"] for start in starts] == [4, 4] and 3 <= starts[1]["step"] < 100
+    lab.assert_identical("a", "straight")
 
 
 def test_a_finished_sweep_of_the_release_grows_while_an_array_is_queued(lab):
@@ -173,11 +243,11 @@ def test_a_finished_sweep_of_the_release_grows_while_an_array_is_queued(lab):
 
 
 def test_a_study_runs_in_rounds_and_survives_kills(lab):
-    lab.write_config(exp_name="s", steps_budget=30, save_last_checkpoint=False)
+    lab.write_config(exp_name="s", steps_budget=10, save_last_checkpoint=False)
     study = ["compare", "--config", lab.config, "--idea=optim=muon", "--sizes=1", "--seeds=2", "--json"]
 
     def compare(*arguments):
-        result = call(ROOT, *study, *arguments, cwd=lab.root)
+        result = call(ROOT, *study, *arguments, warm=True, cwd=lab.root)
         assert result.returncode == 0, result.stderr
         return result
 

@@ -1,5 +1,6 @@
 """micro_batch_size=auto: the largest micro-batch that fits the device."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -35,7 +36,8 @@ def with_largest_micro_batch(start: Start, datasets: Datasets, world: World) -> 
     # A plugin's callback may write files, which a trial must not.
     trials = Trials(dataclasses.replace(record, settings=cfg.replace(callbacks=None)), datasets, world, probe=True)
     sizes = micro_batch_sizes(cfg, world)
-    with refusing_more_than(usable, world.device):
+    # Only a single process can go on after a trial has run out of memory. Several ranks take smaller steps instead.
+    with refusing_more_than(usable, world.device) if world.size == 1 else contextlib.nullcontext():
         # Another size would round differently, so the recorded one stays for as long as it fits at all.
         if recorded and _still_fits(trials, min(recorded * cfg.seq_len, sizes[-1]), sizes, usable):
             rows = recorded
@@ -81,7 +83,10 @@ def _largest(trials: Trials, sizes: list[int], limit: float) -> int | None:
 
 
 def _still_fits(trials: Trials, tokens: int, sizes: list[int], usable: int) -> bool:
-    return _largest(trials, [*(size for size in sizes if size < tokens), tokens], usable) == tokens
+    if _largest(trials, [*(size for size in sizes if size < tokens), tokens], usable) == tokens:
+        return True
+    # Several ranks are too cautious to try a size near the limit. This one has passed a trial at an earlier start.
+    return trials.world.size > 1 and bool(trials.done) and trials.need(tokens) <= usable
 
 
 def _share_of_host(cfg: Resolved) -> float:

@@ -29,6 +29,8 @@ from torch_utils import World, all_gather, is_out_of_memory, local, peak_memory,
 
 # After an update that warms up, a trial times this many, or fewer if they take longer than this.
 TIMED_UPDATES, TIMED_SECONDS = 5, 2.0
+# With several ranks a trial must not run out of memory, so this allows for an allocator that wastes more than before.
+CAUTION = 1.5
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,8 @@ class Trials:
 
     def need_at_most(self, tokens: int) -> float:
         """An upper bound for `need`, which supposes that everything but the fixed part grows with the tokens."""
-        bounds = (trial.fixed + (trial.taken - trial.fixed) * max(tokens / trial.tokens, 1) for trial in self.done)
+        caution = CAUTION if self.world.size > 1 else 1
+        bounds = (one.taken + caution * (one.taken - one.fixed) * max(tokens / one.tokens - 1, 0) for one in self.done)
         return min(bounds) + self.copy_on_device
 
     @property

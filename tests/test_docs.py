@@ -1,7 +1,8 @@
 """The commands of the README and of every page of docs/ work as written, at a small size.
 
 Each page gets a fresh copy of the checkout, in which bash runs its `sh` blocks in order. `my_corpus/` and
-`held_out.txt` stand for the reader's own text, and `fineweb-edu/` for the download of that data set. A comment on the line before a block changes what is done with it:
+`held_out.txt` stand for the reader's own text, and `fineweb-edu/` for the download of that data set.
+A comment on the line before a block changes what is done with it:
 
     <!-- needs: a GPU -->      the block is left out; likewise `a cluster` and `a download`
     <!-- file: lr.yaml -->     the block, in any language, is saved under that name

@@ -1,10 +1,11 @@
-"""Time to a loss: the race presets against the best recipe for a plain transformer, taking turns.
+"""Time to a loss: the race presets against other trainers and recipes, taking turns.
 
-    python benchmarks/race.py TRAIN VALID [--finish short long] [--seeds 3] [--nanochat CHECKOUT] [key=value ...]
+    python benchmarks/race.py TRAIN VALID [--finish short long] [--seeds 3]
+        [--plain] [--release CHECKOUT] [--nanochat CHECKOUT] [key=value ...]
 
 TRAIN and VALID are token files with a vocabulary of 4,096; for nanochat they must be .npy. Each run is a process of its
-own with 2 threads. Seconds are those of training, and compiling is shown apart. The first seed starts with an empty
-compile cache. Overrides go to the presets alone.
+own with 2 threads. Seconds are those of training, and compiling is shown apart. Each side's first seed starts with an
+empty compile cache. Overrides go to this checkout's presets alone.
 """
 
 import argparse
@@ -16,12 +17,19 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 THREADS = 2
-FINISHES = {"short": ("race", 300), "long": ("race_long", 1200)}  # the preset, and the baseline's steps
-NANOCHAT = {"short": (256, 2, 450), "long": (256, 4, 1200)}  # the width, layers and steps that got it there soonest
+FINISHES = {"short": ("race", 300), "long": ("race_long", 1200)}  # the preset, and the plain transformer's steps
+NANOCHAT = {  # the settings that got it to each finish soonest
+    "short": "",
+    "long": "",
+}
+
+Result = dict[str, float]
 
 
 def call(*arguments: object) -> str:
@@ -30,19 +38,50 @@ def call(*arguments: object) -> str:
     return sys.exit(done.stderr) if done.returncode else done.stdout
 
 
-def kilnlm(config: object, settings: list[str], seed: int) -> dict[str, float]:
+def kilnlm(config: object, settings: list[str], seed: int, checkout: Path = ROOT) -> Result:
+    """The time by which the first step exceeds the second counts as compiling, as it does for nanochat."""
     with tempfile.TemporaryDirectory() as out:
         fixed = ["vocab_size=4096", "save_last_checkpoint=false", f"out_dir={out}", "exp_name=run"]
-        call(ROOT, "train", f"--config={config}", *fixed, *settings, f"seed={seed}")
-        last = json.loads(Path(out, "run", "metrics.jsonl").read_text().splitlines()[-1])
-    return {"loss": last["valid/loss"], "seconds": last["seconds"], "compile_seconds": last["compile_seconds"]}
+        call(checkout, "train", f"--config={config}", *fixed, *settings, f"seed={seed}")
+        rows = [json.loads(line) for line in Path(out, "run", "metrics.jsonl").read_text().splitlines()]
+    first, second, *_, last = (row["seconds"] + row.get("compile_seconds", 0) for row in rows)
+    compiling = first - (second - first)
+    return {"loss": rows[-1]["valid/loss"], "seconds": last - compiling, "compile_seconds": compiling}
 
 
-def nanochat(arguments: list[object], seed: int) -> dict[str, float]:
-    return json.loads(call(ROOT / "benchmarks/nanochat_side.py", *arguments, seed).splitlines()[-1])
+def nanochat(arguments: list[str], seed: int) -> Result:
+    return json.loads(call(ROOT / "benchmarks/nanochat_side.py", *arguments, f"--seed={seed}").splitlines()[-1])
 
 
-def spread(runs: list[dict[str, float]], key: str, form: str) -> str:
+def sides_of(finish: str, args: argparse.Namespace, overrides: list[str]) -> dict[str, Callable[[int], Result]]:
+    """For each side, a function that runs one seed. Ours comes first."""
+    preset, plain_steps = FINISHES[finish]
+    data = [f"trainset_path={args.train}", f"validset_path={args.valid}"]
+    sides = {preset: functools.partial(kilnlm, preset, [*data, *overrides])}
+    if args.plain:
+        config = ROOT / "benchmarks/race_baseline.yaml"
+        sides["plain"] = functools.partial(kilnlm, config, [*data, f"steps_budget={plain_steps}"])
+    if args.release:
+        config = args.release / "config" / f"{preset}.yaml"
+        sides["release"] = functools.partial(kilnlm, config, data, checkout=args.release)
+    if args.nanochat:
+        arguments = [args.nanochat, args.train, args.valid, *NANOCHAT[finish].split()]
+        sides["nanochat"] = functools.partial(nanochat, arguments)
+    return sides
+
+
+def take_turns(sides: dict[str, Callable[[int], Result]], n_seeds: int) -> dict[str, list[Result]]:
+    runs: dict[str, list[Result]] = {side: [] for side in sides}
+    with tempfile.TemporaryDirectory() as cache:
+        for seed, side in itertools.product(range(n_seeds), sides):
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{cache}/{side}"
+            began = time.perf_counter()
+            runs[side].append(sides[side](seed) | {"process_seconds": time.perf_counter() - began})
+            print(side, runs[side][-1], file=sys.stderr)
+    return runs
+
+
+def spread(runs: list[Result], key: str, form: str) -> str:
     values = [run[key] for run in runs]
     return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
@@ -53,31 +92,23 @@ def main() -> None:
     parser.add_argument("valid")
     parser.add_argument("--finish", nargs="+", choices=FINISHES, default=list(FINISHES))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--nanochat", help="a checkout of karpathy/nanochat, to run beside the others")
+    parser.add_argument("--plain", action="store_true", help="run a tuned plain transformer with Muon")
+    parser.add_argument("--release", type=Path, help="a checkout of another version of kilnlm, with its own presets")
+    parser.add_argument("--nanochat", help="a checkout of karpathy/nanochat")
     args, overrides = parser.parse_known_args()
-    data = [f"trainset_path={args.train}", f"validset_path={args.valid}"]
     for finish in args.finish:
-        preset, steps = FINISHES[finish]
-        baseline = ROOT / "benchmarks/race_baseline.yaml"
-        sides = {
-            preset: functools.partial(kilnlm, preset, [*data, *overrides]),
-            "baseline": functools.partial(kilnlm, baseline, [*data, f"steps_budget={steps}"]),
-        }
-        if args.nanochat:
-            sides["nanochat"] = functools.partial(nanochat, [args.nanochat, args.train, args.valid, *NANOCHAT[finish]])
-        runs = {side: [] for side in sides}
-        with tempfile.TemporaryDirectory() as cache:
-            for seed, side in itertools.product(range(args.seeds), sides):
-                os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{cache}/{side}"
-                runs[side].append(sides[side](seed))
-                print(side, runs[side][-1], file=sys.stderr)
+        preset = FINISHES[finish][0]
+        runs = take_turns(sides_of(finish, args, overrides), args.seeds)
         ours = statistics.median(run["seconds"] for run in runs[preset])
         for side, found in runs.items():
-            compiling = ", ".join(f"{run['compile_seconds']:.1f}" for run in found)
+            compiling, whole = (
+                ", ".join(f"{run[key]:.1f}" for run in found) for key in ("compile_seconds", "process_seconds")
+            )
             ratio = statistics.median(run["seconds"] for run in found) / ours
             print(
                 f"{side:<10} loss {spread(found, 'loss', '.3f')} in {spread(found, 'seconds', '.1f')} s, "
-                f"{ratio:.1f}x as long as {preset}; compiling took {compiling} s"
+                f"{ratio:.2f}x as long as {preset}; compiling took {compiling} s, and the whole process {whole} s",
+                flush=True,
             )
 
 

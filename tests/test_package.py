@@ -22,7 +22,7 @@ from kilnlm.settings.keys import reference
 LAYERS = [
     {"__main__", "commands", "library"},
     {"train", "compare"},
-    {"report"},
+    {"report", "cost"},
     {"sweeps"},
     {"memory", "pretraining", "frozen_models", "model_facts"},
     {"transfer"},

@@ -21,6 +21,6 @@ def main(argv: list[str]) -> None:
         raise UserError(f"check probes language models, and this is mode={given.mode}")
 
     # Imported only now, so that --help and mistakes in the settings don't wait for torch.
-    from kilnlm.probes.checking import check_config
+    from kilnlm.cost.checking import check_config
 
     check_config(given, as_json="--json" in argv)

@@ -1,6 +1,7 @@
 """How much memory one process of a run may use, and how much it has taken."""
 
 import contextlib
+import ctypes
 import os
 import resource
 import sys
@@ -73,6 +74,19 @@ def slurm_allocation() -> int:
 def peak_taken(device: torch.device) -> int:
     """The peak that counts against `usable_memory`. CUDA's allocator can reserve far more than it has allocated."""
     return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else peak_memory(device)
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = (("others", ctypes.c_size_t * 7), ("in_use", ctypes.c_size_t), ("rest", ctypes.c_size_t * 2))
+
+
+def heap_in_use() -> int:
+    """The bytes that malloc has handed out, which unlike the resident ones are exact. It is 0 without glibc 2.33."""
+    mallinfo2 = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if mallinfo2 is None:
+        return 0
+    mallinfo2.restype = _MallocInfo
+    return mallinfo2().in_use
 
 
 @contextlib.contextmanager

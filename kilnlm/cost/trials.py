@@ -18,7 +18,7 @@ import torch
 from data import Batch, TrainLoader
 from engine import TorchEngine
 from kilnlm.corpus.datasets import Datasets
-from kilnlm.cost.limits import peak_taken
+from kilnlm.cost.limits import heap_in_use, peak_taken
 from kilnlm.experiment.record import Record
 from kilnlm.frozen_models import collecting_frozen_models
 from kilnlm.messages import collect_notices
@@ -31,6 +31,7 @@ from torch_utils import World, all_gather, is_out_of_memory, local, peak_memory,
 TIMED_UPDATES, TIMED_SECONDS = 5, 2.0
 # With several ranks a trial must not run out of memory, so this allows for an allocator that wastes more than before.
 CAUTION = 1.5
+RESIDENT_NOISE = 0.05  # The share of a CPU's peak by which fragmentation alone can move it.
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Trial:
     peak: float  # as the run logs it, in training and validation
     taken: float  # That peak as it counts against the device's memory.
     fixed: float  # The part of `taken` that is held between micro-batches: weights, gradients and optimizer state.
+    activations: float  # On a CPU, what a forward pass keeps for the backward pass. It is 0 elsewhere.
     peak_at_end: float  # when the last checkpoint is saved
     checkpoint: float  # the copy that a save makes in the host's memory
     micro_batch_seconds: float  # with its replays by an optimizer's closure
@@ -104,14 +106,22 @@ class Trials:
             if trial.tokens == tokens:
                 return getattr(trial, figure)
 
-        def growing(trial: Trial) -> float:
-            return getattr(trial, figure) - (0 if figure.endswith("seconds") else trial.fixed)
-
         last = trials[-1]
-        slope = growing(last) / last.tokens  # No figure grows faster than in proportion, so more would be noise.
-        if len(trials) > 1 and not figure.endswith("seconds"):  # Timings are too noisy to subtract.
-            slope = min(slope, (growing(last) - growing(trials[-2])) / (last.tokens - trials[-2].tokens))
-        return getattr(last, figure) + max(slope, 0) * (tokens - last.tokens)
+        if figure.endswith("seconds"):  # Timings are too noisy to subtract, so they are scaled.
+            return getattr(last, figure) * tokens / last.tokens
+        return getattr(last, figure) + self._bytes_per_token(figure) * (tokens - last.tokens)
+
+    def _bytes_per_token(self, figure: str) -> float:
+        *earlier, last = self._comparable()
+        at_most = max(getattr(last, figure) - last.fixed, 0) / last.tokens
+        if not earlier:
+            return at_most
+        before = earlier[-1]
+        activations = max(last.activations - before.activations, 0)
+        growth = (getattr(last, figure) - last.fixed) - (getattr(before, figure) - before.fixed)
+        if 0 < activations < RESIDENT_NOISE * last.peak and not self.cfg.activation_checkpointing:
+            growth = activations
+        return max(min(growth / (last.tokens - before.tokens), at_most), activations / (last.tokens - before.tokens))
 
     def prepare_to_predict(self, tokens: int) -> None:
         """`predict` needs a trial of that size or two smaller ones, compiled if the run is. Run any that is missing."""
@@ -164,9 +174,11 @@ class Trials:
         engine.learning_rate = lambda _: 1e-6 * min(cfg.lr, 1)  # Whether the run diverges is for the run to find.
 
         timings: list[tuple[float, float]] = []
+        heap: list[int] = []
         for step in range(1 + TIMED_UPDATES):
             batches = [shortened(batch, tokens) for batch in loader.micro_batches(step * cfg.batch_size)]
-            timings.append(_time_update(engine, batches, step))
+            with _watching_the_heap(engine, heap) if step == 1 else contextlib.nullcontext():
+                timings.append(_time_update(engine, batches, step))
             seconds = sum(count * micro_batch + update for micro_batch, update in timings[1:])
             if max(all_gather(seconds, world)) > TIMED_SECONDS:
                 break
@@ -183,8 +195,9 @@ class Trials:
         gradients = sum(local(param).nbytes for param in engine.params.values() if param.requires_grad)
         fixed = min(peak_taken(device) + (gradients if count > 1 else 0), taken)
         micro_batch, update = map(statistics.median, zip(*timings[1:], strict=True))
-        compiled = engine.compiled
-        return Trial(tokens, peak, taken, fixed, peak_at_end, checkpoint, micro_batch, update, validation, compiled)
+        activations = heap[1] - heap[0] if device.type == "cpu" else 0
+        memory = peak, taken, fixed, activations, peak_at_end, checkpoint
+        return Trial(tokens, *memory, micro_batch, update, validation, engine.compiled)
 
 
 @contextlib.contextmanager
@@ -196,6 +209,17 @@ def _cleaning_up(device: torch.device) -> Iterator[None]:
     finally:
         gc.collect()
         gc.unfreeze()
+
+
+@contextlib.contextmanager
+def _watching_the_heap(engine: TorchEngine, readings: list[int]) -> Iterator[None]:
+    """Note how much of the host's heap is in use before and after each forward pass."""
+
+    def read(*_: object) -> None:
+        readings.append(heap_in_use())
+
+    with engine.model.register_forward_pre_hook(read), engine.model.register_forward_hook(read):
+        yield
 
 
 def _clock(device: torch.device) -> float:

@@ -185,3 +185,13 @@ def test_all_ranks_take_the_same_size(lab):
     assert 1 < chosen(lab) < math.ceil(63 / 2)
     lab.run("alone", **HUNGRY, batch_size=63, n_layers=2)
     assert lab.column("train/loss") == pytest.approx(lab.column("train/loss", "alone"), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_the_jobs_of_a_sweep_choose_their_own_sizes_and_log_their_own_peaks(lab, kilnlm):
+    lab.write_config(**HUNGRY | {"plugins": str(HUNGRY["plugins"])}, micro_batch_size="auto", batch_size=[24, 2])
+    kilnlm("sweep", *lab.arguments("a", "--local", stop_at_step=1))
+    kilnlm("sweep", *lab.arguments("a", "--local"))
+    jobs = [lab.summary(f"a/job_idx_{number}") for number in range(2)]
+    assert [(job["status"], job["settings"]["micro_batch_size"]) for job in jobs] == [("finished", 24), ("finished", 2)]
+    assert jobs[0]["peak_memory"] - jobs[1]["peak_memory"] == pytest.approx(22 * ROW_BYTES, rel=0.3)

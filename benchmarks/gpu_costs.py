@@ -20,13 +20,12 @@ from typing import Any
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
-import triton
 from torch import Tensor
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.flop_counter import flop_registry
-from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.driver import CudaDriver
+
+from kilnlm.messages import UserError, first_line
 
 # What an H100 SXM sustains. These are assumed, and not measured.
 FLOPS_PER_SECOND = {
@@ -63,7 +62,7 @@ class Costs:
 class Card:
     """Creating it replaces the kernels, for as long as it lives. It then counts their costs and the memory in use."""
 
-    def __init__(self, seq_len: int) -> None:
+    def __init__(self, seq_len: int, compiled: bool) -> None:
         self.seq_len = seq_len
         self.costs = Costs()
         self.allocated_bytes = self.peak_bytes = 0
@@ -75,7 +74,8 @@ class Card:
                 self._library.impl(name, allocate, "CUDA", with_keyset=True, allow_override=True)
             elif operation := computing_operation(name):
                 self._library.impl(name, functools.partial(self._run, operation), "CUDA", allow_override=True)
-        generate_cuda_code(self._launch_triton)
+        if compiled:
+            generate_cuda_code(self._launch_triton)
         replace(F, scaled_dot_product_attention=attention)
         replace(Tensor, normal_=lambda self, *_, **__: self, uniform_=lambda self, *_, **__: self)  # These are slow.
 
@@ -120,12 +120,18 @@ class Card:
             return True if name == "equal" else 1
         if name == "copy_" and args[0].is_cpu:
             return args[0].fill_(1)
+        if name == "nonzero":  # Every entry counts, as every target of a pretraining batch does.
+            return args[0].new_empty(args[0].numel(), args[0].ndim, dtype=torch.int64)
         if name == "bincount":  # Every bin gets the same share.
             counts = args[0].new_empty(args[2])
             counts.tolist = lambda: [len(args[0]) // args[2]] * args[2]
             return counts
 
-        result, is_in_place = empty_result(operation, args, kwargs)
+        try:
+            result, is_in_place = empty_result(operation, args, kwargs)
+        except (NotImplementedError, RuntimeError) as error:
+            problem = f"the shape of {name}'s result at {calling_line()} can't be found without values"
+            raise UserError(f"{problem}: {first_line(error)}") from error
         kind, flops = kind_and_flops(name, args, kwargs, result)
         moved = args[1:] if name in LOOKUPS else args if is_in_place else (args, result)
         self._charge(kind, operation.name(), moved, flops)
@@ -219,6 +225,10 @@ def attention(
 
 def generate_cuda_code(launch: Callable[[str, Any], None]) -> None:
     """Let Inductor write its real code for an H100, and call `launch` in place of each of its Triton kernels."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia.driver import CudaDriver
+
     replace(
         CudaDriver,
         __init__=lambda self: None,

@@ -29,8 +29,6 @@ def install_pretend_gpu() -> None:
     torch_folder = Path(importlib.util.find_spec("torch").origin).parent
     if sys.platform != "linux" or not shutil.which("g++") or runpy.run_path(str(torch_folder / "version.py"))["cuda"]:
         sys.exit("The estimate needs Linux, g++ and torch's CPU wheel. With a GPU, measure with benchmarks/gpu.py.")
-    if not importlib.util.find_spec("triton"):
-        sys.exit(f"The estimate needs triton, for torch.compile's CUDA code: pip install --no-deps {TRITON}")
     importlib.import_module("pretend_gpu").install_device()
 
 
@@ -58,16 +56,21 @@ def main(argv: list[str]) -> None:
     import gpu_costs
     import torch
 
+    from data import Layout
     from engine import TorchEngine
     from kilnlm.cli import parse_train_command
     from kilnlm.messages import UserError
     from kilnlm.probes.flops import planned_flops
-    from kilnlm.settings.resolve import resolve
+    from kilnlm.settings.resolve import resolve_model
     from models import construct_model
     from torch_utils import pytorch_setup
 
     given, _ = parse_train_command(argv, __doc__)
-    cfg = resolve(given, given.vocab_size or VOCAB_SIZE, TRAIN_ROWS, 1)
+    if given.micro_batch_size == "auto":
+        raise UserError("the estimate is for one micro_batch_size: give it as a number")
+    cfg = resolve_model(given, given.vocab_size or VOCAB_SIZE, TRAIN_ROWS)
+    if cfg.torch_compile and not importlib.util.find_spec("triton"):
+        raise UserError(f"the estimate of a compiled model needs triton: pip install --no-deps {TRITON}")
     world = pytorch_setup(given)
     if not world.peak_flops:
         raise UserError("the estimate is for an H100 in a 16-bit dtype: leave device and dtype at auto")
@@ -75,7 +78,10 @@ def main(argv: list[str]) -> None:
     if not flops_per_token:
         raise UserError("there is no estimate without the model's FLOPs")
 
-    card = gpu_costs.Card(cfg.seq_len)
+    layout = Layout(cfg, world)  # It evens out the micro-batches, if they don't divide the batch.
+    cfg, n_micro_batches = cfg.replace(micro_batch_size=layout.micro_batch_size), layout.accumulation_steps
+
+    card = gpu_costs.Card(cfg.seq_len, cfg.torch_compile)
     engine = TorchEngine(construct_model(cfg), cfg, world)
     if engine.compiled != cfg.torch_compile:
         raise UserError(f"torch.compile fails on the pretend GPU, which is known to work with {TRITON} and torch 2.13")
@@ -84,7 +90,6 @@ def main(argv: list[str]) -> None:
 
     counters = torch._dynamo.utils.counters
     graphs, card.peak_bytes = counters["stats"]["unique_graphs"], 0
-    n_micro_batches = -(-cfg.batch_size // cfg.micro_batch_size)
     if n_micro_batches > 1:  # All later micro-batches find gradients in memory, and add to them.
         engine.step(random_batch(cfg, 0), last=False)
     micro_batch = card.costs_of(lambda: engine.step(random_batch(cfg, 1)))

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -42,9 +44,14 @@ def test_half_precision(dtype):
     compare(*problem(), dtype)
 
 
-@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
-def test_compiled(dtype):
-    compare(*problem(n=48), dtype, compiled=True)
+def test_compiled():
+    compare(*problem(n=48), torch.bfloat16, compiled=True)
+
+
+def test_float32_on_a_cpu_compiles_nothing(monkeypatch):
+    fused._kernel.cache_clear()
+    monkeypatch.setattr(torch, "compile", None)
+    compare(*problem(), compiled=True)
 
 
 def test_the_widest_tolerance_would_see_one_token_left_out():
@@ -84,3 +91,17 @@ def test_a_padded_vocabulary_changes_nothing(monkeypatch):
     monkeypatch.setitem(fused.VOCABULARY_MULTIPLE, "cpu", 64)
     pair = head_loss(hidden, weight, targets), F.cross_entropy(hidden @ weight.T, targets, reduction="sum")
     assert_close(*((value, *torch.autograd.grad(value, (hidden, weight))) for value in pair))
+
+
+@pytest.mark.parametrize(
+    ("gib", "dtype", "compiled", "tokens"),
+    [
+        (24, torch.bfloat16, True, 4096),
+        (79, torch.bfloat16, True, 16384),
+        (79, torch.bfloat16, False, 4096),
+        (79, torch.float32, True, 4096),
+    ],
+)
+def test_only_a_large_card_takes_large_chunks(monkeypatch, gib, dtype, compiled, tokens):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=gib << 30))
+    assert fused._tokens_per_chunk(50304, torch.device("cuda"), dtype, compiled) == tokens

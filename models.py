@@ -26,7 +26,7 @@ from kilnlm.layers.attention_kernels import banded_attention, document_mask, has
 from kilnlm.layers.context import Context, KVCache, Mask, Rotation
 from kilnlm.layers.init import build_layer, init_weights, refuse_reused_parameters
 from kilnlm.layers.language_model import LanguageModel
-from kilnlm.layers.loss import build_objective, final_logits, prepare, summed_loss
+from kilnlm.layers.loss import build_objective, final_logits, prepare, product_dtype, summed_loss
 from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.layers.roles import Linear, ResidualOutput, RMSNorm
 from kilnlm.layers.snapshot import checkpointed
@@ -128,7 +128,7 @@ class Block(nn.Module):
         return self.add_mlp(self.add_mixer(x, context), context)
 
     def add_mixer(self, x: Tensor, context: Context) -> Tensor:
-        x = self.at_block(x, context)
+        x = self.at_block(x, context).type_as(x)
         h = self.at_mixer(self.attn_norm(x), context)
         return (x + self.dropout(self.attn(h, context))).type_as(x)
 
@@ -183,8 +183,9 @@ class Transformer(LanguageModel):
         cfg = self.cfg
         x = scaled(self.embed_tokens(context.tokens), cfg.mup_input_mult)
         x = self.dropout(self.at_embedding(x, context))
-        x = x.bfloat16() if self.has_bfloat16_residual() else x
+        rounds_stream = cfg.bfloat16_residual and product_dtype(x) == torch.bfloat16
         for block, cache in zip_longest(self.layers, caches or ()):
+            x = x.bfloat16() if rounds_stream else x  # The norms still give the layers float32.
             block_context = context.for_block(cache)
             if cfg.activation_checkpointing and self.training:
                 x = checkpointed(block, block, x, block_context)
@@ -196,15 +197,6 @@ class Transformer(LanguageModel):
             context.head = scaled(self.head_weight, self.output_mult if cfg.began_in_format >= 3 else 1)
         x = self.at_head(self.norm(x), context)
         return scaled(x, self.output_mult)
-
-    def has_bfloat16_residual(self) -> bool:
-        """Under bfloat16 on CUDA, the residual stream is stored in it too. The norms still return float32."""
-        cfg = self.cfg
-        if cfg.began_in_format < 3:
-            return False
-        if cfg.block or cfg.norm or self.layers[0].at_block:  # These see the stream itself, and may need its precision.
-            return False
-        return torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.bfloat16
 
     def forward(
         self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, metrics: LayerMetrics | None = None

@@ -8,6 +8,7 @@ seq_len: 2048
 d_model: 768
 n_layers: 12
 n_heads: 12
+bfloat16_residual: true  # It is estimated to be faster: docs/benchmarks.md.
 
 tokens_budget: 3.2e9
 batch_size: 256

@@ -10,6 +10,7 @@ seq_len: 2048
 d_model: 768
 n_layers: 12
 n_heads: 12
+bfloat16_residual: true  # It is estimated to be faster: docs/benchmarks.md.
 qk_norm: true
 rope_theta: 10000
 addons: value_embeddings

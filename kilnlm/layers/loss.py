@@ -126,10 +126,14 @@ def _scored_logits(model: Any, hidden: Tensor, head: Tensor | None, targets: Ten
         yield final_logits(model, logits.float()), targets[tokens]
 
 
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product with x would run here, under autocast or without it."""
+    return torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+
 def head_loss(hidden: Tensor, weight: Tensor, targets: Tensor, compiled: bool = False) -> Tensor:
     """The cross-entropy of `hidden @ weight.T`, summed over the scored targets, in float32."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    device, dtype = hidden.device.type, product_dtype(hidden)
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     # In float32 on a CPU the compiled kernels are no faster, and would cost seconds to compile.
     compiled = compiled and not (device == "cpu" and dtype == torch.float32)

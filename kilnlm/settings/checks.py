@@ -18,7 +18,7 @@ PRETRAINING_KEYS = (
     *("model", "init_from", "dropout", "tokenizer", "token_dtype", "intra_doc_masking", "tokens_budget"),
     *("valid_tokens", "parallel", "activation_checkpointing", "sample_tokens", "head_lr"),
     *("batch_size_start", "ema_decay", "eval_tasks", "objective", "logit_softcap", "z_loss", "tokens_per_param"),
-    "float32_residual",
+    "bfloat16_residual",
 )
 # The settings that select a registered part, and the kind of that part.
 PART_KEYS = {"model": "model"} | {name: key.names for name, key in KEYS.items() if key.names}

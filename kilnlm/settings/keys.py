@@ -168,9 +168,11 @@ class Settings(_LayerSettings):
     mup_output_mult: float = key(1.0, MODEL, "factor on the logits", idle_if=idle.HUGGING_FACE)
     dropout: float = key(
         0.0, TRAINING, "dropout on the embedding and on each residual branch", high=0.999, idle_if=idle.HUGGING_FACE)
-    float32_residual: bool = key(
-        False, TRAINING, "keep the residual stream in float32 under bfloat16 on CUDA, which is slower",
-        idle_if=(idle.HUGGING_FACE, idle.NO_CUDA))
+    bfloat16_residual: bool = key(
+        False, TRAINING, "under dtype=bfloat16, round the residual stream to it too, which is faster",
+        idle_if=(
+            idle.HUGGING_FACE, idle.when("with dtype={cfg.dtype}", lambda cfg: cfg.dtype in ("float32", "float16")),
+            idle.when("on a run that an earlier release began", lambda cfg: cfg.began_in_format < 3)))
 
     # Loss
     objective: str = key("cross_entropy", MODEL, "the loss to train on", names="objective")
@@ -407,6 +409,8 @@ class Settings(_LayerSettings):
         own = {name: value for name, value in values.items() if name not in KEYS}
         for name in [name for name in own if name.startswith(f"{OPTIM_ARGS}.")]:
             ours[OPTIM_ARGS] = (ours.get(OPTIM_ARGS) or {}) | {name.partition(".")[2]: own.pop(name)}
+        if began_in_format < 3:  # Presets have turned this on since, and the same command must still resume the run.
+            ours["bfloat16_residual"] = False
         return cls(**ours, own=own, began_in_format=began_in_format)
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import torch
 
-from data import Batch, TrainLoader
+from data import Batch, Layout, TrainLoader
 from engine import TorchEngine
 from kilnlm.corpus.datasets import Datasets
 from kilnlm.cost.limits import heap_in_use, peak_taken
@@ -175,7 +175,8 @@ class Trials:
 
         timings: list[tuple[float, float]] = []
         heap: list[int] = []
-        for step in range(1 + TIMED_UPDATES):
+        is_first_of_several = not self.done and tokens < Layout(self.cfg, world).micro_batch_size * self.cfg.seq_len
+        for step in range(2 if is_first_of_several else 1 + TIMED_UPDATES):
             batches = [shortened(batch, tokens) for batch in loader.micro_batches(step * cfg.batch_size)]
             with _watching_the_heap(engine, heap) if step == 1 else contextlib.nullcontext():
                 timings.append(_time_update(engine, batches, step))

@@ -33,14 +33,12 @@ def in_chunks(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor, chunk: i
     # Each span is summed by itself: a difference of running sums would lose small decays beside a large one.
     between = _decay(g.expand(*g.shape[:-1], size).tril(-1).cumsum(-2)).tril()
     since_start = _decay(g.cumsum(-2))
-    # What a token writes is `fresh - recalled @ S`, with the S of its chunk's start.
-    overlaps, identity = (k @ k.mT) * (beta * between), torch.eye(size, device=q.device)
-    inverse = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True)
-    fresh, recalled = inverse @ (beta * v), inverse @ (beta * since_start * k)
-    lasting = (between[..., -1:, :].mT * k).mT
-    kept = since_start[..., -1:, :] * torch.eye(k.size(-1), device=q.device) - lasting @ recalled
-    states = _carry(kept, lasting @ fresh)
-    y = (since_start * q) @ states[:-1] + ((q @ k.mT) * between) @ (fresh - recalled @ states[:-1])
+    overlaps = ((k @ k.mT) * (beta * between)).tril(-1)
+    identity = torch.eye(size, device=q.device)
+    inverse = torch.linalg.solve_triangular(overlaps.detach(), identity, upper=False, unitriangular=True)
+    reads, writes, kept = -beta * since_start * k, between[..., -1:, :].mT * k, since_start[..., -1:, :]
+    written, states = _carry(overlaps, inverse, beta * v, reads, writes, kept, None, False)
+    y = (since_start * q) @ states[:-1] + ((q @ k.mT) * between) @ written
     return y.movedim(0, -3).flatten(-3, -2)[..., :length, :], states[-1]
 
 
@@ -49,22 +47,57 @@ def _decay(g: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("kilnlm::carry", mutates_args=())  # Otherwise the compiler would unroll the loop.
-def _carry(kept: Tensor, added: Tensor) -> Tensor:
-    """The N + 1 values of S <- kept[n] @ S + added[n], from 0."""
-    states = torch.cat((torch.zeros_like(added[:1]), added)).contiguous()
-    flat = states.flatten(1, -3)
-    for n, matrices in enumerate(kept.flatten(1, -3)[1:], start=1):
-        flat[n + 1].baddbmm_(matrices, flat[n])
-    return states
+def _carry(
+    overlaps: Tensor,
+    inverse: Tensor,
+    values: Tensor,
+    reads: Tensor,
+    writes: Tensor,
+    kept: Tensor,
+    added: Tensor | None,
+    reverse: bool,
+) -> tuple[Tensor, Tensor]:
+    """Carry the state through the chunks. Returns what each token writes, and the N + 1 states at the chunks' edges.
+
+        written = inverse (values + reads S);   S <- kept S + writes' written
+
+    `inverse` is that of the identity plus `overlaps`, which is passed only to receive the gradient. The backward pass
+    is the same loop in `reverse`, with a gradient `added` to the state at each edge.
+    """
+    written, states = _empty_results(overlaps, inverse, values)
+    states.zero_() if added is None else states.copy_(added)
+    flat = (x.flatten(1, -3) for x in (inverse, values, reads, writes, kept, written, *_sides(states, reverse)))
+    chunks = list(zip(*flat, strict=True))
+    for inverse, values, reads, writes, kept, out, before, after in reversed(chunks) if reverse else chunks:
+        torch.bmm(inverse, values.baddbmm(reads, before), out=out)
+        after.addcmul_(kept, before).baddbmm_(writes.mT, out)
+    return written, states
 
 
-def _carry_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-    kept, states = ctx.saved_tensors
-    grad = _carry(kept.roll(-1, 0).flip(0).mT, grad[1:].flip(0))[1:].flip(0)  # the same rule, from the end
-    return grad @ states[:-1].mT, grad
+@_carry.register_fake
+def _empty_results(overlaps: Tensor, inverse: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    n_chunks, *batch, _size, width = values.shape
+    return values.new_empty(values.shape), values.new_empty(n_chunks + 1, *batch, width, width)
 
 
-_carry.register_fake(lambda kept, added: added.new_empty(len(added) + 1, *added.shape[1:]))
-_carry.register_autograd(
-    _carry_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0], output)
-)
+def _sides(states: Tensor, reverse: bool) -> tuple[Tensor, Tensor]:
+    """The states before and after each chunk."""
+    return (states[1:], states[:-1]) if reverse else (states[:-1], states[1:])
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    overlaps, inverse, _, reads, writes, kept, added, ctx.reverse = inputs
+    ctx.has_added = added is not None
+    ctx.save_for_backward(overlaps, inverse, reads, writes, kept, *output)
+
+
+def _carry_backward(ctx: Any, d_written: Tensor, d_states: Tensor) -> tuple[Tensor | None, ...]:
+    overlaps, inverse, reads, writes, kept, written, states = ctx.saved_tensors
+    d_values, d_states = _carry(overlaps.mT, inverse.mT, d_written, writes, reads, kept, d_states, not ctx.reverse)
+    before, d_after = _sides(states, ctx.reverse)[0], _sides(d_states, ctx.reverse)[1]
+    d_overlaps, d_reads, d_writes = -(d_values @ written.mT), d_values @ before.mT, written @ d_after.mT
+    d_kept = (d_after * before).sum((-2, -1), keepdim=True)
+    return d_overlaps, None, d_values, d_reads, d_writes, d_kept, d_states if ctx.has_added else None, None
+
+
+_carry.register_autograd(_carry_backward, setup_context=_save_for_backward)

@@ -60,7 +60,8 @@ class DeltaNet(nn.Module):
         self.dt_bias = nn.Parameter(dt.expm1().log())  # the inverse of softplus
         self.norm = RMSNorm(self.head_dim, NORM_EPS)
         self.o_proj = ResidualOutput(width, width)
-        self.extra_flops = 6 * width * (5 * min(CHUNK, cfg.seq_len) + 4 * self.head_dim)  # the products of in_chunks
+        # These are the nine products of the chunked rule in its usual form, whichever code runs it.
+        self.extra_flops = 6 * width * (5 * min(CHUNK, cfg.seq_len) + 4 * self.head_dim)
         # The kernels round differently, so a run of an earlier release goes on without them.
         self.has_kernels = cfg.began_in_format >= 3 and delta_kernels.are_installed()
 

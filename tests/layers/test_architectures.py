@@ -74,6 +74,15 @@ def test_the_chunks_give_transformers_recurrent_rule(length, strength):
     assert_same_with_gradients(last, state, inputs)
 
 
+@in_float64()
+def test_the_chunks_have_right_second_derivatives():
+    """An optimizer may ask for products with the Hessian."""
+    q, k, v = (unit(noise(1, 5, 2, seed=seed)) for seed in range(3))
+    inputs = (q, k, v, noise(1, 5, seed=3).sigmoid(), -noise(1, 5, seed=4).square())
+    inputs = [x.requires_grad_() for x in inputs]
+    assert torch.autograd.gradgradcheck(lambda *xs: in_chunks(*xs, chunk=2), inputs, fast_mode=True)
+
+
 @settings(max_examples=20)
 @given(length=st.integers(1, 24), window=st.integers(1, 26))
 @in_float64()
@@ -195,14 +204,20 @@ def test_memory_grows_with_the_row_and_the_cache_does_not(name):
 
 
 @pytest.mark.parametrize(
-    ("changes", "tolerance"),
-    [(MOE, 0), (MOE | {"n_experts": 32}, 0), ({"mixers": "deltanet"}, 0.1), ({"mixers": "mom", "n_memories": 2}, 0.1)],
+    ("changes", "n_states"),
+    [(MOE, 0), (MOE | {"n_experts": 32}, 0), ({"mixers": "deltanet"}, 1), ({"mixers": "mom", "n_memories": 2}, 3)],
 )
-def test_flops_are_those_that_torch_counts(changes, tolerance):
+def test_flops_are_those_that_torch_counts(changes, n_states):
+    """The count of the delta rule is that of its usual chunked form, which has two more products than ours."""
+
+    def of_the_loop(overlaps, inverse, values, *_, **__):  # It is given shapes, and has three products.
+        return 2 * values.numel() * (inverse[-1] + 2 * values[-1])
+
     model = construct_model(tiny(**changes, d_model=64, seq_len=128))
-    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.kilnlm.carry: of_the_loop})
+    with counter, sdpa_kernel(SDPBackend.MATH):
         model.logits(torch.tensor(random_ids(128))[None]).sum().backward()
-    assert flops_per_token(model) == pytest.approx(counter.get_total_flops() / 128, rel=tolerance)
+    assert flops_per_token(model) == counter.get_total_flops() / 128 + n_states * 6 * 64 * (64 + 32)
 
 
 @pytest.mark.parametrize(

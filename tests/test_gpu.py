@@ -14,6 +14,7 @@ import fla_stand_in
 import pytest
 import torch
 from helpers import ROOT, call, random_ids, tiny
+from rounding import assert_close
 from torch.nn.utils import get_total_norm
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -277,6 +278,15 @@ def test_experts_are_grouped_in_one_graph_where_the_card_has_the_kernel(monkeypa
     mlp = model.layers[0].mlp
     mlp.forward = torch.compile(mlp.forward, fullgraph=True)
     assert_follows(loss_and_gradients(model, torch.bfloat16), looped)
+
+
+def test_compiled_mom_is_one_graph_with_the_same_gradients():
+    model = without_zeros(construct_model(tiny(mixers="mom", seq_len=70))).cuda()
+    expected = loss_and_gradients(model, torch.float32)
+    mixer = model.layers[0].attn
+    mixer.forward = torch.compile(mixer.forward, fullgraph=True)
+    found = loss_and_gradients(model, torch.float32)
+    assert_close(found[1], expected[1])
 
 
 @pytest.mark.parametrize(("mixer", "compiled"), [("deltanet", True), ("mom", False)])

@@ -24,11 +24,10 @@ def are_installed() -> bool:
     return importlib.util.find_spec("fla") is not None
 
 
-def suit(q: Tensor) -> bool:
+def suit(device: torch.device, head_dim: int) -> bool:
     """They are for 16 bits. They tune themselves by timing, so another process may not round in the same way."""
-    head_dim = q.size(-1)
     return (
-        q.is_cuda
+        device.type == "cuda"
         and torch.is_autocast_enabled("cuda")
         and not torch.are_deterministic_algorithms_enabled()
         and torch.cuda.get_device_capability()[0] >= 8

@@ -86,7 +86,7 @@ class DeltaNet(nn.Module):
         q, k, v = q.float(), k.float(), v.float()
         q, k = (part * (part.square().sum(-1, keepdim=True) + NORM_EPS).rsqrt() for part in (q, k))
         q = q * self.head_dim**-0.5
-        if self.has_kernels and cache is None and delta_kernels.suit(q):
+        if cache is None and self.uses_kernels(q):
             dtype = torch.get_autocast_dtype(q.device.type)
             return delta_kernels.outputs(q.to(dtype), k.to(dtype), v.to(dtype), beta, g).float()
 
@@ -97,6 +97,9 @@ class DeltaNet(nn.Module):
         if cache is not None:
             cache["state"] = state
         return y.movedim(-2, 1)
+
+    def uses_kernels(self, x: Tensor) -> bool:
+        return self.has_kernels and delta_kernels.suit(x.device, self.head_dim)
 
     def output(self, y: Tensor, x: Tensor) -> Tensor:
         return self.o_proj(self.norm(y).flatten(2) * F.silu(self.z_proj(x)))

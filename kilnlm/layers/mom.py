@@ -7,10 +7,12 @@ code convolves each memory's own tokens. M counts the memories with the shared o
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import kilnlm
 from kilnlm.layers.context import Context
@@ -44,10 +46,16 @@ class MixtureOfMemories(DeltaNet):
         weights, chosen = self.router.choose(x, context)
         # Memory 0 is the shared one, which every token uses in full.
         weights, chosen = F.pad(weights, (1, 0), value=1), F.pad(chosen + 1, (1, 0))
-        inputs = self.project(x, context, [self.writer, *self.memories])
         routed = chosen.new_zeros(*x.shape[:2], 1 + len(self.memories)).scatter(-1, chosen, 1)  # [B, T, M]
         recall = self.recall_chosen if context.cache is None else self.recall_all
-        return self.output((weights[..., None, None] * recall(inputs, chosen, routed, context)).sum(2), x)
+
+        def read(x: Tensor) -> Tensor:
+            return recall(self.project(x, context, [self.writer, *self.memories]), chosen, routed, context)
+
+        # The elementwise results are half of the layer's memory, and compiled GPU code computes them again cheaply.
+        recompute = torch.compiler.is_compiling() and x.is_cuda and context.cache is None and not self.uses_kernels(x)
+        y = checkpoint(read, x, use_reentrant=False, context_fn=saving_only_products) if recompute else read(x)
+        return self.output((weights[..., None, None] * y).sum(2), x)
 
     def recall_all(self, inputs: Sequence[Tensor], chosen: Tensor, routed: Tensor, context: Context) -> Tensor:
         """What each token reads from each memory that it chose, as [B, T, choices, H, K].
@@ -76,6 +84,12 @@ class MixtureOfMemories(DeltaNet):
         owners = lined_up(documents[..., None] * n_states + chosen)  # one number for each memory in each document
         g = g.masked_fill((owners != owners.roll(1, dims=1))[..., None], ERASE)
         return take(self.recall(q, k, v, beta, g, None, chunk), places, dim=1).unflatten(1, (length, -1))
+
+
+def saving_only_products() -> tuple[Any, Any]:
+    aten = torch.ops.aten
+    products = (aten.mm, aten.bmm, aten.linalg_solve_triangular, torch.ops.kilnlm.carry)
+    return create_selective_checkpoint_contexts([product.default for product in products])
 
 
 def places_by_memory(chosen: Tensor, routed: Tensor, chunk: int) -> tuple[Tensor, int]:

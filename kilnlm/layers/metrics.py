@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kilnlm.layers.context import LayerMetric
 from kilnlm.messages import UserError
-from torch_utils import World, all_gather
+from torch_utils import World, all_gather, all_sum
 
 RESERVED_NAMES = ("loss", "ppl")  # kilnlm itself logs train/loss and train/ppl
 
@@ -35,7 +35,9 @@ class LayerMetrics:
 
     def means(self, n_rows: float, world: World) -> dict[str, float | None]:
         """Each metric's mean over all ranks. Every rank must call this, though they needn't have the same names."""
-        own = {name: (float(total), float(self.rows.get(name, 0))) for name, total in self.sums.items()}
+        scalars = [scalar for name, total in self.sums.items() for scalar in (total, self.rows.get(name, 0))]
+        numbers = all_sum(scalars, World(world.device)) if scalars else []  # This rank's alone, with a single wait.
+        own = dict(zip(self.sums, zip(numbers[::2], numbers[1::2], strict=True), strict=True))
         by_name = defaultdict(list)
         for of_rank in all_gather(own, world):
             for name, total_and_count in of_rank.items():

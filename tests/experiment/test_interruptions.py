@@ -193,5 +193,5 @@ def test_a_dead_rank_ends_the_others(lab):
 @slow
 def test_a_short_soak():
     """Under torchrun. The test of benchmarks/kills.py has more kills, of one rank too, but starts the ranks itself."""
-    result = call(ROOT / "tests" / "soak.py", "--kills=3", "--ranks=2", warm=True)
+    result = call(ROOT / "tests" / "soak.py", "--kills=3", "--ranks=2")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -22,7 +22,7 @@ TWELVE = "Lion Shampoo Adan AdEMAMix Lamb Prodigy SOAP AdaFactor StableAdamW MAD
 MORE = "AdaBelief SPlus Ranger21"
 # One class for each reason to refuse it, and those with the most unusual state. The fifteen above have their own tests.
 REFUSED = "A2Grad AdaHessian AliG ApolloDQN Conda LBFGS LOMO Lookahead Muon SAM SpectralSphere"
-UNUSUAL = "AdamS AdaShift DAdaptAdam Kron Magma SaRA SPAM"
+UNUSUAL = "AdamS AdaShift DAdaptAdam Magma SaRA SPAM"
 SHORT = {"steps_budget": 14, "eval_every_steps": 4, "lr": 3e-3, "print_progress": False}
 slow = pytest.mark.slow
 

@@ -1,11 +1,13 @@
 """Tokens per second of kilnlm's architectures, at width 256 and 4 layers.
 
-    python benchmarks/architectures.py [peers] [lengths] [profile] [--rounds 7]
+    python benchmarks/architectures.py [peers] [lengths] [profile] [--rounds 7] [--only hybrid|experts]
 
 peers: a DeltaNet hybrid beside transformers' qwen3_5_text, and experts beside its qwen3_moe, on 4 rows of 512.
 Each peer is our export of the model, has our allocator setting, and is tried in several ways; its fastest counts.
 lengths: deltanet and window on rows of 512 and of 8,192, at 8,192 tokens a step.
 profile: where the time goes in our side of `peers`.
+
+--only limits `peers` and `profile` to one model. A first run spends minutes in compiling, which torch then caches.
 
 All sides are in one process and take turns. A step is forward, backward, clipping and fused AdamW, in the dtype of
 `dtype: auto`, with a vocabulary of 4,096.
@@ -99,8 +101,8 @@ def speeds(sides: dict[str, Callable[[], Callable[[], object]]], tokens: int, ro
     return found
 
 
-def peers(rounds: int) -> None:
-    for name, (changes, ways) in PEERS.items():
+def peers(rounds: int, models: dict) -> None:
+    for name, (changes, ways) in models.items():
         cfg = settings(4, 512, **changes)
         sides = {"kilnlm": functools.partial(ours, cfg)}
         for way, compiled in itertools.product(ways, (False, True)):
@@ -117,8 +119,8 @@ def lengths(rounds: int) -> None:
         print(f"{mixer}: {long / short:.2f} of its tokens per second is left at 8,192", flush=True)
 
 
-def profile(rounds: int) -> None:
-    for name, (changes, _) in PEERS.items():
+def profile(rounds: int, models: dict) -> None:
+    for name, (changes, _) in models.items():
         step = ours(settings(4, 512, **changes))
         step()
         with torch.profiler.profile() as found:
@@ -135,7 +137,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="peers|lengths|profile")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", choices=PEERS)
     args = parser.parse_args()
-    for part in args.parts or ("peers", "lengths", "profile"):
-        {"peers": peers, "lengths": lengths, "profile": profile}[part](args.rounds)
+    models = {args.only: PEERS[args.only]} if args.only else PEERS
+    parts = {
+        "peers": lambda: peers(args.rounds, models),
+        "lengths": lambda: lengths(args.rounds),
+        "profile": lambda: profile(args.rounds, models),
+    }
+    for part in args.parts or parts:
+        parts[part]()
         torch.compiler.reset()

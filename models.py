@@ -234,7 +234,7 @@ class Transformer(LanguageModel):
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, limit)
         on_cuda = (device or self.head_weight.device).type == "cuda"
         for part in {*self.layers, self.norm}:  # Only `forward` is compiled, so FSDP2's hooks stay outside the graphs.
-            in_halves = on_cuda and part.forward.__module__ == __name__  # It is ours, and no plugin's.
+            in_halves = on_cuda and getattr(part.forward, "__globals__", None) is globals()  # It is no plugin's.
             part.forward = compiled_in_halves(part) if in_halves else torch.compile(part.forward, dynamic=False)
         self.compiled = True
         # flex_attention skips masked blocks, but only when compiled, and it has no backward pass on a CPU.

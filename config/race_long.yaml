@@ -1,4 +1,4 @@
-# `race` with a second layer and ten times the steps, for about four minutes on 2 cores: docs/benchmarks.md.
+# `race` with more width, a second layer and nine times the steps, for a few minutes on 2 cores: docs/benchmarks.md.
 # Make the data with: kilnlm prepare YOUR_TEXT --out tokens --train_tokenizer 4096
 trainset_path: tokens/train
 validset_path: tokens/valid

@@ -1,4 +1,5 @@
-# `race` under five optimizers, each at its best learning rate: docs/benchmarks.md. Add yours as a variant, with a list of learning rates.
+# A small model with the addons of `race`, under five optimizers, each at its best learning rate: docs/benchmarks.md.
+# Add yours as a variant, with a list of learning rates.
 # They get the hidden matrices, and AdamW the rest. The last three need: pip install pytorch_optimizer
 variants:
   - {optim: muon, lr: 0.04, muon_momentum: 0.9}

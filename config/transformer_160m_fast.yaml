@@ -1,6 +1,6 @@
-# The recipe of `race` at 160M parameters, and 39M more in the table of value_embeddings. It has not been run on a GPU,
-# so sweep lr first. Left out: bigrams, which nanochat found not to pay at scale, and short_conv and ngram_copy, which
-# neither it nor modded-nanogpt has.
+# A recipe like that of `race` at 160M parameters, and 39M more in the table of value_embeddings. It has not been run
+# on a GPU, so sweep lr first. Left out: bigrams, which nanochat found not to pay at scale, and short_conv and ngram_copy,
+# which neither it nor modded-nanogpt has.
 # Make the data with: kilnlm prepare YOUR_TEXT --out tokens
 trainset_path: tokens/train
 validset_path: tokens/valid

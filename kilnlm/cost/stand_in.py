@@ -21,13 +21,10 @@ DOCUMENT_TOKENS = 1000
 
 def missing_data(cfg: Settings) -> list[str]:
     """The data paths at which there is nothing yet. Data that is there but faulty is left to give its own error."""
-    missing = []
-    for paths in (cfg.trainset_path, cfg.validset_path if cfg.eval is not False else None):
-        names = [paths]
-        if isinstance(paths, dict):
-            names = [*paths.values()] if paths is cfg.validset_path else [name for name in paths if paths[name]]
-        missing += [name for name in names if name and not _exists(name)]
-    return missing
+    train, valid = cfg.trainset_path, cfg.validset_path if cfg.eval is not False else None
+    train_paths = [path for path, weight in train.items() if weight] if isinstance(train, dict) else [train]
+    valid_paths = valid.values() if isinstance(valid, dict) else [valid]
+    return [path for path in (*train_paths, *valid_paths) if path and not _exists(path)]
 
 
 def _exists(name: str) -> bool:

@@ -51,7 +51,8 @@ def _theirs(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor) -> Tensor:
 
 
 def _ours(*inputs: Tensor) -> Tensor:
-    return in_chunks(*(x.float().transpose(1, 2) for x in inputs))[0].transpose(1, 2)
+    q, k, v, beta, g = (x.float().transpose(1, 2) for x in inputs)
+    return in_chunks(q, k, v, beta, g)[0].transpose(1, 2)
 
 
 @functools.cache

@@ -91,7 +91,7 @@ class DeltaNet(nn.Module):
             return delta_kernels.outputs(q.to(dtype), k.to(dtype), v.to(dtype), beta, g).float()
 
         inputs = (q.movedim(1, -2), k.movedim(1, -2), v.movedim(1, -2), beta.movedim(1, -1), g.movedim(1, -1))
-        past = (cache or {}).get("state")
+        past = None if cache is None else cache.get("state")
         with torch.autocast(q.device.type, enabled=False):
             y, state = in_chunks(*inputs, chunk) if past is None else one_token(*inputs, past)
         if cache is not None:

@@ -24,9 +24,9 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 THREADS = 2
 FINISHES = {"short": ("race", 300), "long": ("race_long", 1200)}  # the preset, and the plain transformer's steps
-NANOCHAT = {  # the settings that got it to each finish soonest
-    "short": "",
-    "long": "",
+NANOCHAT = {  # Its settings for each finish. Those of the long one have not been tuned or run.
+    "short": "--width 128 --layers 1 --steps 640 --warmup_steps 5 --head_lr 0.004 --beta1 0.6 --scalar_lr_factor 0.1",
+    "long": "--width 256 --layers 4 --heads 4 --steps 1500 --head_lr 0.004 --scalar_lr_factor 0.1",
 }
 
 Result = dict[str, float]
@@ -39,11 +39,15 @@ def call(*arguments: object) -> str:
 
 
 def kilnlm(config: object, settings: list[str], seed: int, checkout: Path = ROOT) -> Result:
-    """The time by which the first step exceeds the second counts as compiling, as it does for nanochat."""
     with tempfile.TemporaryDirectory() as out:
         fixed = ["vocab_size=4096", "save_last_checkpoint=false", f"out_dir={out}", "exp_name=run"]
         call(checkout, "train", f"--config={config}", *fixed, *settings, f"seed={seed}")
         rows = [json.loads(line) for line in Path(out, "run", "metrics.jsonl").read_text().splitlines()]
+    return result_of(rows)
+
+
+def result_of(rows: list[Result]) -> Result:
+    """The time by which the first step exceeds the second counts as compiling, for any version and for nanochat."""
     first, second, *_, last = (row["seconds"] + row.get("compile_seconds", 0) for row in rows)
     compiling = first - (second - first)
     return {"loss": rows[-1]["valid/loss"], "seconds": last - compiling, "compile_seconds": compiling}

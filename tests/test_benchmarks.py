@@ -32,13 +32,19 @@ def test_both_sides_of_architectures_take_a_step(name):
     assert architectures.theirs(cfg, ways[0], compiled=False)() == untrained
 
 
+def test_the_race_times_a_version_alike_whether_or_not_it_logs_compiling_apart():
+    apart = [{"seconds": seconds, "compile_seconds": 20, "valid/loss": 4} for seconds in (3, 4, 5, 6)]
+    together = [{"seconds": seconds, "valid/loss": 4} for seconds in (23, 24, 25, 26)]
+    assert race.result_of(apart) == race.result_of(together) == {"loss": 4, "seconds": 4, "compile_seconds": 22}
+
+
 def test_the_scripts_that_start_runs_read_their_results(tmp_path, monkeypatch, capfd):
     monkeypatch.setattr(race, "THREADS", 1)  # Two threads wait for each other while other tests are running.
     np.save(tmp_path / "train.npy", random_ids(2000).astype(np.uint16))
     np.save(tmp_path / "valid.npy", random_ids(200, seed=1).astype(np.uint16))
     data = [f"trainset_path={tmp_path}/train.npy", f"validset_path={tmp_path}/valid.npy"]
     result = race.kilnlm("race", [*data, *SMALL], seed=0)
-    assert result["loss"] < math.log(4096) and result["seconds"] > 0 and result["compile_seconds"] == 0
+    assert result["loss"] < math.log(4096) and result["seconds"] > 0
 
     assert "tokens/s" in gpu.speed(ROOT / "config/transformer_160m.yaml", [*SMALL, "batch_size=4"])
     assert re.search(r"^step 1/", capfd.readouterr().err, re.MULTILINE)  # The run's own lines aren't held back.

@@ -1,4 +1,4 @@
-"""Run a study on this machine. Whenever a job ends, the plan is updated and its worker gets the next job."""
+"""Run a study on this machine. Whenever a job ends, the plan is updated and its device gets the next job."""
 
 import sys
 import time
@@ -9,7 +9,7 @@ from kilnlm.compare.jobs import Job, StudyFolder
 from kilnlm.compare.printing import best_so_far, describe_run, introduction, share_done
 from kilnlm.compare.study import Run
 from kilnlm.messages import notice
-from kilnlm.sweeps.local import Workers, log_path, worker_environments
+from kilnlm.sweeps.local import JobPool, log_path
 
 POLL_SECONDS = 1.0  # For jobs that another process runs, such as those that a killed study left behind.
 
@@ -18,16 +18,16 @@ def run_study(folder: StudyFolder) -> None:
     study = folder.study
     most_at_once = [variant.cfg for variant in study.variants.values()] * max(study.n_seeds, 3)
     started: dict[Run, Job] = {}
-    with folder.lock(), Workers[Run](worker_environments(most_at_once)) as workers, Progress(folder) as progress:
+    with folder.lock(), JobPool[Run](most_at_once) as pool, Progress(folder) as progress:
         while True:
             folder.refresh()
             for job in folder.record():
-                if workers.has_room and job.run not in workers.running:
+                if pool.has_room and job.run not in pool.running:
                     started[job.run] = job
-                    workers.start(job.run, job.number, job.frozen)
+                    pool.start(job.run, job.number, job.frozen)
             progress.show()
-            if workers.running:
-                job = started[workers.wait()[0]]
+            if pool.running:
+                job = started[pool.wait()[0]]
                 folder.note_start(job, log_path(job.number, job.frozen))  # Until now, an error was an older start's.
             elif folder.unfinished:
                 time.sleep(POLL_SECONDS)

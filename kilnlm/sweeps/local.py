@@ -1,13 +1,13 @@
 """Run a sweep's jobs on this machine: one on each GPU, or else one on each core."""
 
+import contextlib
 import json
 import os
-import selectors
 import signal
 import subprocess
 import sys
 from pathlib import Path
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from kilnlm.cli import usable_cores
 from kilnlm.experiment.run_files import read_summary, run_path
@@ -24,16 +24,16 @@ Name = TypeVar("Name")  # Whatever the caller knows a job by.
 def run_locally(jobs: dict[int, Settings], frozen: Path) -> None:
     """Run these jobs of a frozen sweep file. A job that fails doesn't stop the others."""
     waiting, failed = list(jobs), []
-    with Workers[int](worker_environments(list(jobs.values()))) as workers:
-        while waiting or workers.running:
-            if waiting and workers.has_room:
+    with JobPool[int](list(jobs.values())) as pool:
+        while waiting or pool.running:
+            if waiting and pool.has_room:
                 number = waiting.pop(0)
                 if _is_taken(run_path(jobs[number])):
                     notice(f"job {number} is skipped: another process has taken it")
                 else:
-                    workers.start(number, number, frozen)
+                    pool.start(number, number, frozen)
                 continue
-            number, code = workers.wait()
+            number, code = pool.wait()
             path = run_path(jobs[number])
             if code == 0:
                 notice(f"job {number} {(read_summary(path) or {}).get('status')}")
@@ -46,9 +46,11 @@ def run_locally(jobs: dict[int, Settings], frozen: Path) -> None:
         raise RunError(f"{len(failed)} of {len(jobs)} job(s) failed: {', '.join(map(str, sorted(failed)))}")
 
 
-def worker_environments(jobs: list[Settings]) -> list[dict[str, str]]:
-    """Return the environment variables of each worker. There are no more workers than jobs."""
-    gpus = _visible_gpus() if any(cfg.device in ("auto", "cuda") for cfg in jobs) else []
+def job_environments(jobs: list[Settings], n_gpus: int) -> list[dict[str, str]]:
+    """Return the environment variables for each of the jobs that can run at once."""
+    gpus = []
+    if any(cfg.device in ("auto", "cuda") for cfg in jobs):
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(n_gpus)))).split(",")[:n_gpus]
     count = min(len(gpus) or usable_cores(), len(jobs))
     threads = {"OMP_NUM_THREADS": str(max(usable_cores() // count, 1))}
     if not gpus:
@@ -56,21 +58,14 @@ def worker_environments(jobs: list[Settings]) -> list[dict[str, str]]:
     return [threads | {"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus[:count]]
 
 
-def _visible_gpus() -> list[str]:
-    import torch
+class JobPool(Generic[Name]):
+    """Runs jobs through worker.py. On leaving the `with` block, those that are running save and stop."""
 
-    count = torch.cuda.device_count()
-    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")[:count]
-
-
-class Workers(Generic[Name]):
-    """One process of worker.py for each environment. On leaving the `with` block, running jobs save and stop."""
-
-    def __init__(self, environments: list[dict[str, str]]) -> None:
-        self._unused = list(environments)  # A worker is started only when a job needs it.
-        self._idle: list[subprocess.Popen[bytes]] = []
-        self._selector = selectors.DefaultSelector()
-        self.running: dict[Name, subprocess.Popen[bytes]] = {}
+    def __init__(self, most_at_once: list[Settings]) -> None:
+        self._most_at_once = most_at_once
+        self._worker: subprocess.Popen[bytes] | None = None  # It is started only when a job needs it.
+        self._free: list[dict[str, str]] = []  # the environments that no job has
+        self._taken: dict[int, tuple[Name, dict[str, str]]] = {}  # each job's name and environment, by process id
 
     def __enter__(self) -> Self:
         self._previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -78,42 +73,53 @@ class Workers(Generic[Name]):
 
     def __exit__(self, *_: object) -> None:
         signal.signal(signal.SIGTERM, self._previous_handler)
-        workers = [*self.running.values(), *self._idle]
-        for worker in workers:
-            worker.terminate()
-        for worker in workers:
-            worker.communicate()
-        self._selector.close()
+        if self._worker:
+            self._worker.terminate()
+            self._worker.communicate()
+
+    @property
+    def running(self) -> list[Name]:
+        return [name for name, _ in self._taken.values()]
 
     @property
     def has_room(self) -> bool:
-        return bool(self._idle or self._unused)
+        return self._worker is None or bool(self._free)
 
     def start(self, name: Name, number: int, frozen: Path) -> None:
-        worker = self._idle.pop() if self._idle else _start_worker(self._unused.pop(0))
-        assert worker.stdin and worker.stdout
-        self.running[name] = worker
-        self._selector.register(worker.stdout, selectors.EVENT_READ, name)
-        job = {"arguments": [f"--job_idx={number}", *job_arguments(frozen)], "log": str(log_path(number, frozen))}
-        worker.stdin.write(json.dumps(job).encode() + b"\n")
-        worker.stdin.flush()
+        if self._worker is None:
+            self._worker = _start_worker()
+            self._free = job_environments(self._most_at_once, n_gpus=self._read_answer())
+        environment = self._free.pop(0)
+        arguments = [f"--job_idx={number}", *job_arguments(frozen)]
+        pid = self._ask({"arguments": arguments, "log": str(log_path(number, frozen)), "environment": environment})
+        self._taken[pid] = name, environment
 
     def wait(self) -> tuple[Name, int]:
         """Wait until a job ends, and return its name and its exit code."""
-        ready, _ = self._selector.select()[0]
-        name, worker = ready.data, self.running[ready.data]
-        assert worker.stdout
-        answer = worker.stdout.readline()
+        pid, code = self._ask(None)
+        name, environment = self._taken.pop(pid)
+        self._free.append(environment)
+        return name, code
+
+    def _ask(self, request: object) -> Any:
+        assert self._worker and self._worker.stdin
+        with contextlib.suppress(BrokenPipeError):  # If the worker has ended, reading its answer says so.
+            self._worker.stdin.write(json.dumps(request).encode() + b"\n")
+            self._worker.stdin.flush()
+        return self._read_answer()
+
+    def _read_answer(self) -> Any:
+        assert self._worker and self._worker.stdout
+        answer = self._worker.stdout.readline()
         if not answer:
-            raise RunError(f"the process that starts jobs ended with exit code {worker.wait()}")
-        self._selector.unregister(worker.stdout)
-        self._idle.append(self.running.pop(name))
-        return name, int(answer)
+            raise RunError(f"the process that starts jobs ended with exit code {self._worker.wait()}")
+        return json.loads(answer)
 
 
-def _start_worker(environment: dict[str, str]) -> subprocess.Popen[bytes]:
+def _start_worker() -> subprocess.Popen[bytes]:
     command = [sys.executable, str(Path(__file__).with_name("worker.py")), str(ROOT / "train.py")]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=os.environ | environment)
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}  # A pool of threads would not survive a fork.
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
 
 
 def log_path(number: int, frozen: Path) -> Path:

@@ -1,8 +1,10 @@
 """A process that imports train.py once, and then forks a copy of itself for each job.
 
 Importing torch takes longer than a small job does. This process never loads a plugin, a model or CUDA, so each job
-starts as it would under `python train.py`. It is run as `python worker.py PATH/TO/train.py`, reads one JSON line for
-each job from stdin, and answers with the job's exit code on stdout.
+starts as it would under `python train.py`. It is run as `python worker.py PATH/TO/train.py`.
+
+It first prints the number of GPUs. Then it answers each line of JSON on stdin with one on stdout. A job is started,
+and answered with its process id. `null` waits until any job ends, and is answered with that id and the exit code.
 """
 
 import contextlib
@@ -14,8 +16,8 @@ import runpy
 import signal
 import sys
 
-# Every job imports these sooner or later: the first with its optimizer, and the others for its plot.
-LATE_IMPORTS = ("torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg")
+# Every job imports these sooner or later: to build its optimizer, to read its data's manifest, and to draw its plot.
+LATE_IMPORTS = ("torch._dynamo", "pydantic.type_adapter", "matplotlib.figure", "matplotlib.backends.backend_agg")
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
@@ -23,19 +25,32 @@ def serve(script: str) -> None:
     sys.path[0] = os.path.dirname(script)
     answers = os.dup(sys.stdout.fileno())
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Whatever an import prints must not be read as an answer.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the sweep, which stops its workers with SIGTERM.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the sweep, which stops this process with SIGTERM.
     if sys.platform == "linux":  # On macOS, forking is unsafe once system libraries are loaded.
         import_in_advance(script)
+    answer_with_gpu_count(answers)
 
-    for line in sys.stdin:
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # Until both processes have set their handlers.
+    running: set[int] = set()
+    signal.signal(signal.SIGTERM, lambda *_: stop_jobs_and_exit(running))
+    for job in map(json.loads, sys.stdin):
+        if job is None:
+            pid, status = os.wait()
+            running.remove(pid)
+            answer(answers, [pid, os.waitstatus_to_exitcode(status)])
+            continue
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # Until the job is in `running`, with its own handlers.
         pid = os.fork()
         if pid == 0:
             os.close(answers)
-            become_job(script, **json.loads(line))
-        code = wait_for_job(pid)
-        with contextlib.suppress(BrokenPipeError):  # The sweep was killed, and this loop is about to end.
-            os.write(answers, f"{code}\n".encode())
+            become_job(script, **job)
+        running.add(pid)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        answer(answers, pid)
+
+
+def answer(answers: int, value: object) -> None:
+    with contextlib.suppress(BrokenPipeError):  # The sweep was killed, so stdin is about to end.
+        os.write(answers, f"{json.dumps(value)}\n".encode())
 
 
 def import_in_advance(script: str) -> None:
@@ -51,25 +66,44 @@ def import_in_advance(script: str) -> None:
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
 
 
-def become_job(script: str, arguments: list[str], log: str) -> None:
+def answer_with_gpu_count(answers: int) -> None:
+    """A copy of this process counts them, because counting may initialize CUDA."""
+    pid = os.fork()
+    if pid == 0:
+        import torch
+
+        answer(answers, torch.cuda.device_count())
+        os._exit(0)
+    if os.waitpid(pid, 0)[1]:
+        sys.exit(1)
+
+
+def become_job(script: str, arguments: list[str], log: str, environment: dict[str, str]) -> None:
     with open(os.devnull) as nothing, open(log, "ab") as output:
         os.dup2(nothing.fileno(), sys.stdin.fileno())
         os.dup2(output.fileno(), sys.stdout.fileno())
         os.dup2(output.fileno(), sys.stderr.fileno())
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    os.environ.update(environment)
+    import torch
+
+    torch.set_num_threads(int(environment["OMP_NUM_THREADS"]))  # torch read that variable when it was imported.
     sys.argv = [script, *arguments]
     runpy.run_path(script, run_name="__main__")
     sys.exit(0)
 
 
-def wait_for_job(pid: int) -> int:
-    """Wait for the job's exit code. A SIGTERM is passed on to the job, which saves and stops."""
-    signal.signal(signal.SIGTERM, lambda *_: os.kill(pid, signal.SIGTERM))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    _, status = os.waitpid(pid, 0)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    return os.waitstatus_to_exitcode(status)
+def stop_jobs_and_exit(running: set[int]) -> None:
+    """On SIGTERM each job saves and stops. One of them may have been waited for just before this was called."""
+    for pid in running:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGTERM)
+    for pid in running:
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(pid, 0)
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def compare(lab, kilnlm, monkeypatch):
         def __class_getitem__(cls, _):
             return cls
 
-        def __init__(self, environments):
+        def __init__(self, most_at_once):
             self.running = {}
 
         def __enter__(self):
@@ -62,7 +62,7 @@ def compare(lab, kilnlm, monkeypatch):
         compare.started = []
         return kilnlm("compare", "--config", lab.config, *arguments, code=code)
 
-    monkeypatch.setattr(local, "Workers", InProcess)
+    monkeypatch.setattr(local, "JobPool", InProcess)
     monkeypatch.setattr("kilnlm.experiment.run_log.plot_losses", lambda *_: None)
     for module in ("kilnlm.compare.results", "kilnlm.report.page"):  # Drawing takes longer than these runs.
         monkeypatch.setattr(f"{module}.write_report", lambda *_: None)

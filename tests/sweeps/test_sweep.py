@@ -1,9 +1,11 @@
 import dataclasses
 import json
+import re
 import signal
 import subprocess
 
 import pytest
+import torch
 from helpers import ROOT, call, python, wait_for
 from hypothesis import HealthCheck, given, settings, strategies as st
 
@@ -107,9 +109,37 @@ def test_forked_jobs_have_the_losses_of_separate_runs_and_share_no_plugin(lab):
 
 
 def test_each_gpu_gets_one_job(monkeypatch):
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in local.worker_environments([Settings()] * 3)] == ["5", "7"]
+    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in local.job_environments([Settings()] * 3, 2)] == ["5", "7"]
+
+
+PRINTS_ITS_SHARE = """
+import os, torch
+print("share:", os.environ.get("CUDA_VISIBLE_DEVICES"), torch.get_num_threads(), flush=True)
+"""
+
+
+def shares_of_two_jobs(lab, sweep, device):
+    """The GPU and the number of threads that each job's own process saw."""
+    (lab.root / "share.py").write_text(PRINTS_ITS_SHARE)
+    lab.write_config(plugins=str(lab.root / "share.py"), seed=[0, 1], exp_name="s", device=device)
+    sweep("--local")
+    logs = sorted(lab.out.glob("sweeps/s/*/job_*.log"))
+    return [re.search(r"share: (\S+) (\d+)", log.read_text()).groups() for log in logs]
+
+
+@pytest.mark.slow
+def test_forked_jobs_share_the_cores(lab, sweep, monkeypatch):
+    monkeypatch.setattr(local, "usable_cores", lambda: 4)
+    assert [threads for _, threads in shares_of_two_jobs(lab, sweep, "cpu")] == ["2", "2"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device")
+def test_forked_jobs_take_different_gpus(lab, sweep):
+    gpus = {gpu for gpu, _ in shares_of_two_jobs(lab, sweep, "cuda")}
+    assert "None" not in gpus and len(gpus) == min(torch.cuda.device_count(), 2)
+    assert lab.summary("s/job_idx_1")["status"] == "finished"
 
 
 @pytest.mark.slow

@@ -276,7 +276,13 @@ class TorchEngine:
         """Put the model in eval mode, and afterwards undo whatever changed. `weights` may swap in other weights."""
         self.model.eval()
         before = Snapshot(self.model.modules() if self.cfg.began_in_format >= 3 else ())
-        with torch.no_grad(), weights or evaluation_weights(self.optimizers):
+        # On a CPU, compiling the forward pass a second time would take longer than it saves.
+        eagerly = self.compiled and self.world.device.type == "cpu"
+        with (
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager") if eagerly else contextlib.nullcontext(),
+            weights or evaluation_weights(self.optimizers),
+        ):
             try:
                 yield
             finally:

@@ -211,7 +211,7 @@ def can_compile(device: torch.device) -> bool:
         notice(f"warning: running eagerly, which is slower. torch.compile needs a working C++ compiler ({reason})")
         return False
     torch._dynamo.config.optimize_ddp = False  # Blocks are compiled one by one, so DDP already overlaps with them.
-    # Each kind of block needs one graph for training and one for validation, as does each block that reads its index.
+    # Each kind of block needs up to two graphs, to train and to validate, as does each block that reads its index.
     torch._dynamo.config.recompile_limit = 256
     return True
 

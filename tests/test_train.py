@@ -102,6 +102,20 @@ def test_without_a_compiler_it_says_so_and_runs_eagerly(lab):
     lab.assert_identical("a", "eager")
 
 
+def test_validation_on_a_cpu_compiles_nothing(lab, monkeypatch):
+    modes, compile = [], torch.compile
+
+    def backend(graph, _):
+        modes.append(torch.is_grad_enabled())
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
+    torch.compiler.reset()
+    lab.run(torch_compile=True, steps_budget=2)
+    torch.compiler.reset()
+    assert lab.summary("a")["valid/loss"] and len(modes) > 1 and all(modes)
+
+
 def test_a_terminal_gets_a_bar(lab):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))

@@ -39,9 +39,6 @@ def main(argv: list[str]) -> None:
     flags.DEFINE_bool("all", False, "score every checkpoint below MODEL, for `kilnlm report`", flag_values=values)
     name, overrides = parse_model_command(values, argv, __doc__)
 
-    if any("".join(text.lower().split()) == "micro_batch_size=auto" for text in overrides):
-        raise UserError("micro_batch_size=auto is for training: give a number, or leave it out")
-
     from kilnlm.transfer.evaluation import Evaluator, keep_scores
     from kilnlm.transfer.source import open_with_overrides
     from torch_utils import destroy_ddp

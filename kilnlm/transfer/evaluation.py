@@ -36,6 +36,8 @@ class Evaluator:
     def score(self, source: Source) -> tuple[Scores, dict[str, str]]:
         """The model's scores, and a checksum of each validation set and task that it was scored on."""
         cfg = source.settings
+        if "micro_batch_size" in self.given_keys and cfg.micro_batch_size == "auto":
+            raise UserError("micro_batch_size=auto is for training: give a number, or leave it out")
         tasks = self._open_tasks(cfg.eval_tasks if "eval_tasks" in self.given_keys else _tasks_of_run(source))
         if tasks:
             if not source.vocabulary:

@@ -12,6 +12,8 @@ from helpers import ROOT, TINY, call, tiny
 
 from data import Layout
 from engine import TorchEngine
+from kilnlm.cli import run_command
+from kilnlm.commands import eval as eval_command
 from kilnlm.cost import limits
 from kilnlm.cost.micro_batch import micro_batch_sizes
 from kilnlm.experiment.overview import memory_advice
@@ -101,6 +103,12 @@ def test_with_auto_a_run_that_diverges_is_recorded_as_such(lab):
 def test_auto_is_refused_where_it_cannot_work(lab, capsys, changes, message):
     lab.run(code=2, **changes)
     assert message in capsys.readouterr().err
+
+
+def test_eval_refuses_auto(lab, capsys):
+    lab.run(steps_budget=1)
+    assert run_command(eval_command.main, [str(lab.out / "a"), "micro_batch_size=Auto"]) == 2
+    assert "auto is for training" in capsys.readouterr().err
 
 
 def test_auto_chooses_among_all_sizes_that_the_loader_can_use():

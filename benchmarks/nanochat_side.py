@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch._inductor.config
 
 LENGTH, VOCABULARY = 256, 4096
 
@@ -46,6 +47,7 @@ def build(args: argparse.Namespace) -> tuple[torch.nn.Module, torch.optim.Optimi
     from torch_utils import best_dtype, keep_freed_memory
 
     keep_freed_memory()
+    torch._inductor.config.cpp.use_decompose_tanh = True  # torch's usual tanh is slow, and every logit goes through it.
     os.environ["NANOCHAT_DTYPE"] = str(best_dtype(torch.device("cpu"))).removeprefix("torch.")
     from nanochat.gpt import GPT, GPTConfig
 

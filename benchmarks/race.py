@@ -24,9 +24,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 THREADS = 2
 FINISHES = {"short": ("race", 300), "long": ("race_long", 1200)}  # the preset, and the plain transformer's steps
-NANOCHAT = {  # Its settings for each finish. Those of the long one have not been tuned or run.
-    "short": "--width 128 --layers 1 --steps 640 --warmup_steps 5 --head_lr 0.004 --beta1 0.6 --scalar_lr_factor 0.1",
-    "long": "--width 256 --layers 4 --heads 4 --steps 1500 --head_lr 0.004 --scalar_lr_factor 0.1",
+# nanochat's tuned settings. As with our presets, the two finishes differ only in the model's size and the steps.
+NANOCHAT = "--warmup_steps 5 --matrix_lr 0.03 --head_lr 0.006 --beta1 0.6 --scalar_lr_factor 0.1"
+NANOCHAT_SIZES = {
+    "short": "--width 96 --layers 1 --heads 3 --steps 720",
+    "long": "--width 160 --layers 3 --heads 4 --steps 2900",
 }
 
 Result = dict[str, float]
@@ -69,7 +71,7 @@ def sides_of(finish: str, args: argparse.Namespace, overrides: list[str]) -> dic
         config = args.release / "config" / f"{preset}.yaml"
         sides["release"] = functools.partial(kilnlm, config, data, checkout=args.release)
     if args.nanochat:
-        arguments = [args.nanochat, args.train, args.valid, *NANOCHAT[finish].split()]
+        arguments = [args.nanochat, args.train, args.valid, *NANOCHAT.split(), *NANOCHAT_SIZES[finish].split()]
         sides["nanochat"] = functools.partial(nanochat, arguments)
     return sides
 

@@ -291,7 +291,7 @@ def plot_losses(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     from matplotlib.figure import Figure  # Slow to import, and needed only at the end.
 
     figure = Figure(figsize=(7, 4))
-    axes = figure.add_axes((0.12, 0.12, 0.85, 0.8))  # With an automatic layout, drawing would take twice as long.
+    axes = figure.add_axes((0.14, 0.12, 0.83, 0.8))  # With an automatic layout, drawing would take twice as long.
     for key, style in (("train/loss", {"linewidth": 1}), ("valid/loss", {"marker": "o", "markersize": 4})):
         points = [(row["step"], row[key]) for row in rows if key in row]
         if points:

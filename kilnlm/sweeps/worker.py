@@ -8,6 +8,7 @@ and answered with its process id. `null` waits until any job ends, and is answer
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import json
@@ -64,6 +65,17 @@ def import_in_advance(script: str) -> None:
     gc.freeze()  # A collection in the job would write to every page of memory, and so copy it.
     gc.enable()
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
+    skip_library_destructors()
+
+
+def skip_library_destructors() -> None:
+    """At exit, the C++ libraries loaded so far would take their tables apart, which is a tenth of a small job's time.
+
+    Exit handlers run newest first. So Python still shuts down as usual, and so does whatever a job loads later.
+    """
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
+    libc.__cxa_atexit(libc.fflush, None, None)
 
 
 def answer_with_gpu_count(answers: int) -> None:

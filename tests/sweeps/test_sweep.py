@@ -113,6 +113,26 @@ def test_each_gpu_gets_one_job(monkeypatch):
     assert [slot["CUDA_VISIBLE_DEVICES"] for slot in local.job_environments([Settings()] * 3, 2)] == ["5", "7"]
 
 
+LEAVES_WORK_FOR_THE_EXIT = """
+import atexit, ctypes, os
+print("pid", os.getpid())
+never_closed = open(f"{__file__}.{os.getpid()}", "w")
+never_closed.write("buffered")
+atexit.register(print, "from atexit")
+ctypes.CDLL(None).printf(b"from C")
+"""
+
+
+@pytest.mark.slow
+def test_a_forked_job_loses_no_output_at_its_exit(lab):
+    (lab.root / "late.py").write_text(LEAVES_WORK_FOR_THE_EXIT)
+    lab.write_config(plugins=str(lab.root / "late.py"), seed=[0, 1], exp_name="s")
+    assert call(ROOT, "sweep", "--config", lab.config, "--local").returncode == 0
+    log = next(lab.out.glob("sweeps/s/*/job_0.log")).read_text()
+    assert "from atexit" in log and "from C" in log
+    assert (lab.root / f"late.py.{re.search(r'pid ([0-9]+)', log)[1]}").read_text() == "buffered"
+
+
 PRINTS_ITS_SHARE = """
 import os, torch
 print("share:", os.environ.get("CUDA_VISIBLE_DEVICES"), torch.get_num_threads(), flush=True)

@@ -56,6 +56,10 @@ def build(args: argparse.Namespace) -> tuple[torch.nn.Module, torch.optim.Optimi
     model.init_weights()
     optimizer = model.setup_optimizer(args.head_lr, args.embedding_lr, args.matrix_lr)
     for group in (group for group in optimizer.param_groups if group["kind"] == "adamw"):
+        if args.layers <= 2:
+            # Here this weight only scales the input of the last norm, so its gradient is rounding error. Adam would
+            # follow that until the input changed its sign.
+            group["params"] = [param for param in group["params"] if param is not model.backout_lambda]
         if any(param.ndim == 1 for param in group["params"]):
             group["initial_lr"] *= args.scalar_lr_factor
         else:

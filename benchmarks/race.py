@@ -24,11 +24,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 THREADS = 2
 FINISHES = {"short": ("race", 300), "long": ("race_long", 1200)}  # the preset, and the plain transformer's steps
-# nanochat's tuned settings. As with our presets, the two finishes differ only in the model's size and the steps.
-NANOCHAT = "--warmup_steps 5 --matrix_lr 0.03 --head_lr 0.006 --beta1 0.6 --scalar_lr_factor 0.1"
-NANOCHAT_SIZES = {
-    "short": "--width 96 --layers 1 --heads 3 --steps 720",
-    "long": "--width 160 --layers 3 --heads 4 --steps 2900",
+NANOCHAT = "--warmup_steps 5 --matrix_lr 0.03 --beta1 0.6 --scalar_lr_factor 0.1"  # its tuned settings
+NANOCHAT_FINISHES = {
+    "short": "--width 96 --layers 1 --heads 3 --steps 680 --head_lr 0.006",
+    "long": "--width 160 --layers 3 --heads 4 --steps 2900 --head_lr 0.004",
 }
 
 Result = dict[str, float]
@@ -71,7 +70,7 @@ def sides_of(finish: str, args: argparse.Namespace, overrides: list[str]) -> dic
         config = args.release / "config" / f"{preset}.yaml"
         sides["release"] = functools.partial(kilnlm, config, data, checkout=args.release)
     if args.nanochat:
-        arguments = [args.nanochat, args.train, args.valid, *NANOCHAT.split(), *NANOCHAT_SIZES[finish].split()]
+        arguments = [args.nanochat, args.train, args.valid, *NANOCHAT.split(), *NANOCHAT_FINISHES[finish].split()]
         sides["nanochat"] = functools.partial(nanochat, arguments)
     return sides
 

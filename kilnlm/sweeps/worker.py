@@ -17,7 +17,7 @@ import runpy
 import signal
 import sys
 
-# Every job imports these sooner or later: to build its optimizer, to read its data's manifest, and to draw its plot.
+# Every job imports these sooner or later: to build its optimizer, to read a manifest, and to draw its plot.
 LATE_IMPORTS = ("torch._dynamo", "pydantic.type_adapter", "matplotlib.figure", "matplotlib.backends.backend_agg")
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 

@@ -12,8 +12,6 @@ from helpers import ROOT, TINY, call, tiny
 
 from data import Layout
 from engine import TorchEngine
-from kilnlm.cli import run_command
-from kilnlm.commands import eval as eval_command
 from kilnlm.cost import limits
 from kilnlm.cost.micro_batch import micro_batch_sizes
 from kilnlm.experiment.overview import memory_advice
@@ -105,10 +103,9 @@ def test_auto_is_refused_where_it_cannot_work(lab, capsys, changes, message):
     assert message in capsys.readouterr().err
 
 
-def test_eval_refuses_auto(lab, capsys):
+def test_eval_refuses_auto(lab, kilnlm):
     lab.run(steps_budget=1)
-    assert run_command(eval_command.main, [str(lab.out / "a"), "micro_batch_size=Auto"]) == 2
-    assert "auto is for training" in capsys.readouterr().err
+    assert "auto is for training" in kilnlm("eval", lab.out / "a", "micro_batch_size=Auto", code=2)
 
 
 def test_auto_chooses_among_all_sizes_that_the_loader_can_use():

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+import torch._inductor.config
 
 from kilnlm.settings.keys import Settings
 from torch_utils import World, all_gather, peak_memory, proc_bytes, reset_peak_memory
@@ -100,7 +101,9 @@ def refusing_more_than(usable: int, device: torch.device) -> Iterator[None]:
     limit = proc_bytes("self/status", "VmData") + max(usable - proc_bytes("self/status", "VmRSS"), 0)
     resource.setrlimit(resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard))
     try:
-        yield
+        # If a new thread is refused the memory to begin, Python waits for it forever, so the compiler must start none.
+        with torch._inductor.config.patch(compile_threads=1):
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 

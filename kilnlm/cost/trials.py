@@ -244,7 +244,7 @@ def _time_update(engine: TorchEngine, batches: list[Batch], step: int) -> tuple[
 
 
 def _time_validation(engine: TorchEngine, batch: Batch) -> float:
-    if engine.compiled:
+    if engine.compiled and engine.world.device.type != "cpu":  # A CPU validates eagerly.
         engine.evaluate([batch])
     began = _clock(engine.world.device)
     engine.evaluate([batch])

@@ -6,6 +6,7 @@ number of ranks, and adding a layer doesn't change the others.
 
 import inspect
 import math
+import resource
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -109,5 +110,9 @@ def init_weights(module: nn.Module, cfg: Settings, matrices: Collection[Tensor],
             param.copy_(torch.empty(param.shape).normal_(std=std, generator=generator))
 
     chosen = {name: param for name, param in module.named_parameters() if param in matrices and not param.is_meta}
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # torch uses only one core to draw a tensor.
-        list(pool.map(draw, chosen, chosen.values()))
+    if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # torch uses only one core to draw a tensor.
+            list(pool.map(draw, chosen, chosen.values()))
+    else:  # If a new thread is refused the memory to begin, Python waits for it forever.
+        for name, param in chosen.items():
+            draw(name, param)

@@ -26,7 +26,7 @@ from kilnlm.layers.snapshot import Snapshot
 from kilnlm.messages import UserError, first_line, notice
 from torch_utils import World, seeded
 
-AFFORDABLE_FLOPS = 1e11  # for a real pass in `planned_flops`
+AFFORDABLE_FLOPS, AFFORDABLE_PARAMS = 1e11, 1e8  # for a real pass in `planned_flops`
 # torch's matrix products, each with the position of its left factor among the arguments.
 LEFT_FACTOR = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1, "_scaled_mm": 0, "_int_mm": 0}
 
@@ -47,7 +47,8 @@ def planned_flops(model: LanguageModel, world: World | None = None) -> int | Non
     """The same count for a model that isn't about to train. It may be on the meta device."""
     world = world or World(torch.device("cpu"))
     is_meta = any(param.is_meta for param in model.parameters())
-    if 6 * sum(param.numel() for param in model.parameters()) * model.cfg.seq_len > AFFORDABLE_FLOPS:
+    n_params = sum(param.numel() for param in model.parameters())
+    if n_params > AFFORDABLE_PARAMS or 6 * n_params * model.cfg.seq_len > AFFORDABLE_FLOPS:
         # Fake tensors have shapes and no values, so they cost nothing. A layer that needs the values raises an error.
         blank = models.construct_model(model.cfg, meta=True) if is_meta else model
         with contextlib.suppress(Exception), _leaving_no_trace(blank), FakeTensorMode(allow_non_fake_inputs=True):

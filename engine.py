@@ -32,7 +32,7 @@ from kilnlm.optim.state import read_state, under, write_state
 from kilnlm.parallel.unused import UnusedParameters
 from kilnlm.probes.flops import flops_per_token
 from kilnlm.probes.unsaved_state import UnsavedStateCheck, load_unsaved_state
-from kilnlm.settings.keys import Steps
+from kilnlm.settings.fields import Steps
 from kilnlm.settings.registry import find
 from kilnlm.settings.resolve import Resolved
 from models import LanguageModel, Transformer

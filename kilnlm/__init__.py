@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from kilnlm.layers.roles import Linear, ResidualOutput
     from kilnlm.library import load, run
     from kilnlm.messages import Diverged, RunError, UserError
-    from kilnlm.settings.keys import setting
+    from kilnlm.settings.plugin_settings import setting
     from kilnlm.settings.registry import addon, block, callback, mixer, mlp, model, norm, objective, optimizer, schedule
     from models import Attention, Block
 
@@ -48,7 +48,7 @@ __all__ = [
     "setting",
 ]
 _HOMES = {
-    "kilnlm.settings.keys": "setting",
+    "kilnlm.settings.plugin_settings": "setting",
     "kilnlm.settings.registry": "addon block callback mixer mlp model norm objective optimizer schedule",
     "models" if IN_CHECKOUT else "kilnlm.models": "Attention Block",
     "kilnlm.layers.roles": "Linear ResidualOutput",

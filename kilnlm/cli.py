@@ -14,8 +14,9 @@ from kilnlm.experiment.jobs import choose_job
 from kilnlm.experiment.record import Job
 from kilnlm.messages import RunError, UserError, did_you_mean, is_rank_zero, say
 from kilnlm.settings.config_file import read_overrides, read_sweep
-from kilnlm.settings.keys import Settings, reference
+from kilnlm.settings.keys import Settings, all_keys, spell
 from kilnlm.settings.plugins import passes_through_a_plugin
+from kilnlm.settings.registry import known
 
 HELP_FLAGS = {"-h", "--help"}
 TRAIN_USAGE = """usage: kilnlm train [--config FILE] [--job_idx K] [--job_cluster ID] [key=value ...]
@@ -48,10 +49,20 @@ def parse_train_command(argv: list[str], usage: str = TRAIN_USAGE, record: bool 
     )
     flags.DEFINE_string("job_cluster", None, "the scheduler's job id, kept with the run", flag_values=values)
     plugins = take_plugins(argv)[0] if HELP_FLAGS & set(argv) else None
-    overrides = parse_flags(values, argv, usage, f"\nSettings, with their defaults:\n{reference(plugins)}")
+    overrides = parse_flags(values, argv, usage, f"\nSettings, with their defaults:\n{list_of_settings(plugins)}")
     if overrides and "=" not in overrides[0] and Path(overrides[0]).suffix in (".yaml", ".yml"):
         raise UserError(f"a settings file needs its flag: --config {overrides[0]}")
     return choose_job(read_sweep(values.config, overrides), values.job_idx, values.job_cluster, record)
+
+
+def list_of_settings(plugins: str | None = None) -> str:
+    """The list of settings in `--help` and docs/settings.md."""
+    lines = []
+    for name, key in all_keys(plugins).items():
+        lines.append(f"  {f'{name}={spell(key.default)}':<36}{key.help}")
+        if key.names and known(key.names, plugins):
+            lines.append(f"  {'':<36}choices: {', '.join(filter(None, known(key.names, plugins)))}")
+    return "\n".join(lines)
 
 
 def take_plugins(arguments: list[str]) -> tuple[str | None, list[str]]:

@@ -15,8 +15,8 @@ import pytest
 from helpers import ROOT, call
 from packaging.requirements import Requirement
 
+from kilnlm.cli import list_of_settings
 from kilnlm.files import MAIN_MODULES
-from kilnlm.settings.keys import reference
 
 # A module may import from its own row and from those below it.
 LAYERS = [
@@ -145,4 +145,4 @@ def test_no_module_of_the_package_hides_a_library():
 
 
 def test_the_settings_page_is_current():
-    assert f"```text\n{reference()}\n```" in (ROOT / "docs" / "settings.md").read_text()
+    assert f"```text\n{list_of_settings()}\n```" in (ROOT / "docs" / "settings.md").read_text()

@@ -18,7 +18,8 @@ from kilnlm.pretraining import Pretraining
 from kilnlm.report.study import BASELINE
 from kilnlm.settings.checks import check, note_unselected_plugins, refuse_idle_axes
 from kilnlm.settings.config_file import SEEDS, Sweep, read_sweep
-from kilnlm.settings.keys import ALTERNATIVES, EXECUTION, Settings, all_keys
+from kilnlm.settings.fields import EXECUTION
+from kilnlm.settings.keys import ALTERNATIVES, Settings, all_keys
 from kilnlm.settings.plugins import code_of
 from kilnlm.settings.registry import find, is_whole_model, listed
 from kilnlm.settings.resolve import global_batch, resolve

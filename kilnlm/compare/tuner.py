@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kilnlm.settings.keys import Key, Steps
+from kilnlm.settings.fields import Key, Steps
 
 Point = tuple[int, ...]  # An index into each tuned key's grid.
 Evaluate = Callable[[list[Point]], list[float]]  # Final losses, with infinity for a setting that diverged.

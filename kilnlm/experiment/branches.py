@@ -22,7 +22,8 @@ from kilnlm.experiment.identity import check_code
 from kilnlm.experiment.record import DataFacts, Parent, Record
 from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.messages import UserError
-from kilnlm.settings.keys import EXECUTION, MODEL, Settings, keys_of_kind
+from kilnlm.settings.fields import EXECUTION, MODEL
+from kilnlm.settings.keys import Settings, keys_of_kind
 from kilnlm.settings.resolve import Resolved
 
 

@@ -22,7 +22,8 @@ from kilnlm.experiment.run_files import read_metrics, read_summary
 from kilnlm.experiment.stored import StoredCheckpoint
 from kilnlm.experiment.upgrade import upgrade
 from kilnlm.messages import UserError, notice
-from kilnlm.settings.keys import EXECUTION, FORMAT_VERSION
+from kilnlm.settings.fields import EXECUTION
+from kilnlm.settings.keys import FORMAT_VERSION
 from kilnlm.settings.registry import known as known_parts
 
 META = "checkpoint.json"

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from kilnlm.settings.keys import KEYS, MODEL, Settings, all_keys
+from kilnlm.settings.fields import MODEL
+from kilnlm.settings.keys import KEYS, Settings, all_keys
 from kilnlm.settings.plugins import LOADED, code_of
 from kilnlm.settings.registry import find, known, listed
 from kilnlm.settings.resolve import Resolved

@@ -28,7 +28,8 @@ from kilnlm.experiment.record import DataFacts, Job, Parent, Progress, Record, U
 from kilnlm.experiment.run_files import earlier_runs, read_metrics, read_summary
 from kilnlm.experiment.run_folder import RunFolder
 from kilnlm.messages import UserError, notice
-from kilnlm.settings.keys import EXECUTION, FORMAT_VERSION, Settings, spell
+from kilnlm.settings.fields import EXECUTION
+from kilnlm.settings.keys import FORMAT_VERSION, Settings, spell
 from kilnlm.settings.registry import SHARED, find
 from kilnlm.settings.resolve import Resolved, resolve
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from kilnlm.experiment.record import OPEN_KEYS
-from kilnlm.settings.keys import EXECUTION, KEYS
+from kilnlm.settings.fields import EXECUTION
+from kilnlm.settings.keys import KEYS
 
 Json = dict[str, Any]
 

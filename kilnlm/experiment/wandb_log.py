@@ -10,7 +10,8 @@ from typing import Any
 from kilnlm import files
 from kilnlm.experiment.record import Record
 from kilnlm.messages import UserError, notice
-from kilnlm.settings.keys import KEYS, MODEL, TRAINING, keys_of_kind
+from kilnlm.settings.fields import MODEL, TRAINING
+from kilnlm.settings.keys import KEYS, keys_of_kind
 
 # wandb has the hashes of earlier releases, so these lists and their order never change. Newer settings count if set.
 ALWAYS_HASHED = """seq_len vocab_size sampler sampler_seed intra_doc_masking separator_id model init_from reinit d_model

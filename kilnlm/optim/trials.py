@@ -19,7 +19,8 @@ from kilnlm.messages import UserError, did_you_mean, first_line, notice
 from kilnlm.optim import installed
 from kilnlm.optim.optimizers import build_optimizer, describe_optimizer
 from kilnlm.settings.decay import optimizers_to_try
-from kilnlm.settings.keys import Default, Settings
+from kilnlm.settings.fields import Default
+from kilnlm.settings.keys import Settings
 from kilnlm.settings.plugins import their_traceback
 from kilnlm.settings.registry import find, optimizer_names
 from kilnlm.settings.resolve import Resolved

@@ -11,7 +11,8 @@ from kilnlm.experiment.differences import DATA
 from kilnlm.experiment.record import OPEN_KEYS, Record
 from kilnlm.report.checksums import Labels
 from kilnlm.settings.config_file import SEEDS
-from kilnlm.settings.keys import ALTERNATIVES, EXECUTION, Settings
+from kilnlm.settings.fields import EXECUTION
+from kilnlm.settings.keys import ALTERNATIVES, Settings
 
 PARENT = "parent's "
 # For each part of a run's identity: its column, and another column that replaces it if both divide the runs alike.

@@ -8,7 +8,8 @@ from pathlib import PurePath
 
 from kilnlm.messages import UserError, notice
 from kilnlm.settings.effects import HUGGING_FACE, Circumstances
-from kilnlm.settings.keys import ALTERNATIVES, EXECUTION, KEYS, TRANSFORMER_KEYS, Settings
+from kilnlm.settings.fields import EXECUTION
+from kilnlm.settings.keys import ALTERNATIVES, KEYS, TRANSFORMER_KEYS, Settings
 from kilnlm.settings.plugins import check_distinct, installed_class
 from kilnlm.settings.registry import OF_PLUGIN, RESERVED, find, is_whole_model, layer_names, listed, optimizer_names
 

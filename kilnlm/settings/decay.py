@@ -4,7 +4,8 @@ The default of 0.1 is meant as AdamW's decoupled decay, and would be far too str
 that isn't kilnlm's is tested when a run starts, and gets a default of 0 if it doesn't decouple its decay.
 """
 
-from kilnlm.settings.keys import Default, Settings
+from kilnlm.settings.fields import Default
+from kilnlm.settings.keys import Settings
 from kilnlm.settings.registry import RESERVED, optimizer_names
 
 

@@ -1,95 +1,23 @@
 """Every setting, with its type, default, limits and help text. Optional layers declare theirs in their own files."""
 
 import dataclasses
-import keyword
-import math
 from dataclasses import dataclass
-from typing import Any, Literal, NewType, Self, TypeVar
+from typing import Any, Literal, Self
 
-from kilnlm.messages import UserError
-from kilnlm.settings import effects as idle, layer_files
-from kilnlm.settings.registry import COOLDOWN, importing_built_in_layer, known, register
+from kilnlm.settings import effects as idle
+from kilnlm.settings.fields import EXECUTION, MODEL, TRAINING, Default, Key, Ratio, Steps, key, layer_keys
+from kilnlm.settings.registry import COOLDOWN, known
 
-T = TypeVar("T")
-
-Steps = NewType("Steps", float)  # a whole number of steps, or a fraction below 1 of the budget
-Ratio = NewType("Ratio", str)  # '8/3' or a number, kept as text so that it stays exact
-
-# The kind of a setting says when it may change. A resumed run may change only EXECUTION settings, and a branch may
-# change TRAINING settings too. MODEL settings shape the weights or the optimizer's state, so they never change.
-MODEL, TRAINING, EXECUTION = "model", "training", "execution"
 OPTIM_ARGS = "optim_args"
 FORMAT_VERSION = 3  # of checkpoints and run folders
 MAX_LR = 1e30  # Beyond the range of float32, torch's optimizers raise an error instead of diverging.
 BELOW_ONE = 1 - 1e-9
 
-
-@dataclass(frozen=True)
-class Key:
-    """The description of one setting."""
-
-    type: Any
-    default: Any
-    kind: str
-    help: str
-    low: float = 0
-    high: float = math.inf
-    idle_if: tuple[idle.Idle, ...] = ()  # the conditions under which it has no effect
-    names: str | None = None  # If its value names a registered part, the kind of that part, such as "mixer".
-    several: bool = False  # whether it may name several parts, separated by commas
-
-
-def key(default: T, kind: str, help: str, idle_if: idle.Idle | tuple[idle.Idle, ...] = (), **more: Any) -> T:
-    """A field of Settings. The arguments are those of Key."""
-    conditions = idle_if if isinstance(idle_if, tuple) else (idle_if,)
-    return dataclasses.field(default=default, metadata={"kind": kind, "help": help, "idle_if": conditions} | more)
-
-
-def _declared_key(
-    name: str,
-    default: Any,
-    help: str,
-    model: bool = False,
-    low: float | None = None,
-    high: float | None = None,
-    type: type | None = None,
-) -> Key:
-    """The Key for a call of `setting`."""
-    value_type: Any = type if default is None else default.__class__
-    if value_type not in (bool, int, float, str) or type not in (None, value_type):
-        raise UserError(
-            f"the setting {name} takes its type from its default, which must be a bool, number or text. "
-            "A default of None needs type=int, float, str or bool."
-        )
-    low = -math.inf if low is None else low
-    high = math.inf if high is None else high
-    if isinstance(default, int | float) and not low <= default <= high:
-        raise UserError(f"the default of the setting {name} lies outside its own limits")
-    if default is None:
-        value_type |= None
-    return Key(value_type, default, MODEL if model else TRAINING, help, low, high)
-
-
-def _layer_keys() -> dict[str, Key]:
-    keys = {}
-    for declaration in layer_files.declarations():
-        if declaration.kind == "setting":
-            declared = _declared_key(*declaration.args, **declaration.kwargs)
-            layers = idle.layers_that_read(declaration)
-            help = f"{', '.join(name for _, name in layers)}: {declared.help}"
-            keys[declaration.name] = dataclasses.replace(declared, help=help, idle_if=(idle.without_layers(layers),))
-    return keys
-
-
 # The settings that the files in kilnlm/layers/ declare become fields of Settings through this base class.
-LAYER_KEYS = _layer_keys()
+LAYER_KEYS = layer_keys()
 _LayerSettings: Any = dataclasses.make_dataclass(
     "_LayerSettings", [(name, key.type, key.default) for name, key in LAYER_KEYS.items()], frozen=True
 )
-
-
-class Default(float):
-    """A default that can be told apart from the same number set by the user. See decay.py."""
 
 
 # fmt: off
@@ -432,38 +360,12 @@ TRANSFORMER_KEYS = (
     *(name for name, key in LAYER_KEYS.items() if key.kind == MODEL),
 )
 
-# Names that a plugin's setting can't have, because config files, reports or Resolved use them.
-TAKEN = ("own", "variants", "job_numbers", "config", "job_idx", "data", "last_step", "is_due", "rows_at", "rows_in")
-
 # Settings of plainLM that are accepted and ignored, with the reason.
 PLAINLM_ONLY = {
     "resume_micro_step": "checkpoints lie between updates, and resume_step names them",
     "save_scheduler": "a schedule has no state",
     "save_scaler": "the float16 scaler's state is always saved",
 }
-
-
-def setting(
-    name: str,
-    default: bool | int | float | str | None,
-    help: str,
-    model: bool = False,
-    low: float | None = None,
-    high: float | None = None,
-    type: type | None = None,
-) -> None:
-    """Declare a setting, which is then read as `cfg.<name>`. Pass `model=True` if it shapes the parameters.
-
-    It has the type of its default. If the default is None, `type` gives the type, and the setting may be null.
-    """
-    if importing_built_in_layer():
-        return
-    key = _declared_key(name, default, help, model, low, high, type)
-    if not name.isidentifier() or keyword.iskeyword(name) or name != name.lower() or name.startswith("_"):
-        raise UserError(f"a setting needs a name in lower case that can follow `cfg.`, not {name!r}")
-    if name in KEYS or name in PLAINLM_ONLY or name in TAKEN or hasattr(Settings, name):
-        raise UserError(f"kilnlm has the name {name} already: choose another for the setting, such as plugin_{name}")
-    register("setting", name, key)
 
 
 def all_keys(plugins: str | None) -> dict[str, Key]:
@@ -479,13 +381,3 @@ def spell(value: Any) -> str:
     if value is None:
         return "null"
     return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def reference(plugins: str | None = None) -> str:
-    """The list of settings in `--help` and docs/settings.md."""
-    lines = []
-    for name, key in all_keys(plugins).items():
-        lines.append(f"  {f'{name}={spell(key.default)}':<36}{key.help}")
-        if key.names and known(key.names, plugins):
-            lines.append(f"  {'':<36}choices: {', '.join(filter(None, known(key.names, plugins)))}")
-    return "\n".join(lines)

@@ -11,7 +11,8 @@ from typing import Any, NotRequired
 from typing_extensions import TypedDict
 
 from kilnlm.messages import UserError
-from kilnlm.settings.keys import Settings, Steps
+from kilnlm.settings.fields import Steps
+from kilnlm.settings.keys import Settings
 from kilnlm.settings.registry import find
 
 

@@ -11,7 +11,8 @@ from decimal import Decimal, InvalidOperation
 from fractions import Fraction
 from typing import Any, Literal
 
-from kilnlm.settings.keys import BELOW_ONE, Key, Ratio, Steps, all_keys
+from kilnlm.settings.fields import Key, Ratio, Steps
+from kilnlm.settings.keys import BELOW_ONE, all_keys
 from kilnlm.settings.registry import known, listed
 
 MAX_COUNT = 1 << 16  # A higher limit only guards against overflow, so messages leave it out.

@@ -8,7 +8,8 @@ from typing import Any
 from kilnlm.experiment.record import OPEN_KEYS, Record
 from kilnlm.experiment.run_files import read_summary
 from kilnlm.messages import UserError
-from kilnlm.settings.keys import EXECUTION, KEYS, OPTIM_ARGS, Settings, all_keys, keys_of_kind
+from kilnlm.settings.fields import EXECUTION
+from kilnlm.settings.keys import KEYS, OPTIM_ARGS, Settings, all_keys, keys_of_kind
 from kilnlm.settings.registry import known
 from kilnlm.settings.resolve import resolve, with_budget_for
 from kilnlm.sweeps.manifest import Manifest, Values

@@ -10,7 +10,8 @@ from kilnlm.experiment import plainlm_folder
 from kilnlm.experiment.checkpoint_folder import pth_steps
 from kilnlm.experiment.jobs import job_folders
 from kilnlm.experiment.run_files import read_summary
-from kilnlm.settings.keys import MODEL, Settings, all_keys
+from kilnlm.settings.fields import MODEL
+from kilnlm.settings.keys import Settings, all_keys
 from kilnlm.sweeps.adoption import known_jobs
 from kilnlm.sweeps.manifest import Values
 from kilnlm.sweeps.pairing import BUDGETS, CHANGEABLE, hashable

@@ -20,7 +20,8 @@ from kilnlm.experiment.run_files import read_summary, run_path
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, read_config
 from kilnlm.messages import UserError, did_you_mean, notice
 from kilnlm.optim.state import own_tensors
-from kilnlm.settings.keys import MODEL, TRANSFORMER_KEYS, Settings, all_keys, spell
+from kilnlm.settings.fields import MODEL
+from kilnlm.settings.keys import TRANSFORMER_KEYS, Settings, all_keys, spell
 from kilnlm.settings.registry import is_whole_model
 from kilnlm.settings.resolve import Resolved, resolve_model
 from kilnlm.tokenization import located

@@ -32,7 +32,8 @@ from kilnlm.layers.hf_config import GENERATION, ORIGIN, build_config, load_trans
 from kilnlm.messages import UserError, first_line, notice
 from kilnlm.optim.state import own_tensors, under
 from kilnlm.settings.config_file import single_values
-from kilnlm.settings.keys import MODEL, Settings, keys_of_kind
+from kilnlm.settings.fields import MODEL
+from kilnlm.settings.keys import Settings, keys_of_kind
 from kilnlm.settings.plugins import refuse_others_patches
 from kilnlm.settings.reading import Entry, override_entry
 from kilnlm.settings.registry import known, layer_names

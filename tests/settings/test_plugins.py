@@ -222,6 +222,6 @@ def test_a_new_built_in_layer_needs_only_its_own_file_and_no_torch(tmp_path):
         'import torch\nimport kilnlm\nkilnlm.setting("pool_size", 1 << 2, "tokens", model=True)\n'
         '@kilnlm.mixer("pool")\nclass Pool(torch.nn.Module): ...\n'
     )
-    code = "import sys; from kilnlm.settings import keys; print(keys.reference(), 'torch' in sys.modules)"
+    code = "import sys; from kilnlm import cli; print(cli.list_of_settings(), 'torch' in sys.modules)"
     output = call("-c", code, cwd=tmp_path).stdout
     assert "pool_size=4" in output and "mom, pool, window" in output and output.endswith("False\n")

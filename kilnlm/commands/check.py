@@ -6,16 +6,14 @@ The exit code is 2 if a probe fails that would make this config's results wrong.
 
 from kilnlm.cli import parse_train_command
 from kilnlm.messages import UserError
-from kilnlm.settings.checks import NO_DATA
+from kilnlm.settings.checks import NoTrainingData
 
 
 def main(argv: list[str]) -> None:
     arguments = [argument for argument in argv if argument != "--json"]
     try:
         given, _ = parse_train_command(arguments, __doc__, record=False)
-    except UserError as error:
-        if str(error) != NO_DATA:
-            raise
+    except NoTrainingData:
         given, _ = parse_train_command([*arguments, "trainset_path=trainset_path"], __doc__, record=False)
     if given.mode != "pretrain":
         raise UserError(f"check probes language models, and this is mode={given.mode}")

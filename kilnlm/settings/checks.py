@@ -23,9 +23,12 @@ PRETRAINING_KEYS = (
 )
 # The settings that select a registered part, and the kind of that part.
 PART_KEYS = {"model": "model"} | {name: key.names for name, key in KEYS.items() if key.names}
-NO_DATA = "trainset_path is not set: name some text, or a folder that `kilnlm prepare` wrote"
 MAX_WIDTH = 1 << 26
 PLAIN_MLPS = ("glu", "mlp", "mlp_relu_sq")
+
+
+class NoTrainingData(UserError):
+    """This has a class of its own because `kilnlm check` can go on without the data."""
 
 
 def check(cfg: Settings, notes: bool = True) -> None:
@@ -130,7 +133,7 @@ def _data(cfg: Settings) -> Iterator[str]:
         if len(given) > 1 and "lr_end" not in group:  # lr_end overrides lr_end_pct, with a note.
             yield f"{' and '.join(given)} say the same thing: keep one"
     if not cfg.trainset_path:
-        yield NO_DATA
+        raise NoTrainingData("trainset_path is not set: name some text, or a folder that `kilnlm prepare` wrote")
     if cfg.eval and not cfg.validset_path:
         yield "eval is on but validset_path is not set: set it, or eval=false"
     if isinstance(cfg.trainset_path, dict) and len(cfg.trainset_path) > 1 and cfg.epochs is not None:

@@ -27,7 +27,7 @@ FINISHES = {"short": ("race", 300), "long": ("race_long", 1200)}  # the preset, 
 NANOCHAT = "--warmup_steps 5 --matrix_lr 0.03 --beta1 0.6 --scalar_lr_factor 0.1"  # its tuned settings
 NANOCHAT_FINISHES = {
     "short": "--width 96 --layers 1 --heads 3 --steps 680 --head_lr 0.006",
-    "long": "--width 128 --layers 3 --heads 4 --steps 2550 --head_lr 0.004",
+    "long": "--width 128 --layers 3 --heads 4 --steps 2800 --head_lr 0.004",
 }
 
 Result = dict[str, float]

@@ -316,22 +316,45 @@ def test_a_wrong_flash_linear_attention_is_refused_before_the_first_step(lab, ca
     assert not list(lab.out.rglob("ckpt_*"))
 
 
-@pytest.mark.skipif(GPUS < 2, reason="NCCL needs a GPU for each rank")
-@COMPILED_OR_NOT
-def test_nccl(lab, compiled):
-    """An objective, a frozen model, a closure and callbacks. DDP and FSDP2 share a launch, and each is resumed."""
-    plugins = f"{CALLBACKS['plugins']},{ROOT}/examples/distillation.py,{ROOT}/examples/sam.py"
-    settings = extension(lab, "distillation") | CALLBACKS
-    settings |= {"plugins": plugins, "callbacks": "pull_back", "optim": "sam"}
+needs_two_gpus = pytest.mark.skipif(GPUS < 2, reason="NCCL needs a GPU for each rank")
+
+
+def run_under_ddp_and_fsdp(lab, stop_at_step, **settings):
+    """The runs `ddp` and `fsdp` share one launch on two GPUs, and each is stopped and resumed."""
     commands = [
-        lab.arguments(name, **settings, device="cuda", torch_compile=compiled, parallel=name, stop_at_step=stop)
+        lab.arguments(name, **settings, device="cuda", parallel=name, stop_at_step=stop)
         for name in ("ddp", "fsdp")
-        for stop in (3, None)
+        for stop in (stop_at_step, None)
     ]
     (lab.root / "commands.json").write_text(json.dumps(commands))
     # With `env` the interpreters are fresh ones, which the pretend GPU needs.
     result = call(ROOT / "tests" / "many_runs.py", lab.root / "commands.json", ranks=2, env=os.environ)
     assert result.returncode == 0 and "error: " not in result.stderr, result.stderr
+
+
+@needs_two_gpus
+@COMPILED_OR_NOT
+def test_grouped_experts_on_two_gpus(lab, compiled):
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("needs Hopper or Blackwell")
+    settings = SHARED | {"mlp_class": "moe", "expert_width": 24, "steps_budget": 8}
+    run_under_ddp_and_fsdp(lab, 4, **settings, dtype="bfloat16", torch_compile=compiled, profile_steps=1)
+    lab.run("cpu", **settings)
+    for name in ("ddp", "fsdp"):
+        assert "_grouped_mm" in (lab.out / name / "trace.json").read_text()
+        assert lab.column("grad_norm", name) == pytest.approx(lab.column("grad_norm", "cpu"), rel=0.05)
+        for key in ("train/loss", "valid/loss"):
+            assert lab.column(key, name) == pytest.approx(lab.column(key, "cpu"), abs=0.02)
+
+
+@needs_two_gpus
+@COMPILED_OR_NOT
+def test_nccl(lab, compiled):
+    """An objective, a frozen model, a closure and callbacks."""
+    plugins = f"{CALLBACKS['plugins']},{ROOT}/examples/distillation.py,{ROOT}/examples/sam.py"
+    settings = extension(lab, "distillation") | CALLBACKS
+    settings |= {"plugins": plugins, "callbacks": "pull_back", "optim": "sam"}
+    run_under_ddp_and_fsdp(lab, 3, **settings, torch_compile=compiled)
     lab.run("cpu", **settings)
     for name in ("ddp", "fsdp"):
         assert "cpu" not in lab.summary(name)["hardware"]["device"]

@@ -146,8 +146,10 @@ def patch_cuda(library):
 
 def patch_distributed():
     """Let gloo stand in for NCCL."""
+    import torch.cuda.nccl
     import torch.distributed as dist
 
+    torch.cuda.nccl.version = lambda: (2, 0, 0)  # The profiler writes it into its trace.
     init_process_group = dist.init_process_group
     dist.init_process_group = lambda backend, device_id=None, **options: init_process_group("gloo", **options)
     dist.get_backend = lambda group=None: "nccl"

@@ -5,11 +5,12 @@ import ctypes
 import os
 import resource
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import torch
-import torch._inductor.config
 
 from kilnlm.settings.keys import Settings
 from torch_utils import World, all_gather, peak_memory, proc_bytes, reset_peak_memory
@@ -99,13 +100,26 @@ def refusing_more_than(usable: int, device: torch.device) -> Iterator[None]:
     torch.ones(1 << 20).sum()  # This starts torch's threads. If their stacks were refused, the process would abort.
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     limit = proc_bytes("self/status", "VmData") + max(usable - proc_bytes("self/status", "VmRSS"), 0)
-    resource.setrlimit(resource.RLIMIT_DATA, (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard))
+    limited = (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard)
+    start, lock = threading.Thread.start, threading.RLock()
+
+    def start_without_limit(thread: threading.Thread) -> None:
+        """If a new thread is refused the memory to begin, Python waits for it forever."""
+        with lock, _data_limit((soft, hard)):
+            start(thread)
+
+    with _data_limit(limited), mock.patch.object(threading.Thread, "start", start_without_limit):
+        yield
+
+
+@contextlib.contextmanager
+def _data_limit(limits: tuple[int, int]) -> Iterator[None]:
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, limits)
     try:
-        # If a new thread is refused the memory to begin, Python waits for it forever, so the compiler must start none.
-        with torch._inductor.config.patch(compile_threads=1):
-            yield
+        yield
     finally:
-        resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def gibibytes(n_bytes: float) -> str:

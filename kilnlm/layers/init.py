@@ -113,6 +113,6 @@ def init_weights(module: nn.Module, cfg: Settings, matrices: Collection[Tensor],
     if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # torch uses only one core to draw a tensor.
             list(pool.map(draw, chosen, chosen.values()))
-    else:  # If a new thread is refused the memory to begin, Python waits for it forever.
+    else:  # Each thread's stack would count towards the limit, and make a model that fits run out of memory.
         for name, param in chosen.items():
             draw(name, param)

@@ -183,8 +183,9 @@ def test_check_estimates_what_does_not_fit(lab):
     assert 20 < found["peak_memory"] / found["n_params"] < 40
 
 
-BUILD_AT_THE_LIMIT = """
-import torch
+AT_THE_LIMIT = """
+import pytest, torch
+from concurrent.futures import ThreadPoolExecutor
 from helpers import tiny
 from kilnlm.cost.limits import refusing_more_than
 from models import construct_model
@@ -195,34 +196,17 @@ construct_model(tiny())
 torch.ones(1 << 24)
 with refusing_more_than(0, torch.device("cpu")):
     construct_model(tiny())
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(abs, [-1, -2])) == [1, 2]
+    with pytest.raises(RuntimeError, match="allocate memory"):
+        torch.ones(1 << 27)
 """
 
 
-def test_a_model_is_built_when_only_the_heap_has_room():
-    """That is the state after a trial has run out of memory. Python would wait forever for a thread to start."""
-    result = call("-c", BUILD_AT_THE_LIMIT, warm=True, cwd=ROOT / "tests")
+def test_models_are_built_and_threads_start_when_only_the_heap_has_room():
+    """That is the state after a trial has run out of memory. The compiler, a library or a plugin may start a thread."""
+    result = call("-c", AT_THE_LIMIT, warm=True, cwd=ROOT / "tests")
     assert result.returncode == 0, result.stderr
-
-
-REPORT_THREADS = """
-import resource, sys, threading
-
-def start(thread, start=threading.Thread.start):
-    if resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY:
-        print("started under the limit:", thread.name, file=sys.stderr)
-    start(thread)
-
-threading.Thread.start = start
-"""
-
-
-@pytest.mark.slow
-def test_check_starts_no_thread_while_it_limits_its_memory(lab, tmp_path):
-    plugin = tmp_path / "report_threads.py"
-    plugin.write_text(REPORT_THREADS)
-    result = call("-m", "kilnlm", "check", *lab.arguments("a", plugins=plugin, torch_compile=True), cwd=ROOT)
-    assert result.returncode == 0 and "compiled" in result.stdout, result.stderr
-    assert "started under the limit" not in result.stderr
 
 
 @pytest.mark.slow

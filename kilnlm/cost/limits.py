@@ -18,6 +18,7 @@ from torch_utils import World, all_gather, peak_memory, proc_bytes, reset_peak_m
 # For versions 2 and 1 of cgroups: the files of the limit and the usage, and what memory.stat calls cached files.
 CGROUP_V2 = ("memory.max", "memory.current", ("active_file", "inactive_file"))
 CGROUP_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file"))
+_LIMIT_LOCK = threading.RLock()  # All threads share one limit, so none may restore it while another has lifted it.
 
 
 def usable_memory(cfg: Settings, world: World, share: float = 1.0) -> int:
@@ -101,11 +102,11 @@ def refusing_more_than(usable: int, device: torch.device) -> Iterator[None]:
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     limit = proc_bytes("self/status", "VmData") + max(usable - proc_bytes("self/status", "VmRSS"), 0)
     limited = (limit if soft == resource.RLIM_INFINITY else min(limit, soft), hard)
-    start, lock = threading.Thread.start, threading.RLock()
+    start = threading.Thread.start
 
     def start_without_limit(thread: threading.Thread) -> None:
         """If a new thread is refused the memory to begin, Python waits for it forever."""
-        with lock, _data_limit((soft, hard)):
+        with _LIMIT_LOCK, _data_limit((soft, hard)):
             start(thread)
 
     with _data_limit(limited), mock.patch.object(threading.Thread, "start", start_without_limit):
@@ -119,7 +120,8 @@ def _data_limit(limits: tuple[int, int]) -> Iterator[None]:
     try:
         yield
     finally:
-        resource.setrlimit(resource.RLIMIT_DATA, before)
+        with _LIMIT_LOCK:
+            resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def gibibytes(n_bytes: float) -> str:

@@ -209,6 +209,34 @@ def test_models_are_built_and_threads_start_when_only_the_heap_has_room():
     assert result.returncode == 0, result.stderr
 
 
+STILL_STARTING = """
+import resource, threading, time, torch
+from kilnlm.cost.limits import refusing_more_than
+
+before, starting = resource.getrlimit(resource.RLIMIT_DATA), threading.Event()
+inner = threading.Thread()
+outer = threading.Thread(target=lambda: inner.start())
+
+def slow_start(thread, start=threading.Thread.start):
+    if thread is inner:
+        starting.set()
+        time.sleep(0.5)
+    start(thread)
+
+threading.Thread.start = slow_start
+with refusing_more_than(1 << 34, torch.device("cpu")):
+    outer.start()
+    starting.wait()
+outer.join()
+assert resource.getrlimit(resource.RLIMIT_DATA) == before
+"""
+
+
+def test_the_limit_ends_even_if_a_background_thread_is_starting_another():
+    result = call("-c", STILL_STARTING, warm=True, cwd=ROOT / "tests")
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.slow
 def test_all_ranks_take_the_same_size(lab):
     changes = AUTO | {"batch_size": 63, "parallel": "fsdp"}

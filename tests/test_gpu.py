@@ -258,9 +258,13 @@ def assert_follows(found, expected):
     assert gap < 0.05 * get_total_norm(expected[1])
 
 
-def test_experts_are_grouped_in_one_graph_where_the_card_has_the_kernel(monkeypatch):
+def skip_without_grouped_products():
     if torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("needs Hopper or Blackwell")
+
+
+def test_experts_are_grouped_in_one_graph_where_the_card_has_the_kernel(monkeypatch):
+    skip_without_grouped_products()
     model = without_zeros(construct_model(tiny(mlp_class="moe", expert_width=24, seq_len=70))).cuda()
 
     def run(dtype):
@@ -335,8 +339,7 @@ def run_under_ddp_and_fsdp(lab, stop_at_step, **settings):
 @needs_two_gpus
 @COMPILED_OR_NOT
 def test_grouped_experts_on_two_gpus(lab, compiled):
-    if torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("needs Hopper or Blackwell")
+    skip_without_grouped_products()
     settings = SHARED | {"mlp_class": "moe", "expert_width": 24, "steps_budget": 8}
     run_under_ddp_and_fsdp(lab, 4, **settings, dtype="bfloat16", torch_compile=compiled, profile_steps=1)
     lab.run("cpu", **settings)

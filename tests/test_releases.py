@@ -14,12 +14,14 @@ from kilnlm import read_runs
 from kilnlm.cli import run_command
 
 FIXTURES = ROOT / "tests" / "fixtures"
-EXPECTED = {name: json.loads((FIXTURES / name / "expected.json").read_text()) for name in ("0e5d0f6", "6e0b9da")}
+RELEASES = ("0e5d0f6", "6e0b9da", "510b42d")
+EXPECTED = {name: json.loads((FIXTURES / name / "expected.json").read_text()) for name in RELEASES}
 RUNS = [(release, name) for release, expected in EXPECTED.items() for name in expected["runs"]]
 # From step 0 these differ on purpose, since a later release corrected a default. CHANGELOG.md has the newer ones.
 CORRECTED = {
     "0e5d0f6": ("mamba", "memory"),
     "6e0b9da": ("plugin", "ema", "installed", "text", "ramp_branch"),
+    "510b42d": (),
 }
 
 
@@ -37,7 +39,7 @@ def assert_reaches_the_releases_losses(lab, release, name, first_step):
     assert lab.summary(name)["starts"][-1]["step"] == first_step
     dtype = torch.float16 if name == "float16" else torch.float32
     for key in expected.keys() - {"arguments"}:
-        if (release, name) == ("6e0b9da", "muon"):  # Its updates were rounded to bfloat16, and they made the loss fall.
+        if name == "muon" and release != "0e5d0f6":  # Its updates were rounded to bfloat16, and made the loss fall.
             fall = expected["train/loss"][0] - expected["train/loss"][-1]
             assert lab.column(key, name) == pytest.approx(expected[key], abs=tolerance(torch.bfloat16) * fall)
         else:
@@ -52,12 +54,16 @@ def test_a_stopped_run_goes_on_to_the_same_losses(disk, release, name):
 @pytest.mark.parametrize(("release", "name"), [run for run in RUNS if run[1] not in CORRECTED[run[0]]])
 def test_a_config_gives_the_same_losses_from_its_start(disk, release, name):
     shutil.rmtree(disk.out / name)
-    assert_reaches_the_releases_losses(disk, release, name, first_step=2 if name == "branch" else 0)
+    assert_reaches_the_releases_losses(disk, release, name, first_step={"branch": 2, "ramp_branch": 3}.get(name, 0))
 
 
 @pytest.mark.parametrize(
     ("release", "statuses"),
-    [("0e5d0f6", ["finished", "stopped", "pending"]), ("6e0b9da", ["finished", "finished", "stopped", "pending"])],
+    [
+        ("0e5d0f6", ["finished", "stopped", "pending"]),
+        ("6e0b9da", ["finished", "finished", "stopped", "pending"]),
+        ("510b42d", ["finished", "finished", "stopped", "pending"]),
+    ],
 )
 def test_a_sweep_and_a_bank_open(disk, kilnlm, release, statuses):
     expected = EXPECTED[release]
@@ -77,11 +83,20 @@ def test_a_sweep_and_a_bank_open(disk, kilnlm, release, statuses):
         ("6e0b9da", "finished/plugin", ["plugins=plugin.py"]),
         ("6e0b9da", "finished/own_tokenizer", []),
         ("6e0b9da", "finished/hybrid", []),
+        ("510b42d", "finished/stateful", ["plugins=stateful.py"]),
+        ("510b42d", "runs/parent/cooldown_from_2_for_3", []),
     ],
 )
 def test_a_finished_run_evaluates_to_the_loss_that_it_logged(disk, kilnlm, release, run, arguments):
     logged = json.loads((FIXTURES / release / run / "summary.json").read_text())["valid/loss"]
     assert json.loads(kilnlm("eval", run, "dtype=float32", *arguments))["valid/loss"] == close(logged)
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_run_scores_its_recorded_loss(disk, kilnlm, release):
+    for run, loss in json.loads((FIXTURES / release / "scored.json").read_text()).items():
+        plugins = json.loads((FIXTURES / release / run / "summary.json").read_text())["settings"].get("plugins")
+        assert json.loads(kilnlm("eval", run, "dtype=float32", f"plugins={plugins}"))["valid/loss"] == close(loss), run
 
 
 def test_a_plugins_setting_is_kept_apart_from_a_later_setting_of_the_same_name(tmp_path):

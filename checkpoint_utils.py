@@ -12,7 +12,8 @@ verifies the checksum, and falls back to an older checkpoint if the newest is da
 
 A run saves every `save_every_steps` (unset by default), at its last step, when it is asked to stop, and when an error
 ends it while the weights are still good. It also saves once `save_every_minutes` (20) have passed without a checkpoint.
-That one is temporary: the next of its kind replaces it. By default all others are kept, with the optimizers' state.
+The newest two of those are kept. Under `wsd` it saves where the decay starts, which a longer budget goes on from. By
+default all of the others are kept too, with the optimizers' state.
 With `save_optim=false` those hold only the weights, so a restart skips them and a branch can't start from them.
 
 Safetensors files hold no code, and torch.distributed.checkpoint's HuggingFaceStorageReader opens them. Its writer is
@@ -24,30 +25,30 @@ import shutil
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
 from engine import TorchEngine
-from kilnlm import files
-from kilnlm.experiment.checkpoint_folder import (
-    Checkpoint,
-    checkpoint_path,
-    checkpoint_steps,
-    is_temporary,
-    seal,
-    steps_branched_from,
-)
-from kilnlm.experiment.record import Progress, Record, UpdateStats
-from kilnlm.experiment.resume import Start
-from kilnlm.experiment.run_files import METRICS, run_path, runs_below
-from kilnlm.experiment.run_folder import RunFolder
+from kilnlm import files, migrate
+from kilnlm.identity import Record
 from kilnlm.messages import Diverged, Interrupted, RunError, UserError, first_line, notice
 from kilnlm.optim.state import Unsavable, own_tensors, under, write_state
+from kilnlm.plugins import BUILT_IN, find
 from kilnlm.probes.unsaved_state import load_unsaved_state
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.registry import known
+from kilnlm.resume import Start
+from kilnlm.run_folder import (
+    METRICS,
+    Checkpoint,
+    Progress,
+    RunFolder,
+    UpdateStats,
+    checkpoint_path,
+    prune_checkpoints,
+    seal,
+)
 
 TENSORS = "state.safetensors"
 
@@ -61,7 +62,8 @@ def maybe_load_checkpoint(start: Start, engine: TorchEngine) -> Progress:
     if start.checkpoint:
         state = read_tensors(start.checkpoint)
         check_shapes(state, engine.model, str(start.checkpoint.path))
-        engine.load_state_dict(state)
+        names = {param: name for name, param in engine.params.items()}
+        engine.load_state_dict(migrate.tensors(state, start.checkpoint.record, engine.optimizers, names))
         engine.model.step = start.progress.step
     return start.progress
 
@@ -77,8 +79,10 @@ def load_weights(model: nn.Module, state: dict[str, Tensor], origin: str) -> Non
 
 def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
     """The tensors are memory-mapped, so a rank reads only the part that it needs."""
-    if checkpoint.reader:
-        return checkpoint.reader(checkpoint)
+    if checkpoint.is_plainlms:
+        from kilnlm import plainlm
+
+        return plainlm.read_tensors(checkpoint)
     parts = (safetensors.torch.load_file(checkpoint.path / name) for name in checkpoint.files)
     return {key: tensor for part in parts for key, tensor in part.items()}
 
@@ -106,24 +110,6 @@ def save_checkpoint(state: dict[str, Tensor], checkpoint: Checkpoint) -> None:
             f"cannot save {checkpoint.path}: {error}\n"
             "Earlier checkpoints are intact. Fix that and run this again, without over_write."
         ) from None
-
-
-def prune_checkpoints(cfg: Settings) -> None:
-    """Keep the newest temporary checkpoint, the newest `keep_checkpoints` others, and any that a branch starts from."""
-    run = run_path(cfg)
-    steps = checkpoint_steps(run)
-    temporary = [step for step in steps if is_temporary(run, step)]
-    old = set(temporary[:-1])
-    if cfg.keep_checkpoints:
-        old.update([step for step in steps if step not in temporary][: -cfg.keep_checkpoints])
-    if old:
-        out_dir = files.user_path(cfg.out_dir)
-        old -= steps_branched_from(run, runs_below(out_dir), out_dir)
-    for step in old:
-        try:  # It is renamed first, so that a crash leaves no half-deleted checkpoint.
-            files.remove(checkpoint_path(run, step).rename(run / f".ckpt_step_{step}.deleting"))
-        except OSError as error:
-            notice(f"warning: cannot prune {checkpoint_path(run, step)} ({error.strerror})")
 
 
 class Checkpointer:
@@ -173,28 +159,30 @@ class Checkpointer:
             return
 
         stopping = stats.stop or step == cfg.stop_at_step
-        if periodic or stopping or stats.save:
+        # If the budget grows later, the run goes on from here. One that keeps no final weights won't be extended.
+        before_decay = step == cfg.decay_start and find("schedule", cfg.scheduler).extends
+        before_decay = before_decay and cfg.save_intermediate_checkpoints and cfg.save_last_checkpoint
+        if periodic or stopping or before_decay or stats.save:
             self.engine.check_weights()
-            # A stop or the timer saves in order to resume, so it needs the optimizer's state whatever save_optim says.
-            with_optimizer = cfg.save_optim or stopping or stats.save
-            self._save(progress, stats, with_optimizer, temporary=not (periodic or stopping))
+            # All but the periodic ones are saved in order to resume, which needs the optimizer's state.
+            with_optimizer = cfg.save_optim or stopping or before_decay or stats.save
+            kind = "permanent" if before_decay else "regular" if periodic or stopping else "timed"
+            self._save(progress, stats, with_optimizer, kind)
 
-    def _save(self, progress: Progress, stats: UpdateStats, with_optimizer: bool, temporary: bool = False) -> None:
+    def _save(self, progress: Progress, stats: UpdateStats, with_optimizer: bool, kind: Any = "regular") -> None:
         if self.engine.world.rank == 0 or self.engine.sharded:  # Shards are gathered by all ranks together.
             self._wait()
             state = self.engine.state_dict(with_optimizer)
             if self.engine.world.rank == 0:
                 next_lr = self._next_lr(progress.step)
-                checkpoint = Checkpoint(
-                    Path(), self.record, progress, next_lr, with_optimizer, stats=stats, temporary=temporary
-                )
+                checkpoint = Checkpoint(Path(), self.record, progress, next_lr, with_optimizer, stats=stats, kind=kind)
                 self._writing = self._thread.submit(self._write, state, checkpoint)
         self._unsaved = None
         if with_optimizer:
             self._timer_start = time.monotonic()
 
     def _next_lr(self, step: int) -> float:
-        if step >= self.cfg.steps_budget and self.cfg.scheduler not in known("schedule", None):
+        if step >= self.cfg.steps_budget and ("schedule", self.cfg.scheduler) not in BUILT_IN:
             step -= 1  # A plugin's schedule is never asked for a step past its budget.
         try:
             return self.engine.learning_rate(step)
@@ -209,11 +197,8 @@ class Checkpointer:
         except CannotSave:
             if self.folder.path == run:
                 raise
-            # The run's folder was moved during the write, so start again in its new place.
-            files.remove(self.folder.path / f".ckpt_step_{step}.partial")
-            self._write(state, checkpoint)
-        if self.folder.path == self.folder.first_path:
-            prune_checkpoints(self.cfg)
+            self._write(state, checkpoint)  # The run lost its folder during the write, and has another now.
+        prune_checkpoints(self.folder.path, self.cfg)
 
     def _wait(self) -> None:
         """Wait for the background write, and raise its error if it failed."""
@@ -243,5 +228,7 @@ class Checkpointer:
                 raise
             notice(f"warning: step {progress.step} could not be saved: {first_line(failure)}")
             return
-        if not is_stop:
+        if isinstance(error, Unsavable):
+            notice(f"only the weights of step {progress.step} are saved in {self.folder.path}, so it can't be resumed")
+        elif not is_stop:
             notice(f"step {progress.step} is saved in {self.folder.path}; to resume, run it again without over_write")

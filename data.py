@@ -23,9 +23,9 @@ from torch import Tensor
 from kilnlm.corpus.datasets import Datasets
 from kilnlm.corpus.order import Mixture, rows_read, shuffled
 from kilnlm.corpus.stream import TokenStream
-from kilnlm.experiment.record import Record
+from kilnlm.identity import Record
 from kilnlm.layers.loss import IGNORE
-from kilnlm.settings.resolve import Resolved
+from kilnlm.resolve import Resolved
 from torch_utils import World, derive_seed
 
 Row = tuple[TokenStream, int]  # a source, and the number of a row in it
@@ -112,7 +112,7 @@ class TrainLoader:
         source = self.datasets.train[index]
         n_rows = source.n_rows(self.cfg.seq_len)
         if self._plainlm_shuffle:  # A branch of a plainLM run finishes the first epoch in plainLM's order.
-            from kilnlm.experiment.plainlm_checkpoint import plainlm_order
+            from kilnlm.plainlm import plainlm_order
 
             seed, n_ranks, shuffled_source = self._plainlm_shuffle
             if shuffled_source == source.sample_checksum() and n_taken < n_rows:

@@ -22,7 +22,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from data import Batch
-from kilnlm.experiment.record import UpdateStats
 from kilnlm.layers.loss import IGNORE
 from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.layers.snapshot import Snapshot
@@ -30,15 +29,15 @@ from kilnlm.messages import Diverged, UserError
 from kilnlm.optim.optimizers import construct_optimizers, evaluation_weights, explain_optimizer_error
 from kilnlm.optim.state import read_state, under, write_state
 from kilnlm.parallel.unused import UnusedParameters
+from kilnlm.plugins import find
 from kilnlm.probes.flops import flops_per_token
 from kilnlm.probes.unsaved_state import UnsavedStateCheck, load_unsaved_state
-from kilnlm.settings.fields import Steps
-from kilnlm.settings.registry import find
-from kilnlm.settings.resolve import Resolved
+from kilnlm.resolve import Resolved
+from kilnlm.run_folder import UpdateStats
 from models import LanguageModel, Transformer
 from torch_utils import World, all_sum, can_compile, derive_seed, local, reseed
 
-COMPARE_RANKS_EVERY_STEPS = Steps(100)
+COMPARE_RANKS_EVERY_STEPS = 100
 
 
 def learning_rate_schedule(cfg: Resolved) -> Callable[[int], float]:
@@ -46,8 +45,8 @@ def learning_rate_schedule(cfg: Resolved) -> Callable[[int], float]:
 
     The built-in schedules are in kilnlm/optim/schedules.py. A branch keeps counting from its parent's step.
     """
-    schedule = find("schedule", cfg.scheduler, cfg.plugins)
-    after_warm_up = schedule.load()
+    schedule = find("schedule", cfg.scheduler)
+    after_warm_up = getattr(schedule.build, "target", schedule.build)  # A built-in one is imported here, once.
 
     def learning_rate(step: int) -> float:
         if schedule.warm_up and step < cfg.warmup_steps:
@@ -100,9 +99,8 @@ class TorchEngine:
             self.replica = DistributedDataParallel(model, gradient_as_bucket_view=True)
 
         self._unused = UnusedParameters(model, model.layers if self.sharded else None) if world.size > 1 else None
-        # This finds and saves state that state_dict() misses, such as a layer's counter. Its checks came with
-        # version 3 of the checkpoint format, and a run that began earlier goes on without them.
-        self._unsaved_state = UnsavedStateCheck(model, self.optimizers, strict=cfg.began_in_format >= 3)
+        # This finds and saves state that state_dict() misses, such as a layer's counter.
+        self._unsaved_state = UnsavedStateCheck(model, self.optimizers)
         self._ddp_needs_warm_up = world.size >= 3 and not self.sharded
         self._has_updated = False
         self.in_optimizer_step = False  # While this is true, the weights are half updated and must not be saved.
@@ -275,7 +273,7 @@ class TorchEngine:
     def evaluating(self, weights: contextlib.AbstractContextManager[Any] | None = None) -> Iterator[None]:
         """Put the model in eval mode, and afterwards undo whatever changed. `weights` may swap in other weights."""
         self.model.eval()
-        before = Snapshot(self.model.modules() if self.cfg.began_in_format >= 3 else ())
+        before = Snapshot(self.model.modules())
         # On a CPU, compiling the forward pass a second time would take longer than it saves.
         eagerly = self.compiled and self.world.device.type == "cpu"
         with (

@@ -30,9 +30,9 @@ from kilnlm.layers.loss import build_objective, final_logits, prepare, product_d
 from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.layers.roles import Linear, ResidualOutput, RMSNorm
 from kilnlm.layers.snapshot import checkpointed
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.registry import find, is_whole_model, listed
-from kilnlm.settings.resolve import Resolved
+from kilnlm.plugins import find, listed
+from kilnlm.resolve import Resolved
+from kilnlm.settings import Settings, is_whole_model
 
 NORM_EPS = 1e-6
 
@@ -59,7 +59,7 @@ class Attention(nn.Module):
         self.head_dim = cfg.d_model // cfg.n_heads
         kv_width = (cfg.n_kv_heads or cfg.n_heads) * self.head_dim
         self.grouped = kv_width != cfg.d_model
-        self.causal_objective = find("objective", cfg.objective, cfg.plugins).causal
+        self.causal_objective = find("objective", cfg.objective).causal
         self.q_proj = Linear(cfg.d_model, cfg.d_model)
         self.k_proj = Linear(cfg.d_model, kv_width)
         self.v_proj = Linear(cfg.d_model, kv_width)
@@ -194,7 +194,7 @@ class Transformer(LanguageModel):
             context.take_metrics(block_context)
         if self.at_head:  # The addons there get the head with muP's scale, so that it gives them the true logits.
             context.head_weight = self.head_weight
-            context.head = scaled(self.head_weight, self.output_mult if cfg.began_in_format >= 3 else 1)
+            context.head = scaled(self.head_weight, self.output_mult)
         x = self.at_head(self.norm(x), context)
         return scaled(x, self.output_mult)
 
@@ -249,7 +249,7 @@ class Addons(nn.ModuleDict):
         super().__init__()
         self.place = place
         for name in listed(cfg.addons):
-            if place in find("addon", name, cfg.plugins).places:
+            if place in find("addon", name).places:
                 self[name] = build_layer("addon", name, f"layers.{layer_index}.{place}.{name}", cfg, layer_index, place)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:

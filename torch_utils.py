@@ -29,8 +29,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from kilnlm.cli import usable_cores
+from kilnlm.isolation import STOP_SIGNALS
 from kilnlm.messages import Interrupted, RunError, UserError, first_line, is_rank_zero, notice
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 
 T = TypeVar("T")
 COLLECTIVE_TIMEOUT = datetime.timedelta(hours=1)  # Ranks wait while rank 0 verifies or writes a large checkpoint.
@@ -62,6 +63,10 @@ class World:
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)
         return f"{self.device.type} ({platform.machine()}, {torch.get_num_threads()} threads)"
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
 
     @property
     def peak_flops(self) -> float | None:
@@ -251,6 +256,13 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:8], "little")
 
 
+def weights_checksum(weights: dict[str, Tensor]) -> str:
+    sha256 = hashlib.sha256()
+    for name in sorted(weights):
+        sha256.update(weights[name].cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return sha256.hexdigest()[:16]
+
+
 def reseed(seed: int) -> None:
     """Seed every global generator that a layer or an optimizer might draw from."""
     if torch.cuda.is_initialized() or torch.backends.mps.is_available():
@@ -361,8 +373,6 @@ class StopFlag:
     then finish that step, save and exit. Only a long validation is cut short, by `watching`.
     """
 
-    SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP, signal.SIGUSR2, signal.SIGXCPU)
-
     def __init__(self, stop_file: Path, max_minutes: float | None) -> None:
         self.signal: str | None = None
         self.conditions: dict[str, Callable[[], bool]] = {}  # The other reasons to stop, each with its test.
@@ -370,7 +380,7 @@ class StopFlag:
             if max_minutes is not None:
                 deadline = time.monotonic() + 60 * max_minutes
                 self.conditions["max_minutes"] = lambda: time.monotonic() >= deadline
-            self.conditions["the stop file"] = stop_file.exists
+            self.conditions["the stop file"] = lambda: os.path.exists(stop_file)
         if dist.is_torchelastic_launched():  # SIGUSR1 kills torchrun without being passed on to its workers.
             launcher = os.getppid()
             self.conditions["torchrun has gone"] = lambda: os.getppid() != launcher
@@ -378,7 +388,7 @@ class StopFlag:
     def __enter__(self) -> "StopFlag":
         self._previous_handlers = {}
         if threading.current_thread() is threading.main_thread():
-            for number in self.SIGNALS:
+            for number in STOP_SIGNALS:
                 under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
                 if not under_nohup:
                     self._previous_handlers[number] = signal.signal(number, self._catch)

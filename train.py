@@ -3,7 +3,7 @@
 A step is one update of the weights. It reads one global batch as several micro-batches (data.py), accumulates their
 gradients and steps the optimizer (engine.py). Then it saves (checkpoint_utils.py), validates, and appends a line to
 the run's metrics.jsonl, each when it is due. By default the rows are shuffled, the optimizer is AdamW, the gradient's
-norm is clipped to 1, and the learning rate follows a cosine. kilnlm/settings/keys.py has every setting and its default.
+norm is clipped to 1, and the learning rate follows a cosine. kilnlm/settings.py has every setting and its default.
 
 A run's state is its weights, its optimizers' state, and the counts of steps, rows and tokens in `Progress`. The next
 batch, the learning rate and every random seed are computed from the settings and those counts. So there is no
@@ -13,7 +13,7 @@ state of a data loader, a scheduler or a random generator to save, and all three
   saves, and exits with code 0.
 - **A resumed run** is the same command again; it needs no flag. It loads the folder's newest intact checkpoint that
   has optimizer state, drops the metrics logged after it, and continues exactly as if it had never stopped. The
-  settings marked EXECUTION in keys.py may change: hardware, micro-batch size, logging, validation and saving. With
+  `execution` settings may change: hardware, micro-batch size, logging, validation and saving. With
   other micro-batches or ranks the numbers agree up to rounding, unless the model draws random numbers, as dropout does.
   The budget may grow if no past learning rate depended on it, as under `scheduler=wsd` (warm-up, stable, decay). Any
   other change is refused.
@@ -38,19 +38,21 @@ from typing import Any
 
 from checkpoint_utils import Checkpointer, maybe_load_checkpoint
 from kilnlm.cli import parse_train_command, run_command
-from kilnlm.experiment.overview import memory_advice, note_unused_settings, print_ending, print_overview
-from kilnlm.experiment.record import Job, Progress, UpdateStats
-from kilnlm.experiment.resume import name_cooldown_branch, plan_start, with_format_of_existing_run
-from kilnlm.experiment.run_files import STOP, TRACE, run_path
-from kilnlm.experiment.run_folder import RunFolder
-from kilnlm.experiment.run_log import RunLog
-from kilnlm.experiment.status import attempt
+from kilnlm.log import RunLog
 from kilnlm.messages import notice
-from kilnlm.model_facts import model_facts, parameter_table
 from kilnlm.optim.optimizers import check_optimizer_settings
+from kilnlm.overview import (
+    memory_advice,
+    model_facts,
+    note_unused_settings,
+    parameter_table,
+    print_ending,
+    print_overview,
+)
 from kilnlm.pretraining import Pretraining, with_tokens_budget
-from kilnlm.settings.config_file import checked
-from kilnlm.settings.keys import Settings
+from kilnlm.resume import Command, plan_start
+from kilnlm.run_folder import STOP, TRACE, Job, Progress, RunFolder, UpdateStats, attempt, run_path
+from kilnlm.settings import Settings
 from torch_utils import (
     StopFlag,
     Stopwatch,
@@ -66,8 +68,7 @@ from torch_utils import (
 
 
 def train(given: Settings, job: Job | None = None) -> None:
-    """Train with the settings as the user gave them. `job` is the run's place in a sweep, if it has one."""
-    given = name_cooldown_branch(checked(given, notes=job is None))  # A job's notes have been printed already.
+    """Train with the checked settings that the user gave. `job` is the run's place in a sweep, if it has one."""
     folder = RunFolder(run_path(given))
     with (
         attempt(folder.path),  # Tells a sweep why its job failed.
@@ -80,7 +81,6 @@ def train(given: Settings, job: Job | None = None) -> None:
 
 
 def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: Job) -> None:
-    given = with_format_of_existing_run(given)  # A run that an earlier release began keeps that release's defaults.
     given = check_optimizer_settings(given, world.device)  # A user's optimizer must not ignore any of them.
     task = open_task(given)
     if given.tokens_per_param:
@@ -88,12 +88,14 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
 
     # Rank 0 looks at the folder and decides for all ranks whether this is a new run, a resumed run or a branch.
     # `start.record` describes the run (its settings, and checksums of its data and code), and is saved with it.
-    start = from_rank_zero(lambda: plan_start(given, task.facts(), world.size, folder, job), world)
+    start = from_rank_zero(
+        lambda: plan_start(Command(given, task.facts(), world.size, world.dtype_name), folder, job), world
+    )
     if start.finished:
         last = start.record.settings.steps_budget
         notice(f"{folder.path} is already finished, at step {last}; over_write=true would start afresh")
         return
-    note_unused_settings(given, start, world.device.type, world.size, task.token_dtypes)
+    note_unused_settings(given, start)
     if given.micro_batch_size == "auto":
         from kilnlm.cost.micro_batch import with_largest_micro_batch
 
@@ -113,10 +115,10 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
         Checkpointer(engine, start.record, folder) as checkpoints,  # It also saves if an error ends the loop.
         profiler(cfg.profile_steps, folder.path / TRACE, world) as profiler_step,
     ):
-        stop.conditions["its folder was moved or deleted"] = log.folder_has_moved
+        stop.conditions["its folder was moved or deleted"] = folder.is_lost
         if start.pending_log_row:  # The last process saved this step, but ended before it had logged it.
             scores = task.validate(engine, stop) if cfg.is_due(progress.step, cfg.eval_every_steps) else {}
-            log.write(progress, start.pending_log_row, scores)
+            log.write(scores)
 
         # last_step is steps_budget, or stop_at_step if that is earlier. `log.remember` sets stop_reason.
         while progress.step < cfg.last_step and not log.stop_reason:
@@ -139,7 +141,7 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
             # Save first, since validation may be slow or may fail. Then validate and log.
             checkpoints.save_if_due(progress, stats)
             scores = task.validate(engine, stop) if cfg.is_due(progress.step, cfg.eval_every_steps) else {}
-            on_all_ranks(world, log.write, progress, stats, scores)
+            on_all_ranks(world, log.write, scores)
 
     if log.finished and world.rank == 0:
         task.show(engine)

@@ -28,8 +28,8 @@ import torch
 
 from data import Batch
 from engine import TorchEngine
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.resolve import Resolved, resolve
+from kilnlm.resolve import Resolved, resolve
+from kilnlm.settings import Settings
 from kilnlm.transfer.stock import stock_model
 from models import Transformer
 from torch_utils import pytorch_setup

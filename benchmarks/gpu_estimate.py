@@ -61,7 +61,7 @@ def main(argv: list[str]) -> None:
     from kilnlm.cli import parse_train_command
     from kilnlm.messages import UserError
     from kilnlm.probes.flops import planned_flops
-    from kilnlm.settings.resolve import resolve_model
+    from kilnlm.resolve import resolve_model
     from models import construct_model
     from torch_utils import pytorch_setup
 

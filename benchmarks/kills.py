@@ -29,10 +29,10 @@ import torch._dynamo  # noqa: E402
 import torch.distributed.fsdp  # noqa: E402, F401
 
 import train  # noqa: E402
+from kilnlm import log  # noqa: E402
 from kilnlm.cli import run_command  # noqa: E402
-from kilnlm.experiment import run_log  # noqa: E402
 
-run_log.plot_losses = lambda *_: None
+log.plot_losses = lambda *_: None
 TINY = "d_model=16 n_heads=2 seq_len=16 batch_size=4 micro_batch_size=1 dropout=0.2 valid_tokens=64 sample_tokens=0"
 TINY += " dtype=float32 device=cpu lr=0.003 warmup_steps=2"
 LAYOUTS = {"one rank": (1, "ddp"), "DDP": (2, "ddp"), "FSDP2": (2, "fsdp")}

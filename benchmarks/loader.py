@@ -22,9 +22,9 @@ import torch
 from data import TrainLoader
 from kilnlm.corpus.datasets import open_datasets
 from kilnlm.corpus.shards import MANIFEST, Counts, ShardWriter
-from kilnlm.experiment.record import Record
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.resolve import resolve
+from kilnlm.identity import Record
+from kilnlm.resolve import resolve
+from kilnlm.settings import Settings
 from kilnlm.tokenization import BUILT_IN
 from torch_utils import World
 

@@ -22,7 +22,7 @@ def rank(parallel: str, layers: int, out: str) -> None:
     import torch.distributed.fsdp  # noqa: F401
 
     import torch_utils
-    from kilnlm.settings.keys import Settings
+    from kilnlm.settings import Settings
     from train import train
 
     torch_utils.keep_freed_memory = lambda: None

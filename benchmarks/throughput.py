@@ -9,7 +9,6 @@ as it comes, and with the allocator setting that kilnlm makes for itself.
 """
 
 import argparse
-import dataclasses
 import itertools
 import json
 import resource
@@ -28,8 +27,8 @@ import torch
 from engine import TorchEngine
 from kilnlm.layers.mlp import mlp_width
 from kilnlm.probes.flops import planned_flops
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.resolve import resolve
+from kilnlm.resolve import resolve
+from kilnlm.settings import Settings
 from models import construct_model
 from torch_utils import best_dtype, keep_freed_memory
 from train import train
@@ -73,7 +72,7 @@ def kilnlm(cfg: Settings) -> list[float]:
     TorchEngine.update = timed_update
     with tempfile.TemporaryDirectory() as folder:
         np.save(f"{folder}/tokens.npy", random_tokens(cfg).astype(np.uint16))
-        train(dataclasses.replace(cfg, trainset_path=f"{folder}/tokens.npy", out_dir=folder))
+        train(cfg.replace(trainset_path=f"{folder}/tokens.npy", out_dir=folder))
         hardware = json.loads(Path(folder, "run", "summary.json").read_text())["hardware"]
         if cfg.torch_compile and not hardware["compiled"]:
             sys.exit("kilnlm could not compile")

@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 from kilnlm.files import IN_CHECKOUT, MAIN_MODULES, ROOT
 
 if TYPE_CHECKING:
-    from kilnlm.experiment.runs import Run, read_runs
     from kilnlm.frozen_models import frozen
     from kilnlm.layers.context import Context
     from kilnlm.layers.roles import Linear, ResidualOutput
     from kilnlm.library import load, run
     from kilnlm.messages import Diverged, RunError, UserError
-    from kilnlm.settings.plugin_settings import setting
-    from kilnlm.settings.registry import addon, block, callback, mixer, mlp, model, norm, objective, optimizer, schedule
+    from kilnlm.plugins import addon, block, callback, mixer, mlp, model, norm, objective, optimizer, schedule
+    from kilnlm.run_folder import Run, read_runs
+    from kilnlm.settings import setting
     from models import Attention, Block
 
 __all__ = [
@@ -48,14 +48,14 @@ __all__ = [
     "setting",
 ]
 _HOMES = {
-    "kilnlm.settings.plugin_settings": "setting",
-    "kilnlm.settings.registry": "addon block callback mixer mlp model norm objective optimizer schedule",
+    "kilnlm.settings": "setting",
+    "kilnlm.plugins": "addon block callback mixer mlp model norm objective optimizer schedule",
     "models" if IN_CHECKOUT else "kilnlm.models": "Attention Block",
     "kilnlm.layers.roles": "Linear ResidualOutput",
     "kilnlm.layers.context": "Context",
     "kilnlm.frozen_models": "frozen",
     "kilnlm.library": "run load",
-    "kilnlm.experiment.runs": "Run read_runs",
+    "kilnlm.run_folder": "Run read_runs",
     "kilnlm.messages": "UserError RunError Diverged",
 }
 _NEED_THE_TRAINER = ("run", "load", "frozen", "Attention", "Block")

@@ -17,14 +17,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from kilnlm.experiment.record import UpdateStats
 from kilnlm.messages import UserError
 from kilnlm.optim.ema import EMA
 from kilnlm.optim.norms import LogNorms
 from kilnlm.optim.packing import Unpackable, fingerprint, pack, unpack
 from kilnlm.optim.state import Unsavable
+from kilnlm.plugins import accepts, describe, find, listed
 from kilnlm.probes.unsaved_state import restore_attribute
-from kilnlm.settings.registry import accepts, describe, find, listed
+from kilnlm.run_folder import UpdateStats
 from torch_utils import all_gather, all_sum, derive_seed, full_tensor, is_sharded, reseed, shard_like
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class PluginCallback:
 
     def __init__(self, name: str, engine: TorchEngine) -> None:
         self.engine, self.key, cfg = engine, f"callback.{name}", engine.cfg
-        build = find("callback", name, cfg.plugins).build
+        build = find("callback", name).build
         self.label = describe("callback", name, build)
         if not accepts(build, 2):
             raise UserError(f"{self.label} needs __init__(self, cfg, model)")

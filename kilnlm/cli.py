@@ -10,13 +10,12 @@ from pathlib import Path
 
 from absl import flags
 
-from kilnlm.experiment.jobs import choose_job
-from kilnlm.experiment.record import Job
+from kilnlm.config import Sweep, read_arguments, read_sweep, single_values
 from kilnlm.messages import RunError, UserError, did_you_mean, is_rank_zero, say
-from kilnlm.settings.config_file import read_overrides, read_sweep
-from kilnlm.settings.keys import Settings, all_keys, spell
-from kilnlm.settings.plugins import passes_through_a_plugin
-from kilnlm.settings.registry import known
+from kilnlm.plugins import code_labels, known, load_plugins, passes_through_a_plugin
+from kilnlm.run_folder import MANIFEST, Job, job_folders, read_summary, run_path
+from kilnlm.settings import KEYS, PART_KEYS, Settings, all_keys, spell
+from kilnlm.settings_checks import note_unselected
 
 HELP_FLAGS = {"-h", "--help"}
 TRAIN_USAGE = """usage: kilnlm train [--config FILE] [--job_idx K] [--job_cluster ID] [key=value ...]
@@ -33,7 +32,7 @@ def parse_flags(values: flags.FlagValues, argv: list[str], usage: str, epilogue:
     try:
         return values(["kilnlm", *argv])[1:]
     except flags.UnrecognizedFlagError as error:
-        if epilogue and hasattr(Settings, error.flagname):
+        if epilogue and error.flagname in KEYS:
             raise UserError(f"settings take no dashes: write {error.flagname}=VALUE") from None
         raise UserError(f"unknown flag --{error.flagname}; {did_you_mean(error.flagname, values)}") from None
     except flags.Error as error:
@@ -48,27 +47,56 @@ def parse_train_command(argv: list[str], usage: str = TRAIN_USAGE, record: bool 
         "job_idx", None, "which job of a sweep to run, as `kilnlm sweep --list` numbers them", flag_values=values
     )
     flags.DEFINE_string("job_cluster", None, "the scheduler's job id, kept with the run", flag_values=values)
-    plugins = take_plugins(argv)[0] if HELP_FLAGS & set(argv) else None
-    overrides = parse_flags(values, argv, usage, f"\nSettings, with their defaults:\n{list_of_settings(plugins)}")
+    if HELP_FLAGS & set(argv):
+        take_plugins(argv)  # Their settings are listed too.
+    overrides = parse_flags(values, argv, usage, f"\nSettings, with their defaults:\n{list_of_settings()}")
     if overrides and "=" not in overrides[0] and Path(overrides[0]).suffix in (".yaml", ".yml"):
         raise UserError(f"a settings file needs its flag: --config {overrides[0]}")
     return choose_job(read_sweep(values.config, overrides), values.job_idx, values.job_cluster, record)
 
 
-def list_of_settings(plugins: str | None = None) -> str:
+def choose_job(
+    sweep: Sweep, index: int | None, cluster: str | None = None, record: bool = True
+) -> tuple[Settings, Job]:
+    """Load one job's plugins, and return its checked settings. With `record`, a sweep's manifest is updated."""
+    # Unless the jobs are numbered already, it takes the settings of all of them to tell which has this number.
+    load_plugins(sweep.code_labels(index) if sweep.numbers else sweep.only_code() or ())
+    if not sweep.numbers:  # With numbers, `sweep` or `compare` wrote the file, and has done this.
+        sweep.refuse_unknown_keys()
+    if index is None and _is_plain_run(cfg := sweep.job()):
+        job = Job(cluster)
+    else:
+        from kilnlm.sweeps.jobs import choose_in_sweep
+
+        cfg, job = choose_in_sweep(sweep, index, cluster, record)
+    load_plugins(code_labels(vars(cfg)))
+    if cfg.plugins and not sweep.numbers:
+        note_unselected(map(Settings.from_dict, map(sweep.chosen, sweep.places)))
+    return cfg, job
+
+
+def _is_plain_run(cfg: Settings) -> bool:
+    """A branch may have to find its parent among the jobs of a sweep, and a sweep may have shrunk to one job."""
+    folder = run_path(cfg)
+    is_sweep = (folder / MANIFEST).exists() or job_folders(folder)
+    return not (cfg.is_cooldown or cfg.resume_exp_name or (is_sweep and not read_summary(folder)))
+
+
+def list_of_settings() -> str:
     """The list of settings in `--help` and docs/settings.md."""
     lines = []
-    for name, key in all_keys(plugins).items():
-        lines.append(f"  {f'{name}={spell(key.default)}':<36}{key.help}")
-        if key.names and known(key.names, plugins):
-            lines.append(f"  {'':<36}choices: {', '.join(filter(None, known(key.names, plugins)))}")
+    for name, key in all_keys().items():
+        lines.append(f"  {f'{name}={spell(key.default)}':<36}{key.description}")
+        if choices := known(PART_KEYS.get(name, "")):
+            lines.append(f"  {'':<36}choices: {', '.join(filter(None, choices))}")
     return "\n".join(lines)
 
 
-def take_plugins(arguments: list[str]) -> tuple[str | None, list[str]]:
-    """For a command that has no other settings: load `plugins=...`, and return it and the other arguments."""
+def take_plugins(arguments: list[str]) -> list[str]:
+    """For a command that has no other settings: load `plugins=...`, and return the other arguments."""
     named = [argument for argument in arguments if argument.lower().startswith("plugins=")]
-    return read_overrides(named, ("plugins",)).get("plugins"), [one for one in arguments if one not in named]
+    single_values(read_arguments(named), ["plugins"])
+    return [one for one in arguments if one not in named]
 
 
 def parse_model_command(values: flags.FlagValues, argv: list[str], usage: str) -> tuple[str, list[str]]:

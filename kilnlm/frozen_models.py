@@ -1,8 +1,6 @@
 """`kilnlm.frozen`: a second model that a run only reads, such as the teacher in distillation."""
 
 import contextlib
-import dataclasses
-import hashlib
 import os
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -11,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kilnlm.experiment.record import Record
+from kilnlm.config import from_python
+from kilnlm.identity import Record, difference
 from kilnlm.messages import UserError
-from kilnlm.settings.reading import python_entries
 from kilnlm.tokenization import Vocabulary
-from torch_utils import World, all_gather, seeded
+from torch_utils import World, all_gather, seeded, weights_checksum
 
 # While a run builds its model, the frozen models that its code has asked for so far.
 _IN_USE: ContextVar[list["Frozen"] | None] = ContextVar("frozen models", default=None)
@@ -46,22 +44,19 @@ class Frozen:
 
     def load(self) -> None:
         if self.model is None:
-            from kilnlm.transfer.source import open_with_entries
+            from kilnlm.transfer.source import open_with_values
 
             # The caller may be building on the meta device, or drawing its initial weights. If this model was
             # itself distilled, its own teacher is not needed.
             with seeded(0), torch.device("cpu"), torch.autocast("cpu", enabled=False), _collecting(None):
-                self.source = open_with_entries(self.name, python_entries(self.settings))
+                self.source = open_with_values(self.name, from_python(self.settings))
                 self.model = self.source.load().requires_grad_(False)
         in_use = _IN_USE.get()
         if in_use is not None and self not in in_use:
             in_use.append(self)
 
     def checksum(self) -> str:
-        sha256 = hashlib.sha256()
-        for _, tensor in sorted(self.model.state_dict().items()):
-            sha256.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-        return sha256.hexdigest()[:16]
+        return weights_checksum(self.model.state_dict())
 
 
 def frozen(model: str | os.PathLike[str], **settings: Any) -> Frozen:
@@ -95,15 +90,16 @@ def with_frozen_models(
     record: Record, models: list[Frozen], vocabulary: Vocabulary | None, world: World, fresh: bool
 ) -> Record:
     """Add the models' checksums to the run's record. Unless the run is `fresh`, one that has changed is refused."""
-    checksums = {} if fresh else dict(record.frozen)
+    checksums = {}
     for model in models:
         model.source.check_tokenizer_of(vocabulary, "trainset_path")
-        checksum = model.checksum()
+        checksum = checksums[model.name] = model.checksum()
         if len(set(all_gather(checksum, world))) > 1:
             raise UserError(f"{model.name} got a newer checkpoint while the ranks read it: name one of its checkpoints")
-        if checksums.setdefault(model.name, checksum) != checksum:
-            raise UserError(
-                f"the frozen model {model.name} has other weights than when this run trained with it: "
-                "put those back, or choose another exp_name"
-            )
-    return dataclasses.replace(record, frozen=checksums)
+    recorded = {} if fresh else record.frozen
+    for name in difference(checksums | recorded, recorded | checksums):
+        raise UserError(
+            f"the frozen model {name} has other weights than when this run trained with it: "
+            "put those back, or choose another exp_name"
+        )
+    return record.replace(frozen=recorded | checksums)

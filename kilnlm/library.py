@@ -4,16 +4,16 @@ import os
 import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from kilnlm import tokenization
-from kilnlm.experiment.jobs import choose_job
-from kilnlm.experiment.run_files import read_summary, run_path
-from kilnlm.experiment.runs import Run
+from kilnlm import plugins, tokenization
+from kilnlm.cli import choose_job
+from kilnlm.config import Sweep, from_python, read_sweep
+from kilnlm.isolation import has_edited_code, has_only, in_new_process
 from kilnlm.messages import UserError, notice
-from kilnlm.settings.config_file import sweep_of
-from kilnlm.settings.reading import Entry, python_entries
-from kilnlm.transfer.source import open_with_entries
+from kilnlm.run_folder import Run, read_summary, run_path
+from kilnlm.transfer.source import open_with_values
 from torch_utils import pytorch_setup, seeded
 from train import train
 
@@ -38,14 +38,16 @@ class PromptTokenizer:
 def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     """Train as `kilnlm train --config CONFIG key=value ...` does. `job_idx` picks a sweep's job.
 
-    Without a config the keys have their defaults, or the demo's if no trainset_path is given.
+    Without a config the keys have their defaults, or the demo's if no trainset_path is given. If this process has other
+    plugins than the run, or code that has been edited since it was imported, the run trains in a child process.
     """
     index = settings.pop("job_idx", None)
     name = os.fspath(config) if config is not None else None if "trainset_path" in settings else "demo"
-    cfg, job = choose_job(sweep_of(name, _entries(settings)), index)
-    with seeded(0):  # This restores the caller's random state, from which a search may be drawing its settings.
-        train(cfg, job)
-    result = Run(run_path(cfg), read_summary(run_path(cfg)) or {})
+    sweep = read_sweep(name, from_python(settings))
+    labels = sweep.only_code()
+    is_clean = labels is not None and has_only(labels if plugins.IMPORTED else ()) and not has_edited_code()
+    path = _train(sweep, index) if is_clean else in_new_process(_train, sweep, index)
+    result = Run(path, read_summary(path) or {})
     # A signal stopped the run cleanly. Pass it on, or a loop around this call would start its next run.
     reason = result.summary.get("stop_reason") or ""
     if reason.startswith("SIG") and result.summary["status"] == "stopped":
@@ -53,10 +55,17 @@ def run(config: str | os.PathLike[str] | None = None, **settings: Any) -> Run:
     return result
 
 
+def _train(sweep: Sweep, index: int | None) -> Path:
+    cfg, job = choose_job(sweep, index)
+    with seeded(0):  # This restores the caller's random state, from which a search may be drawing its settings.
+        train(cfg, job)
+    return run_path(cfg)
+
+
 def load(model: str | os.PathLike[str], **settings: Any) -> tuple[Any, PromptTokenizer | None]:
     """A run, a checkpoint or a Hugging Face model in evaluation mode, on the CPU unless `device` is given."""
     with seeded(0):
-        source = open_with_entries(os.fspath(model), _entries(settings))
+        source = open_with_values(os.fspath(model), from_python(settings))
         loaded = source.load()
         if "device" in settings:
             loaded.to(pytorch_setup(source.settings).device)
@@ -65,13 +74,3 @@ def load(model: str | os.PathLike[str], **settings: Any) -> tuple[Any, PromptTok
     except UserError as error:
         notice(f"warning: no tokenizer: {error}")
         return loaded, None
-
-
-def _entries(settings: dict[str, Any]) -> list[Entry]:
-    """One call is one job, so a list of plugins or mixers can only mean them all."""
-    joined = {
-        name: ",".join(map(str, value))
-        for name, value in settings.items()
-        if name in ("plugins", "mixers", "addons") and isinstance(value, list | tuple)
-    }
-    return python_entries(settings | joined)

@@ -10,19 +10,19 @@ import torch
 from data import TrainLoader
 from engine import TorchEngine
 from kilnlm.corpus.datasets import open_datasets
-from kilnlm.experiment.identity import recorded_tokenizer, tokenizer_copies
-from kilnlm.experiment.record import DataFacts, Progress, Record
 from kilnlm.frozen_models import collecting_frozen_models, with_frozen_models
+from kilnlm.identity import DataFacts, Record
 from kilnlm.inference.validation import validation_metrics
 from kilnlm.layers.language_model import LanguageModel
 from kilnlm.layers.roles import idle_params
 from kilnlm.messages import UserError, notice, say
+from kilnlm.plugins import listed
 from kilnlm.probes.leaks import refuse_leaks
 from kilnlm.probes.roles import find_roles
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.plugins import refuse_others_patches
-from kilnlm.settings.registry import is_whole_model, listed
-from kilnlm.settings.resolve import Resolved, resolve_model, with_budget_for
+from kilnlm.resolve import Resolved, resolve_model, with_budget_for
+from kilnlm.run_folder import TOKENIZER, Progress, earlier_runs, read_summary
+from kilnlm.settings import Settings, is_whole_model
+from kilnlm.settings_checks import refuse_layers_for_hugging_face
 from kilnlm.tokenization import load_tokenizer, located
 from models import Transformer, construct_model
 from torch_utils import StopFlag, World
@@ -55,8 +55,6 @@ def build_engine(cfg: Resolved, hf_config: dict[str, Any] | None, world: World, 
         find_roles(model, probed, world)
     elif getattr(model, "has_unbalanced_experts", False):
         notice("warning: nothing balances this model's experts: it has no balance loss, and no bias is moved")
-    if cfg.began_in_format == 1:  # Such runs treat every two-dimensional parameter as a matrix.
-        model.elementwise = set()
     engine = TorchEngine(model, cfg, world, count_flops=probe)
     if sharded and probe:
         from kilnlm.probes.shards import refuse_wrong_on_shards
@@ -69,16 +67,13 @@ class Pretraining:
     record: Record  # `build` sets it.
 
     def __init__(self, given: Settings) -> None:
-        refuse_others_patches(given)
         self.given, self.starting_point = given, None
+        self._tokenizer_copies = [run / TOKENIZER for run in earlier_runs(given)]
         if given.init_from or (given.model != "transformer" and not is_whole_model(given)):
             from kilnlm.transfer.init_from import StartingPoint
 
             self.starting_point = StartingPoint(given)
         self.datasets = open_datasets(given, self._tokenizer_for_raw_text)
-        self.token_dtypes = {
-            shard.dtype.name for stream in self.datasets.streams for shard in stream.shards if shard.raw
-        }
         self.tasks: list[Any] = []
         if given.eval_tasks:
             from kilnlm.inference.tasks import open_tasks
@@ -86,13 +81,15 @@ class Pretraining:
             self.tasks = open_tasks(given.eval_tasks)
             if not self.datasets.vocabulary:
                 raise UserError("eval_tasks needs to tokenize, and the data doesn't name its tokenizer: set tokenizer")
-            self.tokenizer = load_tokenizer(located(self.datasets.vocabulary, *tokenizer_copies(given)).name)
+            self.tokenizer = load_tokenizer(located(self.datasets.vocabulary, *self._tokenizer_copies).name)
 
     def _tokenizer_for_raw_text(self) -> str | None:
-        recorded = recorded_tokenizer(self.given)
-        if recorded or not self.starting_point:
-            return recorded
-        return self.starting_point.tokenizer_name()
+        """That of the run which this one continues or branches from, or else that of the model which it starts from."""
+        for copy in self._tokenizer_copies:
+            summary = read_summary(copy.parent)
+            if summary and summary["step"] and (recorded := Record.from_json(summary).data.tokenizer):
+                return located(recorded, copy).name
+        return self.starting_point.tokenizer_name() if self.starting_point else None
 
     def facts(self) -> DataFacts:
         facts = self.starting_point.data_facts(self.datasets) if self.starting_point else self.datasets.facts
@@ -108,6 +105,8 @@ class Pretraining:
 
     def _build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
         self.record, cfg = record, record.settings
+        if record.data.hf_config:
+            refuse_layers_for_hugging_face(cfg)
         if self.tasks:
             from kilnlm.inference.tasks import check_scorable
 
@@ -147,7 +146,7 @@ class Pretraining:
         if not cfg.sample_tokens or not vocabulary or engine.sharded or not engine.model.causal:
             return
         try:
-            tokenizer = load_tokenizer(located(vocabulary, *tokenizer_copies(cfg)).name)
+            tokenizer = load_tokenizer(located(vocabulary, *self._tokenizer_copies).name)
         except UserError as error:
             notice(f"warning: no sample: {error}")
             return

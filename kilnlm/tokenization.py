@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired
 
 import numpy as np
 import tiktoken
 import tiktoken.load
 from tiktoken_ext.openai_public import r50k_pat_str
+from typing_extensions import TypedDict
 
 from kilnlm import files
 from kilnlm.messages import UserError, notice
@@ -24,6 +25,15 @@ from kilnlm.messages import UserError, notice
 GPT2_NAME = "openai-community/gpt2"
 GPT2_FILES = f"https://huggingface.co/{GPT2_NAME}/resolve/main"
 DOWNLOAD_SECONDS = 120
+
+
+class StoredVocabulary(TypedDict):
+    name: str
+    size: int
+    eot_id: int
+    digest: str
+    start_id: NotRequired[int | None]
+    contents: NotRequired[str | None]
 
 
 @dataclass(frozen=True)
@@ -107,12 +117,20 @@ def located(vocabulary: Vocabulary, *folders: Path) -> Vocabulary:
     raise UserError(f"{'; '.join(problems)}. Set tokenizer to a copy of the one that was at {vocabulary.name}")
 
 
-def keep_copy(vocabulary: Vocabulary, folder: Path) -> None:
+def located_if_possible(vocabulary: Vocabulary, *folders: Path) -> Vocabulary:
+    """A missing tokenizer is an error only for code that uses it."""
+    try:
+        return located(vocabulary, *folders)
+    except UserError:
+        return vocabulary
+
+
+def keep_copy(vocabulary: Vocabulary, folder: Path, other_copies: Sequence[Path] = ()) -> None:
     """Make `folder` a copy of the tokenizer, for `located` to find when the original has gone."""
     if not vocabulary.digest:
         return
     try:
-        source = located(vocabulary, folder).name
+        source = located(vocabulary, folder, *other_copies).name
     except UserError as error:
         # Training needs only the tokens. A later command that needs the tokenizer reports that it is missing.
         notice(f"note: the run keeps no copy of its tokenizer: {error}")

@@ -5,10 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, Lab, python, warm_commands
+from helpers import ROOT, Lab, command, forget_plugins, python, warm_commands
 from hypothesis import settings
 
-from kilnlm.cli import run_command
+from kilnlm import isolation
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", MPLBACKEND="agg")
 for name in ("SLURM_RESTART_COUNT", "RANK", "WORLD_SIZE"):
@@ -31,8 +31,22 @@ def token_cache(tmp_path_factory, monkeypatch):
 def no_plots(request, monkeypatch):
     """Drawing is half the time of a tiny run, and nearly all that of a report."""
     if not request.node.get_closest_marker("plots"):
-        monkeypatch.setattr("kilnlm.experiment.run_log.plot_losses", lambda *_: None)
+        monkeypatch.setattr("kilnlm.log.plot_losses", lambda *_: None)
         monkeypatch.setattr("kilnlm.report.page.figures", lambda _: [])
+
+
+@pytest.fixture(autouse=True)
+def own_plugins(monkeypatch):
+    """Each test starts without plugins, and the children that kilnlm starts for others have torch imported."""
+    forget_plugins()
+    start = isolation.Child.__init__
+
+    def start_warm(child):
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "executable", str(warm_commands() / "python"))
+            start(child)
+
+    monkeypatch.setattr(isolation.Child, "__init__", start_warm)
 
 
 @pytest.fixture
@@ -53,9 +67,9 @@ def start(lab):
     processes = []
 
     def start(name="a", ranks=1, warm=True, **changes):
-        command = python(ROOT / "train.py", *lab.arguments(name, **changes), ranks=ranks, warm=warm)
+        words = python(ROOT / "train.py", *lab.arguments(name, **changes), ranks=ranks, warm=warm)
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        processes.append(subprocess.Popen(command, start_new_session=True, **pipes))
+        processes.append(subprocess.Popen(words, start_new_session=True, **pipes))
         return processes[-1]
 
     yield start
@@ -69,9 +83,9 @@ def start(lab):
 def kilnlm(capsys):
     """A command in this process. Returns its stdout, or its stderr if it is to fail; `.err` has the last stderr."""
 
-    def kilnlm(command, *arguments, code=0):
+    def kilnlm(name, *arguments, code=0):
         capsys.readouterr()
-        found = run_command(importlib.import_module(f"kilnlm.commands.{command}").main, list(map(str, arguments)))
+        found = command(importlib.import_module(f"kilnlm.commands.{name}").main, arguments)
         kilnlm.out, kilnlm.err = capsys.readouterr()
         assert found == code, kilnlm.out + kilnlm.err
         return kilnlm.err if code else kilnlm.out

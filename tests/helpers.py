@@ -17,12 +17,13 @@ import torch
 
 import train
 from data import TrainLoader, ValidLoader
+from kilnlm import isolation, plugins
 from kilnlm.cli import run_command
 from kilnlm.corpus.datasets import open_datasets
 from kilnlm.corpus.shards import Counts, ShardWriter
-from kilnlm.experiment.record import Record
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.resolve import resolve
+from kilnlm.identity import Record
+from kilnlm.resolve import resolve
+from kilnlm.settings import Settings
 from kilnlm.tokenization import Vocabulary
 from torch_utils import World
 
@@ -42,9 +43,33 @@ TINY = {
 }
 
 
+def forget_plugins():
+    """Make this process like a new one, so that a test's next command may have other plugins."""
+    for name in [name for plugin in plugins.LOADED.values() for name in plugin.files]:
+        sys.modules.pop(name, None)
+    for key in plugins.REGISTRY.keys() - plugins.BUILT_IN:
+        del plugins.REGISTRY[key]
+    sys.path[:] = [entry for entry in sys.path if entry not in plugins.ADDED_TO_PATH]
+    for state in (plugins.LOADED, plugins.IMPORTED, plugins.ADDED_TO_PATH, plugins.EARLIER_ENVIRONMENT):
+        state.clear()
+    isolation._child_with.cache_clear()
+    isolation.STARTED = time.time()
+
+
+def load_plugins(names):
+    forget_plugins()
+    plugins.load_plugins(plugins.code_labels({"plugins": names}))
+
+
+def command(main, arguments):
+    """Run a command in this process, which is seconds faster than in its own, and return its exit code."""
+    forget_plugins()
+    return run_command(main, list(map(str, arguments)))
+
+
 def tiny(vocab_size=64, train_rows=1000, world_size=1, **changes):
     """Resolved settings for tests that need no files."""
-    return resolve(Settings(**TINY | changes), vocab_size, train_rows, world_size)
+    return resolve(Settings.from_dict(TINY | changes), vocab_size, train_rows, world_size)
 
 
 def open_loaders(cfg, rank=0, size=1):
@@ -87,8 +112,8 @@ def warm_commands(*imports):
     script, address = str(ROOT / "tests" / "warm_python.py"), str(folder / "socket")
     modules = {"python": [], "kilnlm": ["-m", "kilnlm"], "torchrun": ["-m", "torch.distributed.run"]}
     for name, module in modules.items():
-        command = shlex.join([PYTHON, "-IS", script, "call", address, *module])
-        (folder / name).write_text(f'#!/bin/sh\nWARM_PYTHON="{folder}/python" exec {command} "$@"\n')
+        line = shlex.join([PYTHON, "-IS", script, "call", address, *module])
+        (folder / name).write_text(f'#!/bin/sh\nWARM_PYTHON="{folder}/python" exec {line} "$@"\n')
         (folder / name).chmod(0o755)
     serve, environment = [PYTHON, script, "serve", address, *imports], os.environ | {"PYTHONPATH": ""}
     server = subprocess.Popen(serve, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
@@ -100,8 +125,8 @@ def warm_commands(*imports):
 def call(*arguments, ranks=1, warm=False, **options):
     """Run Python to its end. A training script or a set of ranks starts warm, unless it needs its own environment."""
     trains = ranks > 1 or str(arguments[0]).endswith("train.py")
-    command = python(*arguments, ranks=ranks, warm=warm or (trains and not options.get("env")))
-    return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+    words = python(*arguments, ranks=ranks, warm=warm or (trains and not options.get("env")))
+    return subprocess.run(words, capture_output=True, text=True, timeout=400, **options)
 
 
 def wait_for(condition, process, seconds=120):
@@ -137,8 +162,7 @@ class Lab:
         return ["--config", str(self.config), *flags, *(f"{k}={v}" for k, v in ({"exp_name": name} | changes).items())]
 
     def run(self, name="a", *flags, code=0, **changes):
-        """In this process, which is seconds faster."""
-        assert run_command(train.main, self.arguments(name, *flags, **changes)) == code
+        assert command(train.main, self.arguments(name, *flags, **changes)) == code
 
     def launch(self, name="a", ranks=1, fault=None, ok=True, env=None, **changes):
         script = [ROOT / "tests" / "faulty_train.py", fault] if fault else [ROOT / "train.py"]

@@ -10,7 +10,7 @@ from helpers import ROOT, TINY, call, random_ids
 
 from benchmarks import architectures, gpu, race, throughput
 from engine import TorchEngine
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 
 pytestmark = pytest.mark.slow
 SMALL = [f"{name}={value}" for name, value in (TINY | {"steps_budget": 40, "warmup_steps": 2}).items()]

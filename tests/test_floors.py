@@ -10,7 +10,7 @@ from helpers import ROOT, random_ids
 from rounding import assert_close
 
 from kilnlm.corpus.shards import open_shards
-from kilnlm.transfer.source import open_with_overrides
+from kilnlm.transfer.source import open_with_values
 
 DEMO = {"trainset_path": "demo:train", "validset_path": "demo:valid", "valid_tokens": 256}
 
@@ -67,7 +67,7 @@ def test_an_export_gives_our_logits_and_trains_on(lab, kilnlm, changes):
     lab.run(n_layers=2, steps_budget=4, **DEMO, **changes)
     kilnlm("export", lab.out / "a", "--out", lab.root / "hf")
     stock, ids = transformers.AutoModelForCausalLM.from_pretrained(lab.root / "hf"), torch.tensor(random_ids(16))[None]
-    assert_close(stock(ids).logits, open_with_overrides(str(lab.out / "a"), []).load().logits(ids))
+    assert_close(stock(ids).logits, open_with_values(str(lab.out / "a"), {}).load().logits(ids))
     lab.run("on", init_from=lab.root / "hf", steps_budget=2, **DEMO)
 
 

@@ -24,20 +24,32 @@ LAYERS = [
     {"train", "compare"},
     {"report", "cost"},
     {"sweeps"},
-    {"memory", "pretraining", "frozen_models", "model_facts"},
+    {"memory", "pretraining", "frozen_models", "overview"},
     {"transfer"},
     {"inference", "probes", "engine", "checkpoint_utils", "callbacks", "closure"},
     {"models", "data"},
     {"layers", "optim", "parallel"},
     {"corpus"},
-    {"torch_utils", "experiment", "cli"},
-    {"settings", "tokenization", "hf_tokenizer"},
-    {"files", "locks", "messages", "schemas"},
+    {"torch_utils", "cli", "log"},
+    {"resume", "plainlm"},
+    {"run_folder"},
+    {"migrate"},
+    {"identity", "config"},
+    {"settings_checks", "resolve", "tokenization", "hf_tokenizer"},
+    {"settings", "isolation"},
+    {"plugins"},
+    {"source_code"},
+    {"files", "messages"},
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 # These files are loaded only once a model is being built, or by a plugin. models.py doesn't import them at its top.
-BUILT_ON = {"layers/attention.py": "models", "layers/mlp.py": "models"}
-BUILT_ON["experiment/jobs.py"] = "sweeps"  # It imports that only for a sweep's job or a branch.
+BUILT_ON = {
+    "layers/whole_model.py": "models",
+    "layers/window.py": "models",
+    "layers/deltanet.py": "models",
+    "layers/mlp.py": "models",
+}
+BUILT_ON["kilnlm/cli.py"] = "sweeps"  # It imports that only for a sweep's job or a branch.
 
 
 def own_imports(path):
@@ -77,11 +89,6 @@ def test_the_top_level_holds_the_six_files_and_one_package():
     assert set(MAIN_MODULES) == six and modules == six | {"__main__", "hatch_build"}
     folders = {path.parts[0] for path in paths if len(path.parts) > 1}
     assert folders == {"config", "slurm", "tests", "docs", "examples", "benchmarks", "kilnlm", ".ci"}
-
-
-def test_each_folder_of_tests_is_named_after_one_of_the_package():
-    folders = {path.parent.name for path in ROOT.glob("tests/*/test_*.py")} - {"examples"}
-    assert folders <= {path.parent.name for path in ROOT.glob("kilnlm/*/__init__.py")}
 
 
 def link_requirements(requirements, site_packages, extras=("",)):

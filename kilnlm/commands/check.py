@@ -6,7 +6,7 @@ The exit code is 2 if a probe fails that would make this config's results wrong.
 
 from kilnlm.cli import parse_train_command
 from kilnlm.messages import UserError
-from kilnlm.settings.checks import NoTrainingData
+from kilnlm.settings_checks import NoTrainingData
 
 
 def main(argv: list[str]) -> None:

@@ -12,14 +12,10 @@ from pathlib import Path
 
 from absl import flags
 
-from kilnlm.cli import parse_model_command, take_plugins
-from kilnlm.experiment.checkpoint_folder import checkpoint_path, checkpoint_steps
-from kilnlm.experiment.identity import match_code
-from kilnlm.experiment.record import Record
-from kilnlm.experiment.runs import Run, read_runs
+from kilnlm.cli import parse_model_command
+from kilnlm.config import read_arguments
 from kilnlm.messages import UserError, is_rank_zero, notice
-from kilnlm.settings.plugins import LOADED
-from kilnlm.settings.registry import listed
+from kilnlm.run_folder import checkpoint_path, checkpoint_steps, read_runs
 
 KEYS = (
     "validset_path",
@@ -40,13 +36,13 @@ def main(argv: list[str]) -> None:
     name, overrides = parse_model_command(values, argv, __doc__)
 
     from kilnlm.transfer.evaluation import Evaluator, keep_scores
-    from kilnlm.transfer.source import open_with_overrides
+    from kilnlm.transfer.source import open_with_values
     from torch_utils import destroy_ddp
 
-    evaluator = Evaluator(given_keys={text.partition("=")[0].strip().lower() for text in overrides})
-    models = _all_checkpoints(name, overrides) if values.all else [(None, name, overrides)]
-    for run, path, own_overrides in models:
-        source = open_with_overrides(path, own_overrides, KEYS)
+    settings = read_arguments(overrides)
+    evaluator = Evaluator(given_keys=set(settings))
+    for run, path in _all_checkpoints(name) if values.all else [(None, name)]:
+        source = open_with_values(path, settings, KEYS)
         scores, checksums = evaluator.score(source)
         if is_rank_zero():
             scored = " ".join(f"{key}={value}" for key, value in checksums.items())
@@ -57,26 +53,12 @@ def main(argv: list[str]) -> None:
     destroy_ddp()
 
 
-def _all_checkpoints(folder: str, overrides: list[str]) -> list[tuple[Path | None, str, list[str]]]:
-    """Each checkpoint below the folder, as its run, its path and the overrides to open it with."""
+def _all_checkpoints(folder: str) -> list[tuple[Path | None, str]]:
+    """Each checkpoint below the folder, with its run."""
     runs = read_runs(folder)
     without = [str(run.path) for run in runs if not checkpoint_steps(run.path)]
     if len(without) == len(runs):
         raise UserError(f"--all takes a folder of runs with checkpoints, and {folder} has none")
     if without:
         notice(f"note: left out, as they have no checkpoint: {', '.join(without)}")
-    plugins, others = take_plugins(overrides)
-    found: list[tuple[Path | None, str, list[str]]] = []
-    for run in runs:
-        own_overrides = [*others, f"plugins={','.join(_plugins_of(run, listed(plugins)))}"]
-        for step in checkpoint_steps(run.path):
-            found.append((run.path, str(checkpoint_path(run.path, step)), own_overrides))
-    return found
-
-
-def _plugins_of(run: Run, named: list[str]) -> list[str]:
-    """Those of the named plugins that the run was trained with. If one of its own is missing or changed, all."""
-    loaded = {f"plugins={name}": LOADED[name] for name in named}
-    matches = match_code(Record.from_json(run.summary), run.path, loaded)
-    own = [match for recorded, match in matches.items() if recorded.startswith("plugins=")]
-    return [match.removeprefix("plugins=") for match in own if match] if all(own) else named
+    return [(run.path, str(checkpoint_path(run.path, step))) for run in runs for step in checkpoint_steps(run.path)]

@@ -12,12 +12,9 @@ from absl import flags
 
 from kilnlm import files
 from kilnlm.cli import parse_model_command
+from kilnlm.config import read_arguments
 from kilnlm.messages import UserError, notice
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.plugins import code_of
 from kilnlm.tokenization import located
-
-ONLY_FOR_TRAINING = ("train.", "engine.", "data.", "corpus.", "optim.", "torch.optim.", "layers.init.")
 
 
 def main(argv: list[str]) -> None:
@@ -34,10 +31,9 @@ def main(argv: list[str]) -> None:
         raise UserError(f"{values.out} exists and is not empty: choose another --out")
 
     from kilnlm.transfer.exporting import write_export
-    from kilnlm.transfer.source import open_with_overrides
+    from kilnlm.transfer.source import open_with_values
 
-    source = open_with_overrides(name, overrides)
-    refuse_patched_model(source.settings)
+    source = open_with_values(name, read_arguments(overrides))
     if source.vocabulary:
         source = dataclasses.replace(source, vocabulary=located(source.vocabulary))
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -53,14 +49,3 @@ def main(argv: list[str]) -> None:
             "warning: no tokenizer was written. If it has a Hugging Face form and the data named none, set tokenizer"
         )
     print(f"{values.out}: {type(model).__name__}, {model.num_parameters():,} parameters")
-
-
-def refuse_patched_model(cfg: Settings) -> None:
-    """Refuse plugins that replace model code. Comparing logits can miss them, as they change the stock model too."""
-    for plugin in code_of(cfg).values():
-        for patch in plugin.patches:
-            if not patch.name.removeprefix("kilnlm.").startswith(ONLY_FOR_TRAINING):
-                raise UserError(
-                    f"{plugin.file.path.name} replaces {patch.name}, which an export can't take along. "
-                    "`kilnlm eval`, `generate` and kilnlm.load run this model with its plugins"
-                )

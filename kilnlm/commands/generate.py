@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from kilnlm import files
 from kilnlm.cli import parse_model_command
+from kilnlm.config import read_arguments
 from kilnlm.corpus.jsonl import checked_text, json_object
 from kilnlm.inference.scores import score
 from kilnlm.messages import UserError, notice
@@ -46,10 +47,10 @@ def main(argv: list[str]) -> None:
     records = read_prompts(files.user_path(values.input)) if values.input else [(values.prompt, [])]
 
     from kilnlm.inference.decoding import Sampling, generate, require_causal
-    from kilnlm.transfer.source import open_with_overrides
+    from kilnlm.transfer.source import open_with_values
     from torch_utils import pytorch_setup
 
-    source = open_with_overrides(name, overrides)
+    source = open_with_values(name, read_arguments(overrides))
     tokenizer = source.tokenizer()
     assert source.vocabulary
     eot_id = source.vocabulary.eot_id

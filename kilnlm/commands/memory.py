@@ -13,9 +13,9 @@ from tqdm import tqdm
 
 from kilnlm import files
 from kilnlm.cli import parse_flags
+from kilnlm.config import read_arguments, single_values
 from kilnlm.memory.records import mean_scores, read_documents, read_texts
 from kilnlm.messages import UserError, notice
-from kilnlm.settings.config_file import read_overrides
 
 KEYS = ("plugins", "allow_changed_plugins", "base", "encoder", "device", "trust_remote_code", "import_packages")
 
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> None:
         raise UserError("memory needs add, ask or eval, MODEL, --bank, and --input or --question (see --help)")
     if values.baselines and action != "eval":
         raise UserError("--baselines goes with memory eval")
-    changes = read_overrides(list(filter(None, overrides)), KEYS)
+    changes = single_values(read_arguments(filter(None, overrides)), KEYS)
     {"add": _add, "ask": _ask, "eval": _eval}[action](name, changes, values)
 
 

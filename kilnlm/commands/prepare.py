@@ -15,7 +15,7 @@ from kilnlm.corpus.prepare.inputs import find_inputs
 from kilnlm.corpus.prepare.preparation import Recipe, prepare
 from kilnlm.corpus.shards import MANIFEST, read_manifest
 from kilnlm.messages import UserError
-from kilnlm.settings.values import number
+from kilnlm.settings import number
 
 
 def main(argv: list[str]) -> None:
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> None:
     flags.DEFINE_string("max_tokens", None, "stop after so many tokens, such as 1e9", flag_values=values)
     flags.DEFINE_bool("skip_bad_records", False, "leave out and count what can't be read", flag_values=values)
     flags.DEFINE_integer("workers", cores, "processes (default: all cores)", lower_bound=1, flag_values=values)
-    _, arguments = take_plugins(parse_flags(values, argv, __doc__))
+    arguments = take_plugins(parse_flags(values, argv, __doc__))
     if not arguments or not values.out:
         raise UserError("prepare needs at least one input, and --out DIR (see --help)")
     if not 0 <= values.valid_fraction < 1:
@@ -59,7 +59,7 @@ def _parse_max_tokens(text: str | None) -> int | None:
         return None
     try:
         value = number(text)
-        if value >= 1 and value.denominator == 1:
+        if value >= 1 and value == int(value):
             return int(value)
     except ValueError:
         pass

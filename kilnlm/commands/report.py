@@ -20,7 +20,7 @@ BETWEEN_PAIRS = r",\s*(?=[\w.]+=)"  # a comma before KEY=, since a value may hol
 
 def main(argv: list[str]) -> None:
     values = _define_flags()
-    _, arguments = take_plugins(parse_flags(values, argv, __doc__))
+    arguments = take_plugins(parse_flags(values, argv, __doc__))
     if len(arguments) != 1 or not files.user_path(arguments[0]).exists():
         raise UserError(f"report needs one folder of runs or one CSV file that exists, not {arguments}")
     path, question = files.user_path(arguments[0]), _question(values)

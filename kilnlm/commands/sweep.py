@@ -5,9 +5,9 @@ Check every job of a sweep file. Then list them, or run those that are not finis
 from absl import flags
 
 from kilnlm.cli import parse_flags
+from kilnlm.config import Sweep, read_sweep
 from kilnlm.messages import UserError, table
-from kilnlm.settings.config_file import Sweep, read_sweep
-from kilnlm.sweeps.jobs import describe
+from kilnlm.settings import describe_values
 from kilnlm.sweeps.launch import start_unfinished
 from kilnlm.sweeps.numbering import number_jobs
 from kilnlm.sweeps.plan import check_jobs
@@ -28,6 +28,7 @@ def main(argv: list[str]) -> None:
         raise UserError("what follows -- goes to sbatch, so it needs --slurm")
 
     sweep = read_sweep(values.config, overrides)
+    sweep.refuse_unknown_keys()
     if values.list:
         print(listing(number_jobs(sweep).sweep))
     else:
@@ -38,5 +39,5 @@ def listing(sweep: Sweep) -> str:
     jobs = check_jobs(sweep)
     rows = [["job", "status", "step", "values", "cause" if any(job.cause for job in jobs.values()) else ""]]
     for number, job in jobs.items():
-        rows.append([str(number), job.status, str(job.step), describe(sweep.swept(number)), job.cause or ""])
+        rows.append([str(number), job.status, str(job.step), describe_values(sweep.swept(number)), job.cause or ""])
     return table(rows)

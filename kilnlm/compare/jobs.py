@@ -8,15 +8,13 @@ from typing_extensions import TypedDict
 
 from kilnlm import files
 from kilnlm.compare.plan import Losses, Plan, make_plan
-from kilnlm.compare.study import Run, Study, code_checksums
-from kilnlm.experiment.jobs import LOCKS
-from kilnlm.experiment.record import DataFacts
-from kilnlm.experiment.run_files import read_summary, run_path
-from kilnlm.experiment.status import KILLED
-from kilnlm.locks import Lock
+from kilnlm.compare.study import Run, Study
+from kilnlm.files import Lease
+from kilnlm.identity import KILNLM, DataFacts, Record, difference
 from kilnlm.messages import UserError, collect_notices
 from kilnlm.report.study import STUDY_FILE
-from kilnlm.settings.plugins import load_plugins
+from kilnlm.run_folder import KILLED, LOCKS, read_summary, run_path
+from kilnlm.source_code import kilnlm_checksum
 from kilnlm.sweeps.launch import freeze
 from kilnlm.sweeps.numbering import number_jobs
 from kilnlm.sweeps.plan import JobState, job_state
@@ -58,11 +56,10 @@ class StudyFolder:
         self._paths: dict[Run, Path] = {}
         self._data_cache: dict[str, DataFacts] = {}
 
-    def lock(self, wait: bool = False) -> Lock:
+    def lock(self, wait: bool = False) -> Lease:
         folder = self.study.folder / LOCKS
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            return Lock(folder, wait=wait)
+            return Lease(folder, wait=wait)
         except OSError as error:
             raise UserError(f"cannot write to {self.study.folder} ({error.strerror}): choose another out_dir") from None
         except UserError:
@@ -70,10 +67,6 @@ class StudyFolder:
 
     def refresh(self) -> None:
         """Read what has ended since the last call, and bring the plan up to date. This writes nothing."""
-        for variant in self.study.variants.values():
-            load_plugins(variant.cfg.plugins)
-            if code_checksums(variant.cfg) != variant.code:
-                raise UserError(f"the code of {variant.name} was edited during the study: run the same command again")
         while True:
             self.plan = make_plan(self.study, self.losses, self.failures)
             known = len(self.losses), len(self.failures)
@@ -96,6 +89,8 @@ class StudyFolder:
             with collect_notices():  # The notes on these settings were printed when the study was read.
                 state = job_state(sweep.job(number), self._data_cache)
             path = self._paths[run] = run_path(state.cfg)
+            if state.status in ("diverged", "finished"):
+                self._refuse_other_code(path, state)
             if state.status == "diverged":
                 self.losses[run] = math.inf
             elif state.status == "finished":
@@ -105,6 +100,15 @@ class StudyFolder:
                 self.failures.setdefault(run.variant, error)
             else:
                 self.unfinished[run] = state
+
+    def _refuse_other_code(self, path: Path, state: JobState) -> None:
+        record = Record.from_json(read_summary(path) or {})
+        is_mixed = record.earlier_code or difference({KILNLM: record.kilnlm}, {KILNLM: kilnlm_checksum()})
+        if is_mixed and not state.cfg.allow_changed_plugins:
+            raise UserError(
+                f"kilnlm's own code has changed since {path} was trained, so a verdict might measure that change: "
+                "undo it, choose another exp_name, or set allow_changed_plugins=true if it can't affect the losses"
+            )
 
     def _final_error(self, path: Path, state: JobState) -> str | None:
         """Return the error of a run that is not worth starting again. A killed run is, up to MAX_STARTS times."""

@@ -7,7 +7,7 @@ from kilnlm.compare.ladder import scaled_model
 from kilnlm.compare.plan import SECOND_BUDGET, Losses, Plan, run_budgets
 from kilnlm.compare.study import BASELINE, Run, Study
 from kilnlm.messages import table
-from kilnlm.sweeps.jobs import describe
+from kilnlm.settings import describe_values
 
 
 def run_flops(study: Study, size: int, budget: int = 1) -> int:
@@ -48,7 +48,9 @@ def size_rows(study: Study, losses: Losses) -> list[dict[str, Any]]:
 def describe_plan(study: Study, losses: Losses) -> str:
     seeds = study.confirmation_seeds
     variants = [["variant", "tuning starts from"]]
-    variants += [[name, describe(one.values(one.start)) or "(nothing to tune)"] for name, one in study.variants.items()]
+    variants += [
+        [name, describe_values(one.values(one.start)) or "(nothing to tune)"] for name, one in study.variants.items()
+    ]
     rows, cfg = size_rows(study, losses), study.baseline.cfg
     sizes = [["size", "d_model", "n_layers", "parameters", "tokens", "epochs", "runs done", "usually", "at most"]]
     for row in rows:
@@ -83,7 +85,7 @@ def describe_run(study: Study, run: Run, loss: float) -> str:
     if run.budget > 1:
         purpose = f"{run.budget}x tokens"
     variant = study.variants[run.variant]
-    settings = describe(variant.values(run.point) | {"seed": run.seed})
+    settings = describe_values(variant.values(run.point) | {"seed": run.seed})
     name = run.variant.ljust(max(map(len, study.variants)))
     return f"size {run.size + 1}/{len(study.sizes)}  {name}  {purpose:<9}  {_loss(loss):<8}  {settings}"
 
@@ -95,7 +97,7 @@ def best_so_far(study: Study, losses: Losses) -> str:
         tuned = [run for run in losses if (run.variant, run.size, run.seed) == (name, size, study.tuning_seed)]
         if tuned:
             best = min(tuned, key=losses.__getitem__)
-            parts.append(f"{name} {_loss(losses[best])} ({describe(variant.values(best.point)) or 'untuned'})")
+            parts.append(f"{name} {_loss(losses[best])} ({describe_values(variant.values(best.point)) or 'untuned'})")
     return f"{len(losses)} runs, best at size {size + 1}/{len(study.sizes)}: {', '.join(parts) or 'none yet'}"
 
 
@@ -104,7 +106,12 @@ def describe_results(study: Study, plan: Plan, comparisons: list[dict[str, Any]]
     rows = [["size", "parameters", "variant", "tuned to", "loss", "gap (95% interval)", "token saving", "verdict"]]
     for (name, size), point in plan.winners.items():
         heading = [str(size + 1), f"{study.sizes[size].n_params:,}"] if name == BASELINE else ["", ""]
-        row = [*heading, name, describe(study.variants[name].values(point)) or "-", _loss(plan.losses[name, size])]
+        row = [
+            *heading,
+            name,
+            describe_values(study.variants[name].values(point)) or "-",
+            _loss(plan.losses[name, size]),
+        ]
         own = [one for one in comparisons if one["variant"] == name]
         if own:
             one = min(own, key=lambda one: abs(math.log(one["tokens"] / study.sizes[size].tokens)))

@@ -1,30 +1,35 @@
 """What a study compares: the baseline and the ideas, the keys to tune, the sizes and the seeds."""
 
+import contextlib
 import dataclasses
-import hashlib
+import functools
+import itertools
 import re
 import shlex
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from kilnlm.compare.ladder import Size, build_ladder, scaled_model, scaled_schedule
 from kilnlm.compare.tuner import Point, grid
-from kilnlm.experiment.jobs import MANIFEST, job_folders
-from kilnlm.experiment.record import DataFacts
-from kilnlm.experiment.run_files import read_summary, run_path
+from kilnlm.config import Sweep, read_sweep
+from kilnlm.files import checksum
+from kilnlm.frozen_models import collecting_frozen_models
+from kilnlm.identity import CHECKSUM, DataFacts, Record, difference, is_execution
+from kilnlm.isolation import with_plugins
 from kilnlm.messages import UserError, collect_notices, did_you_mean, notice
-from kilnlm.pretraining import Pretraining
-from kilnlm.report.study import BASELINE
-from kilnlm.settings.checks import check, note_unselected_plugins, refuse_idle_axes
-from kilnlm.settings.config_file import SEEDS, Sweep, read_sweep
-from kilnlm.settings.fields import EXECUTION
-from kilnlm.settings.keys import ALTERNATIVES, Settings, all_keys
-from kilnlm.settings.plugins import code_of
-from kilnlm.settings.registry import find, is_whole_model, listed
-from kilnlm.settings.resolve import global_batch, resolve
-from kilnlm.sweeps.pairing import BUDGETS
+from kilnlm.plugins import code_labels, find, listed
+from kilnlm.pretraining import Pretraining, model_for_counting
+from kilnlm.report.study import BASELINE, read_study as read_listing
+from kilnlm.resolve import global_batch, resolve, resolve_model
+from kilnlm.run_folder import MANIFEST, job_folders, read_summary, run_path, runs_below
+from kilnlm.settings import ALTERNATIVES, BUDGETS, SEEDS, Settings, Values, all_keys, flat, is_whole_model
+from kilnlm.settings_checks import check, note_unselected, note_unused, unused_settings
+from kilnlm.sweeps.plan import why_idle
+from torch_utils import weights_checksum
 
+T = TypeVar("T")
 SCORING_KEYS = ("validset_path", "valid_tokens")
 # Every variant has the baseline's values of these keys, with the reason.
 SHARED_KEYS = {
@@ -41,25 +46,20 @@ class Variant:
     name: str  # BASELINE, or the idea as it was typed.
     written: Sweep  # Its one job, at the smallest size and before tuning.
     cfg: Settings
-    code: tuple[str, ...]  # The checksums of its plugins.
     grids: dict[str, list[Any]]  # The values that tuning may try, by key.
+    folder_name: str = ""  # Below the study's folder.
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Call a function in a process that has this variant's plugins."""
+        return with_plugins(code_labels(vars(self.cfg)), function, *arguments)
 
     @property
     def start(self) -> Point:
-        given = self.cfg.to_dict(dotted=True)
+        given = flat(vars(self.cfg))
         return tuple(values.index(given[name]) for name, values in self.grids.items())
 
     def values(self, point: Point) -> dict[str, Any]:
         return {name: values[index] for (name, values), index in zip(self.grids.items(), point, strict=True)}
-
-    @property
-    def folder_name(self) -> str:
-        """The name depends on the code, so an edited plugin gets new runs while the other variants keep theirs."""
-        if self.name == BASELINE and not self.code:
-            return BASELINE
-        overrides = sorted(shlex.split(self.name))
-        checksum = hashlib.sha256(repr((overrides, self.code)).encode()).hexdigest()[:6]
-        return f"{re.sub('[^A-Za-z0-9=.]+', '_', ' '.join(overrides))[:48]}-{checksum}"
 
 
 @dataclass(frozen=True)
@@ -112,17 +112,18 @@ class Study:
     def sweep(self, runs: list[Run]) -> Sweep:
         """Return runs of one variant as a sweep in that variant's folder."""
         variant = self.variants[runs[0].variant]
-        values: dict[str, list[Any]] = {
-            "exp_name": [f"{self.exp_name}/{variant.folder_name}"],
-            "variants": list(map(self.overrides, runs)),
-        }
-        return Sweep(variant.name, {name: [value] for name, value in variant.written.chosen(None).items()} | values)
+        values = {"exp_name": f"{self.exp_name}/{variant.folder_name}", "variants": list(map(self.overrides, runs))}
+        return Sweep(variant.name, variant.written.written[0] | values)
 
     def check(self, run: Run) -> None:
         """Raise a UserError if a run's settings contradict each other, as they do if lr is below lr_end."""
-        cfg = self.variants[run.variant].cfg.replace(**dict.fromkeys(BUDGETS) | self.overrides(run))
-        check(cfg, notes=False)
-        resolve(cfg, self.data.vocab_size, self.data.n_rows, world_size=1)
+        variant = self.variants[run.variant]
+        variant.call(_check_run, variant.cfg.replace(**dict.fromkeys(BUDGETS) | self.overrides(run)), self.data)
+
+
+def _check_run(cfg: Settings, data: DataFacts) -> None:
+    check(cfg)
+    resolve(cfg, data.vocab_size, data.n_rows, world_size=1)
 
 
 def read_study(
@@ -131,25 +132,26 @@ def read_study(
     """Read and check everything that the command line names. This writes no run."""
     with collect_notices() as notes:
         baseline = _read_variant(BASELINE, read_sweep(config, overrides))
-        _check_can_grow(baseline.cfg, n_sizes)
-        # The baseline is measured first, since an idea's plugin may patch code in this process as it is loaded.
-        data = Pretraining(baseline.cfg).facts()
-        sizes = build_ladder(baseline.cfg, data, n_sizes)
+        baseline.call(_check_can_grow, baseline.cfg, n_sizes)
+        data = baseline.call(_data_of, baseline.cfg)
+        sizes = baseline.call(build_ladder, baseline.cfg, data, n_sizes)
         variants = [baseline, *(_read_idea(idea, baseline, config, overrides, n_sizes) for idea in ideas)]
         for idea in variants[1:]:
             if idea.cfg.model != "transformer" and n_sizes > 1:
-                build_ladder(idea.cfg, data, 2)  # It refuses a model that doesn't grow.
+                idea.call(build_ladder, idea.cfg, data, 2)  # It refuses a model that doesn't grow.
     for note in dict.fromkeys(notes):
         notice(note)
-    note_unselected_plugins(variant.cfg for variant in variants)
+    note_unselected(variant.cfg for variant in variants)
 
     for index, variant in enumerate(variants[1:], start=1):
         for earlier in variants[1:index]:
-            if earlier.cfg == variant.cfg:
+            if not difference(vars(earlier.cfg), vars(variant.cfg)):
                 raise UserError(f"the ideas '{earlier.name}' and '{variant.name}' are the same: keep one")
-    unchanged = [variant.name for variant in variants[1:] if variant.cfg == baseline.cfg]
+    unchanged = [variant.name for variant in variants[1:] if not difference(vars(baseline.cfg), vars(variant.cfg))]
     tuned = {variant.name: variant for variant in _with_grids(variants, tune) if variant.name not in unchanged}
-    study = Study(_free_name(baseline.cfg), tuned, unchanged, sizes, n_seeds, data)
+    exp_name = _free_name(baseline.cfg)
+    tuned = {name: _with_folder(variant, run_path(baseline.cfg, exp_name)) for name, variant in tuned.items()}
+    study = Study(exp_name, tuned, unchanged, sizes, n_seeds, data)
     for variant in tuned.values():
         for size in range(n_sizes):
             try:
@@ -159,12 +161,61 @@ def read_study(
     return study
 
 
-def code_checksums(cfg: Settings) -> tuple[str, ...]:
-    return tuple(plugin.checksum for plugin in code_of(cfg).values())
+def _data_of(cfg: Settings) -> DataFacts:
+    return Pretraining(cfg).facts()
+
+
+def _with_folder(variant: Variant, study_folder: Path) -> Variant:
+    """Choose the first of the variant's folders in which no run had other inputs, such as plugins, data or a teacher.
+
+    So whatever such a change affects runs again, while the other variants keep their runs.
+    """
+    words = sorted(shlex.split(variant.name))
+    stem = re.sub("[^A-Za-z0-9=.]+", "_", " ".join(words))[:48]
+    names = (
+        BASELINE if words == [BASELINE] and not n else f"{stem}-{checksum(words, n)[:6]}" for n in itertools.count()
+    )
+    listing = read_listing(study_folder)
+    in_use = (
+        [run.parent.name for run, place in listing.folders.items() if place["variant"] == variant.name]
+        if listing
+        else []
+    )
+    candidates, inputs = (
+        itertools.chain(in_use[:1], names),
+        functools.cache(lambda: variant.call(_inputs_of, variant.cfg)),
+    )
+
+    def fits(name: str) -> bool:
+        recorded = (_inputs(Record.from_json(summary)) for _, summary in runs_below(study_folder / name))
+        return not any(difference(inputs(), {key: theirs.get(key) for key in inputs()}) for theirs in recorded)
+
+    return dataclasses.replace(variant, folder_name=next(filter(fits, candidates)))
+
+
+def _inputs(record: Record) -> Values:
+    """What a run's identity has besides its settings and kilnlm's own code, and the precision as it was asked for."""
+    names = ("train", "valid", "tokenizer", "code", "init", "frozen")
+    return {name + CHECKSUM: record.checksums.get(name) for name in names} | {"dtype": record.settings.dtype}
+
+
+def _inputs_of(cfg: Settings) -> Values:
+    """The `_inputs` of a run that would start now."""
+    task = Pretraining(cfg)
+    data = task.facts()
+    record = Record.new(cfg, resolve_model(cfg, data.vocab_size, data.n_rows), data)
+    with collecting_frozen_models() as frozen, contextlib.suppress(Exception):  # Its first run will show the error.
+        model_for_counting(cfg, data)
+    init_digest = (
+        weights_checksum(task.starting_point.source.weights()) if task.starting_point and cfg.init_from else None
+    )
+    inputs = _inputs(record.replace(init_digest=init_digest, frozen={one.name: one.checksum() for one in frozen}))
+    return {name: value for name, value in inputs.items() if frozen or name != "frozen" + CHECKSUM}
 
 
 def _read_variant(name: str, written: Sweep) -> Variant:
-    if written.n_jobs > 1:
+    written.refuse_unknown_keys()
+    if len(written.written) > 1:
         raise UserError(
             f"{written.axes[0]} has several values, and compare takes one: "
             "it has --idea for other settings, --tune for the keys to search and --seeds for seeds"
@@ -178,9 +229,9 @@ def _read_variant(name: str, written: Sweep) -> Variant:
         raise UserError("compare judges by the validation loss: set validset_path, and leave eval on")
     # The global batch is fixed here, so that it doesn't depend on how many GPUs a job gets.
     batch_size = global_batch(cfg, world_size=1)
-    return Variant(
-        name, written, cfg.replace(batch_size=batch_size, grad_accumulation_steps=None), code_checksums(cfg), {}
-    )
+    variant = Variant(name, written, cfg.replace(batch_size=batch_size, grad_accumulation_steps=None), {})
+    note_unused(cfg, variant.call(unused_settings, cfg))
+    return variant
 
 
 def _read_idea(text: str, baseline: Variant, config: str, overrides: list[str], n_sizes: int) -> Variant:
@@ -189,15 +240,14 @@ def _read_idea(text: str, baseline: Variant, config: str, overrides: list[str], 
         if not changes:
             raise UserError("an idea is a list of overrides, such as 'optim=muon'")
         idea = _read_variant(text.strip(), read_sweep(config, _not_replaced(overrides, changes) + changes))
-        _check_can_grow(idea.cfg, n_sizes)
+        idea.call(_check_can_grow, idea.cfg, n_sizes)
     except (UserError, ValueError) as error:
         raise UserError(f"--idea '{text}': {error}") from None
     if changed := [name for name in SHARED_KEYS if getattr(idea.cfg, name) != getattr(baseline.cfg, name)]:
         raise UserError(f"--idea '{text}' can't change {' or '.join(changed)}: {SHARED_KEYS[changed[0]]}")
-    if _loss_of(idea.cfg) != _loss_of(baseline.cfg):
-        raise UserError(
-            f"--idea '{text}' validates on {_loss_of(idea.cfg)}, and the baseline on {_loss_of(baseline.cfg)}"
-        )
+    its_loss, our_loss = (variant.call(_loss_of, variant.cfg) for variant in (idea, baseline))
+    if its_loss != our_loss:
+        raise UserError(f"--idea '{text}' validates on {its_loss}, and the baseline on {our_loss}")
     if dropped := [name for name in listed(baseline.cfg.plugins) if name not in listed(idea.cfg.plugins)]:
         notice(f"note: --idea '{text}' runs without the baseline's {', '.join(dropped)}; list it too to keep it")
     return idea
@@ -209,7 +259,7 @@ def _check_can_grow(cfg: Settings, n_sizes: int) -> None:
 
 
 def _loss_of(cfg: Settings) -> str:
-    is_causal = find("objective", cfg.objective, cfg.plugins).causal
+    is_causal = find("objective", cfg.objective).causal
     return "the cross-entropy" if is_causal else f"the loss of objective={cfg.objective}"
 
 
@@ -228,12 +278,12 @@ def _with_grids(variants: list[Variant], tune: list[str]) -> list[Variant]:
     """Each variant tunes those of the keys that it uses. The learning rate comes first, as the tuner expects."""
     grids: dict[str, dict[str, list[Any]]] = {variant.name: {} for variant in variants}
     for name in sorted(dict.fromkeys(tune), key=lambda name: name != "lr"):
-        having = [variant for variant in variants if name in variant.cfg.to_dict(dotted=True)]
+        having = [variant for variant in variants if name in flat(vars(variant.cfg))]
         if not having:
             raise UserError(f"--tune: there is no setting {name}; {did_you_mean(name, variants[-1].cfg.to_dict())}")
         for variant in having:
-            values = _grid_of(variant, name)
-            if _has_effect(variant.cfg, name, values):
+            values = variant.call(_grid_of, variant, name)
+            if not why_idle(variant.cfg.replace(**{name: max(values)}), name.partition(".")[0]):
                 grids[variant.name][name] = values
         if not any(name in tuned for tuned in grids.values()):
             raise UserError(f"--tune: {name} has no effect on the baseline or on any idea")
@@ -241,20 +291,12 @@ def _with_grids(variants: list[Variant], tune: list[str]) -> list[Variant]:
 
 
 def _grid_of(variant: Variant, name: str) -> list[Any]:
-    start, key = variant.cfg.to_dict(dotted=True)[name], all_keys(variant.cfg.plugins).get(name)
-    if name in SHARED_KEYS or name in SIZE_KEYS or name == "grad_accumulation_steps" or (key and key.kind == EXECUTION):
+    start, key = flat(vars(variant.cfg))[name], all_keys().get(name)
+    if name in SHARED_KEYS or name in SIZE_KEYS or name == "grad_accumulation_steps" or is_execution(name):
         raise UserError(f"--tune can't tune {name}: it is for keys such as lr, weight_decay, beta2 and batch_size")
     if isinstance(start, bool) or not isinstance(start, int | float) or start <= 0:
         raise UserError(f"--tune multiplies and divides {name}, so {variant.name} needs a number above 0 to start from")
     return grid(float(start) if isinstance(start, float) else start, key)
-
-
-def _has_effect(cfg: Settings, name: str, values: list[Any]) -> bool:
-    try:
-        refuse_idle_axes([name], [cfg.replace(**{name: value}) for value in values])
-    except UserError:
-        return False
-    return True
 
 
 def _free_name(cfg: Settings) -> str:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_args
 
-from kilnlm.settings.fields import Key, Steps
+from kilnlm.settings import Steps, is_valid
 
 Point = tuple[int, ...]  # An index into each tuned key's grid.
 Evaluate = Callable[[list[Point]], list[float]]  # Final losses, with infinity for a setting that diverged.
@@ -15,21 +15,22 @@ COARSE_STRIDE = 3
 RUNS_FROM_SCRATCH, RUNS_FROM_NEARBY = 16, 8  # The most runs for each tuned key.
 
 
-def grid(start: float, key: Key | None) -> list[Any]:
+def grid(start: float, key: Any) -> list[Any]:
     """Return a key's values in ascending order, spaced by GRID_RATIO around `start`."""
-    low, high = (key.low, key.high) if key else (-math.inf, math.inf)
-    is_steps = key is not None and key.type in (Steps, Steps | None)
+    is_steps = key is not None and Steps in get_args(key.annotation)
     factors = [GRID_RATIO**power for power in range(-GRID_REACH, GRID_REACH + 1) if power]
     values: list[Any]
     if isinstance(start, int) or (is_steps and start >= 1):
         values = [round(start * factor) for factor in factors]
-    elif 0.5 < start < 1 and (key is None or high <= 1):  # For a momentum, what matters is the distance from 1.
+    elif 0.5 < start < 1 and (
+        key is None or not is_valid(key, 2)
+    ):  # For a momentum, what matters is the distance from 1.
         values = [round(1 - _three_digits((1 - start) * factor), 12) for factor in factors]
     else:
         values = [_three_digits(start * factor) for factor in factors]
     if is_steps and start < 1:
         values = [value for value in values if value < 1]
-    return sorted({start, *(value for value in values if value > 0 and low <= value <= high)})
+    return sorted({start, *(value for value in values if value > 0 and (key is None or is_valid(key, value)))})
 
 
 def _three_digits(value: float) -> float:

@@ -161,7 +161,7 @@ def has_ids(path: Path) -> bool:
         raise UserError(f"cannot read {path}: {error}") from None
 
 
-def open_arrow_rows(name: str, paths: list[Path], read_labels: bool = True, read_masks: bool = True) -> ArrowRows:
+def open_arrow_rows(name: str, paths: list[Path]) -> ArrowRows:
     """Open Arrow files as a stream. The ids of a record batch are contiguous, so each batch becomes a shard."""
     arrow = import_extra("pyarrow", "reading Arrow rows")
     shards: list[Shard] = []
@@ -177,12 +177,12 @@ def open_arrow_rows(name: str, paths: list[Path], read_labels: bool = True, read
             shards.append(_column_as_shard(batch, "input_ids", path, contents, arrow))
             widths.update(batch.column("input_ids").value_lengths().unique().to_pylist())
             # A label that is not a list is a class label from some other task.
-            if read_labels and "labels" in batch.schema.names and hasattr(batch.column("labels").type, "value_type"):
+            if "labels" in batch.schema.names and hasattr(batch.column("labels").type, "value_type"):
                 labels.append(_column_as_shard(batch, "labels", path, contents, arrow))
                 widths.update(batch.column("labels").value_lengths().unique().to_pylist())
             if "docs_lengths" in batch.schema.names:
                 lengths.append(batch.column("docs_lengths"))
-            masks.append(_masks(batch, path, arrow) if read_masks else {})
+            masks.append(_masks(batch, path, arrow))
             unused |= set(batch.schema.names) - {"input_ids", "docs_lengths", *masks[-1]}
     if len(widths) != 1:
         found_lengths = f"from {min(widths)} to {max(widths)} tokens" if widths else "no rows"

@@ -7,7 +7,7 @@ import numpy as np
 
 from kilnlm.corpus.stream import BLOCK_TOKENS, SAMPLE_WINDOWS, TokenStream
 from kilnlm.messages import UserError
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 from kilnlm.tokenization import Vocabulary, load_vocabulary
 
 SEPARATOR_SEARCH_TOKENS = 1 << 28

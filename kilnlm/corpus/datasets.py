@@ -1,6 +1,5 @@
 """A run's training sources and validation tokens, opened and checked against its settings."""
 
-import contextlib
 import dataclasses
 import functools
 import math
@@ -12,11 +11,11 @@ from kilnlm.corpus.order import rows_read
 from kilnlm.corpus.overlap import refuse_overlap, shares_trained_on
 from kilnlm.corpus.sources import TokenizerOfModel, open_sources
 from kilnlm.corpus.stream import BLOCK_TOKENS, TokenStream
-from kilnlm.experiment.record import DataFacts, Progress, Record, validated_objective
-from kilnlm.experiment.run_files import earlier_runs, read_summary
+from kilnlm.identity import DataFacts, Record, validated_objective
 from kilnlm.messages import UserError, notice
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.resolve import Resolved
+from kilnlm.resolve import Resolved
+from kilnlm.run_folder import Progress
+from kilnlm.settings import Settings
 from kilnlm.tokenization import Vocabulary, load_tokenizer, located
 
 
@@ -120,8 +119,7 @@ def open_datasets(cfg: Settings, tokenizer_of_start: TokenizerOfModel = lambda: 
     assert cfg.trainset_path
     mixture = cfg.trainset_path if isinstance(cfg.trainset_path, dict) else {cfg.trainset_path: 1.0}
     mixture = {name: weight for name, weight in mixture.items() if weight}
-    original = _open_as_older_release(cfg, list(mixture), tokenizer_of_start)
-    train, held_out = original or open_sources(cfg, list(mixture), tokenizer_of_start)
+    train, held_out = open_sources(cfg, list(mixture), tokenizer_of_start)
     streams = [*train, *held_out]
 
     vocabulary = checks.shared_vocabulary(streams, cfg)
@@ -143,18 +141,12 @@ def open_datasets(cfg: Settings, tokenizer_of_start: TokenizerOfModel = lambda: 
 
     document_end = vocabulary.eot_id if vocabulary else separator_id
     shares = shares_trained_on(train, held_out, document_end)
-    try:
-        refuse_overlap(train, held_out, shares, document_end)
-        checks.check_start_tokens(streams)
-        if cfg.intra_doc_masking:
-            checks.check_separator_occurs(train, separator_id)
-    except UserError as error:
-        if not original:
-            raise
-        notice(f"warning: this run goes on as it began, but a new one would be refused: {error}")
+    refuse_overlap(train, held_out, shares, document_end)
+    checks.check_start_tokens(streams)
+    if cfg.intra_doc_masking:
+        checks.check_separator_occurs(train, separator_id)
     n_rows = sum(source.n_rows(cfg.seq_len) for source in train)
-    tokenizer = vocabulary.to_json() if vocabulary else None
-    facts = DataFacts(weights, n_rows, vocab_size, tokenizer, objective=validated_objective(cfg))
+    facts = DataFacts(weights, n_rows, vocab_size, vocabulary, objective=validated_objective(cfg))
     return Datasets(train, held_out, _names(cfg), vocabulary, separator_id, facts, shares)
 
 
@@ -170,24 +162,6 @@ def open_validation(cfg: Resolved, assumed: Vocabulary | None) -> Datasets:
             checks.check_stream(valid, cfg, cfg.vocab_size, separator_id, for_training=False)
     facts = DataFacts({}, 0, cfg.vocab_size, None)
     return Datasets([], held_out, _names(cfg), vocabulary, separator_id, facts)
-
-
-def _open_as_older_release(
-    cfg: Settings, names: list[str], tokenizer_of_start: TokenizerOfModel
-) -> tuple[list[TokenStream], list[TokenStream]] | None:
-    """Open the data by the rules of the release that began this run or its parent.
-
-    Return None for a new run, and for data that the run did not record.
-    """
-    if cfg.began_in_format >= 3:
-        return None
-    summaries = map(read_summary, earlier_runs(cfg))
-    recorded = {key for summary in summaries if summary for key in summary["data"]["weights"]}
-    with contextlib.suppress(UserError):  # Opening the data by today's rules reports any error that remains.
-        train, held_out = open_sources(cfg, names, tokenizer_of_start, as_in_format_2=True)
-        if all(source.sample_checksum() in recorded for source in train):
-            return train, held_out
-    return None
 
 
 def _names(cfg: Settings) -> list[str]:

@@ -18,12 +18,12 @@ MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-def open_foreign(path: Path, token_dtype: str | None, read_labels: bool = True, read_masks: bool = True) -> TokenStream:
+def open_foreign(path: Path, token_dtype: str | None) -> TokenStream:
     paths = token_files(path)
     if paths[0].suffix.lower() == ".arrow":
         from kilnlm.corpus.arrow_rows import open_arrow_rows
 
-        return open_arrow_rows(str(path), paths, read_labels, read_masks)
+        return open_arrow_rows(str(path), paths)
     shards = []
     for file in paths:
         try:

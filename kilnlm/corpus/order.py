@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from fractions import Fraction
 
-from kilnlm.experiment.record import Record
+from kilnlm.identity import Record
 
 ROUNDS = 6
 MASK = (1 << 64) - 1

@@ -11,9 +11,8 @@ from typing_extensions import TypedDict
 
 from kilnlm import files
 from kilnlm.corpus.stream import VERIFY_BYTES, Shard, TokenStream
-from kilnlm.experiment.stored import StoredVocabulary
 from kilnlm.messages import UserError
-from kilnlm.tokenization import Vocabulary
+from kilnlm.tokenization import StoredVocabulary, Vocabulary
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

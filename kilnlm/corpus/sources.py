@@ -15,7 +15,7 @@ from kilnlm.corpus.paths import names_text
 from kilnlm.corpus.shards import MANIFEST, open_shards
 from kilnlm.corpus.stream import TokenStream
 from kilnlm.messages import UserError
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 
 if TYPE_CHECKING:
     from kilnlm.corpus.prepare.inputs import Input
@@ -33,14 +33,10 @@ class Text:
 
 
 def open_sources(
-    cfg: Settings, names: list[str], tokenizer_of_model: TokenizerOfModel, as_in_format_2: bool = False
+    cfg: Settings, names: list[str], tokenizer_of_model: TokenizerOfModel
 ) -> tuple[list[TokenStream], list[TokenStream]]:
-    """Open the training sources with these names, and the validation sets that the settings ask to score.
-
-    `as_in_format_2` applies the rules of older runs: validation files stay in the training data, mask columns are
-    ignored, and more file names count as a held-out split. Format 1 also ignores labels.
-    """
-    train = [_open(TRAIN, name, cfg, as_in_format_2) for name in names]
+    """Open the training sources with these names, and the validation sets that the settings ask to score."""
+    train = [_open(TRAIN, name, cfg) for name in names]
     valid_names = list(cfg.validset_path.values()) if isinstance(cfg.validset_path, dict) else [cfg.validset_path]
     is_scored = cfg.eval is not False or not names
     valid = []
@@ -48,7 +44,7 @@ def open_sources(
         if is_scored and names and cfg.validset_path in DEMO_PATHS and not set(names) & set(DEMO_PATHS):
             raise UserError("validset_path is still the demo's text: set it too, or eval=false")
         try:
-            valid.append(_open(VALID, name, cfg, as_in_format_2))
+            valid.append(_open(VALID, name, cfg))
         except UserError:
             # With eval=false the set needn't exist. If it does, it stays out of training, so `kilnlm eval` can use it.
             if is_scored:
@@ -56,11 +52,10 @@ def open_sources(
 
     used = [*train, *valid] if is_scored else train
     tokenizer = _choose_tokenizer(used, cfg, tokenizer_of_model)
-    held_out_text = [] if as_in_format_2 else [one for text in valid if isinstance(text, Text) for one in text.inputs]
+    held_out_text = [one for text in valid if isinstance(text, Text) for one in text.inputs]
     sources = [_tokenized(TRAIN, source, tokenizer, held_out_text) for source in train]
     held_out = [_tokenized(VALID, one, tokenizer, []) for one in valid if is_scored or isinstance(one, TokenStream)]
-    if not as_in_format_2:
-        sources = [_without_copies(source, held_out) for source in sources]
+    sources = [_without_copies(source, held_out) for source in sources]
     return sources, held_out if is_scored else []
 
 
@@ -73,7 +68,7 @@ def _errors_of(key: str) -> Iterator[None]:
         raise UserError(f"{key}: {error}") from None
 
 
-def _open(key: str, name: str, cfg: Settings, as_in_format_2: bool) -> TokenStream | Text:
+def _open(key: str, name: str, cfg: Settings) -> TokenStream | Text:
     if name in DEMO_PATHS:
         return open_demo(name)
     with _errors_of(key):
@@ -85,12 +80,11 @@ def _open(key: str, name: str, cfg: Settings, as_in_format_2: bool) -> TokenStre
         if names_text(path):
             from kilnlm.corpus.prepare.inputs import find_inputs
 
-            return Text(name, find_inputs([name], as_in_format_2))
+            return Text(name, find_inputs([name]))
 
         from kilnlm.corpus.foreign import open_foreign
 
-        as_in_format_1 = as_in_format_2 and cfg.began_in_format == 1
-        return open_foreign(path, cfg.token_dtype, read_labels=not as_in_format_1, read_masks=not as_in_format_2)
+        return open_foreign(path, cfg.token_dtype)
 
 
 def _choose_tokenizer(sources: list[TokenStream | Text], cfg: Settings, tokenizer_of_model: TokenizerOfModel) -> str:

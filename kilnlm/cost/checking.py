@@ -11,20 +11,21 @@ from kilnlm.corpus.datasets import Datasets
 from kilnlm.cost.estimate import describe, estimate, estimate_from_fewer_layers
 from kilnlm.cost.limits import gibibytes, refusing_more_than, usable_host_memory, usable_memory
 from kilnlm.cost.stand_in import missing_data, random_data
-from kilnlm.experiment.overview import memory_advice
-from kilnlm.experiment.record import Progress, Record
 from kilnlm.frozen_models import collecting_frozen_models
+from kilnlm.identity import Record
 from kilnlm.layers.roles import idle_params
 from kilnlm.messages import RunError, UserError, first_line, is_rank_zero
 from kilnlm.optim.optimizers import check_optimizer_settings
+from kilnlm.overview import memory_advice
+from kilnlm.plugins import find
 from kilnlm.pretraining import Pretraining, with_tokens_budget
 from kilnlm.probes.flops import planned_flops
 from kilnlm.probes.runner import Verdict, run_probe
 from kilnlm.probes.suite import BATCHES, ROWS, all_probes
-from kilnlm.settings.checks import refuse_layers_for_hugging_face
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.registry import find, optimizer_names
-from kilnlm.settings.resolve import resolve
+from kilnlm.resolve import resolve
+from kilnlm.run_folder import Progress
+from kilnlm.settings import Settings, optimizer_names
+from kilnlm.settings_checks import note_unused, refuse_layers_for_hugging_face, unused_settings
 from models import Transformer, construct_model
 from torch_utils import World, destroy_ddp, explain_failures, is_out_of_memory, pytorch_setup
 
@@ -80,6 +81,7 @@ class Check:
         facts = task.facts()
         if facts.hf_config:
             refuse_layers_for_hugging_face(given)
+        note_unused(given, unused_settings(given, hugging_face=bool(facts.hf_config)))
         with_data = with_tokens_budget(with_data, facts)
         cfg = resolve(with_data, facts.vocab_size, facts.n_rows, world.size)
         self.cfg = cfg.replace(eval=given.eval is not False and bool(given.validset_path), eval_tasks=given.eval_tasks)
@@ -104,7 +106,7 @@ class Check:
         tokens = cfg.rows_in(0, cfg.steps_budget) * cfg.seq_len
         in_all = f", {flops * tokens:.3g} in all" if flops and self.knows_length else ""
         print_row("FLOPs", f"{flops:,} a token{in_all}" if flops else "not known")
-        if any(find("optimizer", name, cfg.plugins).closure for name in optimizer_names(cfg)):
+        if any(find("optimizer", name).closure for name in optimizer_names(cfg)):
             print_row("", "each call of the optimizer's closure costs as much again")
 
     def describe_data(self, missing: list[str]) -> None:

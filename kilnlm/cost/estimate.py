@@ -14,12 +14,12 @@ from kilnlm.corpus.datasets import Datasets
 from kilnlm.cost.limits import gibibytes
 from kilnlm.cost.micro_batch import FILL, micro_batch_sizes
 from kilnlm.cost.trials import Trials
-from kilnlm.experiment.overview import memory_advice
-from kilnlm.experiment.record import Record
+from kilnlm.identity import Record
 from kilnlm.messages import UserError
+from kilnlm.overview import memory_advice
+from kilnlm.plugins import listed
 from kilnlm.probes.runner import MIN_LENGTH
-from kilnlm.settings.registry import listed
-from kilnlm.settings.resolve import Resolved
+from kilnlm.resolve import Resolved
 from torch_utils import World
 
 MAX_MICRO_BATCH_SECONDS = 3.0  # A larger micro-batch is extrapolated.
@@ -83,7 +83,7 @@ def estimate_from_fewer_layers(
         return None
     found = []
     for n_layers in (period, 2 * period):
-        shallow = dataclasses.replace(record, settings=cfg.replace(n_layers=n_layers), auto_micro_batch=False)
+        shallow = dataclasses.replace(record, settings=cfg.replace(n_layers=n_layers), given={})
         flops = flops_per_token and flops_per_token * 2 * period // cfg.n_layers
         if not (one := estimate(shallow, datasets, world, usable, flops)):
             return None

@@ -12,7 +12,7 @@ from unittest import mock
 
 import torch
 
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 from torch_utils import World, all_gather, peak_memory, proc_bytes, reset_peak_memory
 
 # For versions 2 and 1 of cgroups: the files of the limit and the usage, and what memory.stat calls cached files.

@@ -12,12 +12,11 @@ from kilnlm.cli import usable_cores
 from kilnlm.corpus.datasets import Datasets
 from kilnlm.cost.limits import gibibytes, refusing_more_than, usable_memory
 from kilnlm.cost.trials import Trials
-from kilnlm.experiment.jobs import job_number
-from kilnlm.experiment.overview import memory_advice
-from kilnlm.experiment.resume import Start
-from kilnlm.experiment.run_files import run_path
 from kilnlm.messages import RunError, UserError, notice
-from kilnlm.settings.resolve import Resolved
+from kilnlm.overview import memory_advice
+from kilnlm.resolve import Resolved
+from kilnlm.resume import Start
+from kilnlm.run_folder import job_number, run_path
 from torch_utils import World, reset_peak_memory
 
 # The share of the usable memory that a trial may fill. A long run's memory fragments, and other data may need more.

@@ -13,7 +13,7 @@ from kilnlm import files
 from kilnlm.corpus.demo import DEMO_PATHS
 from kilnlm.corpus.paths import HUB_PREFIX
 from kilnlm.messages import UserError
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 
 ROWS = 64
 DOCUMENT_TOKENS = 1000

@@ -19,8 +19,8 @@ from data import Batch, Layout, TrainLoader
 from engine import TorchEngine
 from kilnlm.corpus.datasets import Datasets
 from kilnlm.cost.limits import heap_in_use, peak_taken
-from kilnlm.experiment.record import Record
 from kilnlm.frozen_models import collecting_frozen_models
+from kilnlm.identity import Record
 from kilnlm.messages import collect_notices
 from kilnlm.optim.state import read_state
 from kilnlm.pretraining import build_engine

@@ -13,8 +13,8 @@ from kilnlm import files
 from kilnlm.corpus.jsonl import checked_text, json_object
 from kilnlm.inference.scoring import Answer, Request, Scores, checksum, tokenized
 from kilnlm.messages import UserError
-from kilnlm.settings.registry import find, listed
-from kilnlm.settings.resolve import Resolved
+from kilnlm.plugins import find, listed
+from kilnlm.resolve import Resolved
 from kilnlm.tokenization import Tokenizer
 
 MAX_CHARS = 1 << 28
@@ -100,7 +100,7 @@ def open_tasks(names: str | None) -> list[Task]:
 
 def check_scorable(tasks: Sequence[Task], tokenizer: Tokenizer, cfg: Resolved) -> None:
     """Refuse tasks that the model can't be scored on."""
-    if not find("objective", cfg.objective, cfg.plugins).causal:
+    if not find("objective", cfg.objective).causal:
         raise UserError(
             f"eval_tasks are scored from left to right, and objective={cfg.objective} is not causal: "
             "the model could see the answers. Set eval_tasks=null."

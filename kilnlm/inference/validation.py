@@ -9,7 +9,7 @@ from data import ValidLoader
 from engine import mean_loss
 from kilnlm.corpus.datasets import Datasets
 from kilnlm.layers.metrics import LayerMetrics
-from kilnlm.settings.resolve import Resolved
+from kilnlm.resolve import Resolved
 from torch_utils import World, all_sum
 
 

@@ -3,15 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-import kilnlm
 from kilnlm.layers.context import Context
 from kilnlm.layers.shifts import earlier
-from kilnlm.settings.keys import Settings
-
-kilnlm.setting("bigram_rows", 32_749, "rows in the table of hashed bigrams", model=True, low=1, high=1 << 32)
+from kilnlm.settings import Settings
 
 
-@kilnlm.addon("bigrams", at="embedding")
 class BigramTable(nn.Module):
     def __init__(self, cfg: Settings, layer_index: int) -> None:
         super().__init__()
@@ -24,7 +20,6 @@ class BigramTable(nn.Module):
         return x
 
 
-@kilnlm.addon("bigrams", at="block")
 class AddBigrams(nn.Module):
     def __init__(self, cfg: Settings, layer_index: int) -> None:
         super().__init__()

@@ -10,14 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import kilnlm
 from kilnlm.layers import delta_kernels
-from kilnlm.layers.attention import NORM_EPS
 from kilnlm.layers.context import Context, KVCache
 from kilnlm.layers.delta_rule import CHUNK, ERASE, in_chunks, one_token
 from kilnlm.layers.roles import Linear, ResidualOutput, RMSNorm
 from kilnlm.layers.shifts import earlier
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
+from models import NORM_EPS
 
 TAPS = 4
 
@@ -46,7 +45,6 @@ class Writer(nn.Module):
         return self.k_proj(x), self.v_proj(x), self.b_proj(x), self.a_proj(x)
 
 
-@kilnlm.mixer("deltanet", reads="")  # It reads none of attention's settings.
 class DeltaNet(nn.Module):
     reads_mask = False
 
@@ -62,8 +60,7 @@ class DeltaNet(nn.Module):
         self.o_proj = ResidualOutput(width, width)
         # These are the nine products of the chunked rule in its usual form, whichever code runs it.
         self.extra_flops = 6 * width * (5 * min(CHUNK, cfg.seq_len) + 4 * self.head_dim)
-        # The kernels round differently, so a run of an earlier release goes on without them.
-        self.has_kernels = cfg.began_in_format >= 3 and delta_kernels.are_installed()
+        self.has_kernels = delta_kernels.are_installed()
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         q, k, v, beta, g = (part.squeeze(2) for part in self.project(x, context, [self.writer]))

@@ -7,7 +7,7 @@ from typing import Any
 
 from kilnlm import files
 from kilnlm.messages import UserError, first_line, import_extra
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 
 # The width, layers and heads of each size. All other values are GPT-NeoX's defaults.
 PYTHIA = {

@@ -16,7 +16,7 @@ from kilnlm.layers.loss import IGNORE, build_objective, final_logits, prepare, s
 from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.layers.uses import elementwise_slots
 from kilnlm.messages import UserError, first_line
-from kilnlm.settings.resolve import Resolved
+from kilnlm.resolve import Resolved
 from torch_utils import derive_seed
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from kilnlm.layers.roles import Linear, ResidualOutput, Role, parameter_roles
 from kilnlm.messages import UserError
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.registry import find
+from kilnlm.plugins import find
+from kilnlm.settings import Settings
 from torch_utils import derive_seed, seeded
 
 INIT_STD = 0.02
@@ -32,7 +32,7 @@ def build_layer(
 
     Its `kilnlm.Linear` matrices are initialised. Every other parameter keeps the value that the constructor gave it.
     """
-    part = find(kind, name, cfg.plugins)
+    part = find(kind, name)
     constructor = part.places[place] if place else part.build
     arguments = {"cfg": cfg} if layer_index is None else {"cfg": cfg, "layer_index": layer_index}
     label = f"the {kind} {name}"

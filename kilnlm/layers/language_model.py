@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.layers.roles import Slot
-from kilnlm.settings.registry import find
-from kilnlm.settings.resolve import Resolved
+from kilnlm.plugins import find
+from kilnlm.resolve import Resolved
 
 
 class LanguageModel(nn.Module):
@@ -19,7 +19,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.cfg = cfg
         self.compiled = False
-        self.causal: bool = find("objective", cfg.objective, cfg.plugins).causal
+        self.causal: bool = find("objective", cfg.objective).causal
         self.step = 0  # the number of updates that are done, for context.step
         # Parameters that have several dimensions but are trained as vectors. uses.py finds them.
         self.elementwise: set[Slot] = set()

@@ -19,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from kilnlm.layers.context import Context
 from kilnlm.layers.metrics import LayerMetrics, add_auxiliary_losses
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 
 IGNORE = -100  # a target that is not scored
 

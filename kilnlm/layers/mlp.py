@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from kilnlm.layers.context import Context
 from kilnlm.layers.roles import Linear, ResidualOutput
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 from models import GLU
 
 

@@ -7,30 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import kilnlm
 from kilnlm.layers.context import Context
 from kilnlm.layers.grouped_experts import can_group, grouped_mixture
 from kilnlm.layers.mlp import GLU, mlp_width
 from kilnlm.layers.router import Router
-from kilnlm.settings.keys import Settings
-
-kilnlm.setting("n_experts", 8, "experts in each layer", model=True, low=1, high=4096)
-kilnlm.setting("experts_per_token", 2, "how many experts each token goes through", model=True, low=1)
-kilnlm.setting(
-    "expert_width", None, "width of one expert; null uses the MLP's width", model=True, low=1, high=1 << 26, type=int
-)
+from kilnlm.settings import Settings
 
 Z_WEIGHT = 0.001  # of the router's z-loss
 ROW_MULTIPLE = 32  # In 16 bits a CPU builds a kernel for each new shape, so an expert's rows are rounded up.
 
 
-def check_settings(cfg: Settings) -> str | None:
-    if cfg.experts_per_token > cfg.n_experts:
-        return f"experts_per_token ({cfg.experts_per_token}) is above n_experts ({cfg.n_experts})"
-    return None
-
-
-@kilnlm.mlp("moe", reads="balance_weight", check=check_settings)
 class MixtureOfExperts(nn.Module):
     def __init__(self, cfg: Settings, layer_index: int = 0) -> None:
         super().__init__()

@@ -14,25 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-import kilnlm
 from kilnlm.layers.context import Context
 from kilnlm.layers.delta_rule import CHUNK, ERASE
 from kilnlm.layers.deltanet import DeltaNet, Writer
 from kilnlm.layers.router import Router
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.registry import mixer_of_each_layer
-
-kilnlm.setting("n_memories", 4, "memories in each layer, besides the shared one", model=True, low=1, high=256)
-kilnlm.setting("memories_per_token", 2, "how many memories each token writes and reads", model=True, low=1)
+from kilnlm.settings import Settings, mixer_of_each_layer
 
 
-def check_settings(cfg: Settings) -> str | None:
-    if cfg.memories_per_token > cfg.n_memories:
-        return f"memories_per_token ({cfg.memories_per_token}) is above n_memories ({cfg.n_memories})"
-    return None
-
-
-@kilnlm.mixer("mom", reads="balance_weight", check=check_settings)
 class MixtureOfMemories(DeltaNet):
     def __init__(self, cfg: Settings, layer_index: int = 0) -> None:
         super().__init__(cfg, layer_index)  # Its own state is the shared memory.

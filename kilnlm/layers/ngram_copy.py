@@ -11,11 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import kilnlm
 from kilnlm.layers.context import Context
 from kilnlm.layers.roles import Linear
 from kilnlm.layers.shifts import earlier
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 
 ORDER = 4  # The largest vote just fits a byte.
 GATE_GAIN = 12
@@ -28,7 +27,6 @@ def so_far(x: Tensor, cache: dict[str, Any] | None, name: str) -> Tensor:
     return x
 
 
-@kilnlm.addon("ngram_copy", at="embedding")
 class FindMatches(nn.Module):
     def __init__(self, cfg: Settings, layer_index: int) -> None:
         super().__init__()
@@ -57,7 +55,6 @@ class FindMatches(nn.Module):
         return x + self.lengths(longest) + self.proj(shares @ so_far(x, context.cache, "embeddings"))
 
 
-@kilnlm.addon("ngram_copy", at="head")
 class CopyMatches(nn.Module):
     def __init__(self, cfg: Settings, layer_index: int) -> None:
         super().__init__()

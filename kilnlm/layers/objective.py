@@ -24,8 +24,8 @@ from kilnlm.layers.init import accepts, build_layer
 from kilnlm.layers.loss import IGNORE
 from kilnlm.layers.metrics import LayerMetrics, add_auxiliary_losses
 from kilnlm.messages import UserError, first_line
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.registry import find
+from kilnlm.plugins import find
+from kilnlm.settings import Settings
 from torch_utils import reseed, seeded
 
 COPIES_OF_LOGITS = 4  # Autograd keeps several, so a chunk has this many times fewer logits than one of the fused loss.
@@ -33,7 +33,7 @@ COPIES_OF_LOGITS = 4  # Autograd keeps several, so a chunk has this many times f
 
 def build(cfg: Settings) -> nn.Module:
     """Construct the user's objective as a layer is constructed, and check its methods."""
-    part = find("objective", cfg.objective, cfg.plugins)
+    part = find("objective", cfg.objective)
     for key in ("logit_softcap", "z_loss"):
         if getattr(cfg, key) and not (part.reads and part.may_read(key)):
             raise UserError(

@@ -4,12 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import kilnlm
 from kilnlm.layers.context import Context
 from kilnlm.layers.roles import Linear
-from kilnlm.settings.keys import Settings
-
-kilnlm.setting("balance_weight", 0.01, "weight of the router's load-balancing loss", low=0)
+from kilnlm.settings import Settings
 
 
 class Router(Linear):

@@ -3,15 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-import kilnlm
 from kilnlm.layers.context import Context
 from kilnlm.layers.shifts import earlier
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 
 REACH = 2  # how many earlier tokens it sees
 
 
-@kilnlm.addon("short_conv", at="mixer,mlp")
 class ShortConv(nn.Module):
     def __init__(self, cfg: Settings, layer_index: int) -> None:
         super().__init__()

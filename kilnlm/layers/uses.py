@@ -31,9 +31,7 @@ class Uses:
 
 def elementwise_slots(model: Any, forward: Callable[[], Tensor]) -> set[Slot]:
     """The parameters with several dimensions that `forward` uses only to scale or to shift."""
-    has_matrices: Any = nn.Linear | nn.Embedding | nn.modules.conv._ConvNd
-    if model.cfg.began_in_format >= 3:  # Earlier releases took the weights of an nn.LSTM for vectors.
-        has_matrices |= nn.RNNBase
+    has_matrices = nn.Linear | nn.Embedding | nn.modules.conv._ConvNd | nn.RNNBase
     candidates = {
         param: slot_of(module, name)
         for module in model.modules()

@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-import kilnlm
 from kilnlm.layers.context import Context
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 
 
-@kilnlm.addon("value_embeddings", at="embedding")
 class ValueTable(nn.Module):
     def __init__(self, cfg: Settings, layer_index: int) -> None:
         super().__init__()
@@ -21,7 +19,6 @@ class ValueTable(nn.Module):
         return x
 
 
-@kilnlm.addon("value_embeddings", at="values")
 class AddValues(nn.Module):
     def __init__(self, cfg: Settings, layer_index: int) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kilnlm.layers import attention
+import models
 from kilnlm.layers.attention_kernels import document_mask
 from kilnlm.layers.context import Context, describe_value
 from kilnlm.layers.init import build_layer, refuse_reused_parameters
@@ -21,7 +21,7 @@ from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.layers.roles import Role
 from kilnlm.layers.snapshot import checkpointed
 from kilnlm.messages import UserError
-from kilnlm.settings.resolve import Resolved
+from kilnlm.resolve import Resolved
 
 
 class WholeModel(LanguageModel):
@@ -84,7 +84,7 @@ class WholeModel(LanguageModel):
             positions = torch.arange(tokens.size(1), device=tokens.device)[None]
         elif getattr(self.lm, "reads_mask", True):
             mask = document_mask(positions, block_sparse=False)
-        rope = attention.rotation(positions, cfg.d_model // cfg.n_heads, cfg.rope_theta)
+        rope = models.rotation(positions, cfg.d_model // cfg.n_heads, cfg.rope_theta)
         return Context(tokens, positions.expand_as(tokens).contiguous(), rope, mask, self.step)
 
     def compile_parts(self, device: torch.device | None = None) -> None:

@@ -8,15 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import kilnlm
-from kilnlm.layers.attention import Attention
 from kilnlm.layers.context import Context
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
+from models import Attention
 
-kilnlm.setting("attention_window", 128, "how many tokens each token sees, with itself", model=True, low=1, high=1 << 26)
 
-
-@kilnlm.mixer("window")
 class Window(Attention):
     reads_mask = False
 

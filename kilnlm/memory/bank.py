@@ -1,7 +1,6 @@
 """A bank on disk: safetensors files of shape [documents, slots, width], and bank.json, which lists them."""
 
 import hashlib
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 from typing_extensions import TypedDict
 
 from kilnlm import files
-from kilnlm.locks import Lock, without_locks
+from kilnlm.files import Lease
 from kilnlm.messages import UserError
 
 FORMAT_VERSION = 1
@@ -33,10 +32,9 @@ def add_documents(
     folder: Path, checkpoint_id: str, texts: list[str], encode: Callable[[list[str]], Tensor]
 ) -> tuple[int, int]:
     """Encode and add the texts that the bank lacks. Return how many were added, and how many it now holds."""
-    if folder.exists() and not (folder / INDEX).exists() and without_locks(os.listdir(folder)) - {f".{INDEX}.partial"}:
+    if folder.exists() and not (folder / INDEX).exists() and files.contents_of(folder) - {f".{INDEX}.partial"}:
         raise UserError(f"{folder} is not a bank, and is not empty: choose another --bank")
-    folder.mkdir(parents=True, exist_ok=True)
-    with Lock(folder):
+    with Lease(folder) as lease:
         if not (folder / INDEX).exists():
             files.write_json(
                 folder / INDEX, {"format_version": FORMAT_VERSION, "checkpoint": checkpoint_id, "parts": []}
@@ -47,6 +45,7 @@ def add_documents(
         if new:
             path = _part_path(folder, len(index["parts"]))
             slots = encode(list(new.values())).cpu().contiguous()
+            lease.require()
             files.write_bytes(path, safetensors.torch.save({"slots": slots}))
             index["parts"].append({"sha256": files.sha256(path), "documents": list(new)})
             files.write_json(folder / INDEX, index)  # A part counts only once the index lists it.

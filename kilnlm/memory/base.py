@@ -13,7 +13,7 @@ from kilnlm.layers.hf_config import load_transformers
 from kilnlm.layers.huggingface import CACHE_NAMES
 from kilnlm.messages import UserError
 from kilnlm.optim.state import own_tensors
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 from kilnlm.transfer.source import open_source
 from kilnlm.transfer.stock import stock_model
 
@@ -25,7 +25,7 @@ class FrozenBase:
 
     def __init__(self, cfg: Settings) -> None:
         assert cfg.base
-        source = open_source(cfg.base, cfg, new_run=True)
+        source = open_source(cfg.base, cfg)
         if not source.vocabulary:
             raise UserError(f"the base {cfg.base} doesn't name its tokenizer")
         self.tokenizer, self.eot_id = source.tokenizer(), source.vocabulary.eot_id

@@ -5,7 +5,7 @@ Shapes: K documents, Q questions, T slots, D the width of the base's keys.
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,13 +15,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from checkpoint_utils import load_weights, read_tensors
 from kilnlm import files
-from kilnlm.experiment.identity import check_code
 from kilnlm.layers.hf_config import load_transformers
 from kilnlm.layers.loss import IGNORE
 from kilnlm.memory.base import FrozenBase
 from kilnlm.messages import UserError, first_line
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.plugins import refuse_others_patches
+from kilnlm.settings import Settings
 from kilnlm.transfer.source import find_checkpoint, inherited_settings
 from torch_utils import derive_seed, pytorch_setup
 
@@ -203,9 +201,8 @@ def open_memory(name: str, **changes: Any) -> tuple[MemoryModel, str]:
     checkpoint = find_checkpoint(files.user_path(name))
     if not checkpoint or checkpoint.record.settings.mode != "amortize":
         raise UserError(f"{name} is no run or checkpoint of mode=amortize")
-    cfg = replace(inherited_settings(checkpoint), **changes)
-    refuse_others_patches(cfg)
-    check_code(checkpoint.record, checkpoint.path.parent, cfg, trains=False)
+    cfg = inherited_settings(checkpoint).replace(**changes)
+    checkpoint.record.check_code(cfg, checkpoint.path.parent, trains=False)
     model, weights = MemoryModel(cfg), read_tensors(checkpoint)
     if {"base": model.base.checksum} != checkpoint.record.data.hf_config:
         raise UserError(f"{cfg.base} has other weights than the base that {name} was trained with: set base=")

@@ -7,7 +7,6 @@ the seed and its position in the run, so resuming and dividing a batch among ran
 import functools
 import math
 import random
-from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 from data import Batch, Layout
 from engine import TorchEngine
 from kilnlm.corpus.order import rows_read
-from kilnlm.experiment.record import DataFacts, Progress, Record
+from kilnlm.identity import DataFacts, Record
 from kilnlm.inference.scores import score
 from kilnlm.layers.loss import IGNORE
 from kilnlm.memory.base import MAX_ANSWER_TOKENS
@@ -24,8 +23,8 @@ from kilnlm.memory.episodes import drawn_bank, wrong_banks
 from kilnlm.memory.model import Episode, MemoryModel
 from kilnlm.memory.records import SCORES, Document, documents_checksum, read_documents
 from kilnlm.messages import UserError, notice
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.plugins import refuse_others_patches
+from kilnlm.run_folder import Progress
+from kilnlm.settings import Settings
 from torch_utils import StopFlag, World, all_sum, derive_seed
 
 Question = tuple[str, list[str]]  # with its accepted answers
@@ -40,11 +39,8 @@ class EpisodeBatch(Batch):
 
 
 class Amortizing:
-    token_dtypes: Collection[str] = ()
-
     def __init__(self, given: Settings) -> None:
         assert isinstance(given.trainset_path, str)
-        refuse_others_patches(given)
         self.train = read_documents(given.trainset_path)
         self.valid = read_documents(str(given.validset_path)) if given.validset_path and given.eval is not False else []
         size = given.bank_size
@@ -135,7 +131,7 @@ class Amortizing:
         """The training episode at a position of the run."""
         cfg, size = self.cfg, self.cfg.bank_size
         position += self._inherited
-        if cfg.sampler == "random" and cfg.began_in_format > 1:  # In format 1, banks hold neighbouring documents.
+        if cfg.sampler == "random":
             members = [self.train[index] for index in drawn_bank(position, len(self.train), size, cfg.sampler_seed)]
         else:
             row = self.layout.row_at(position, self.record.data.n_rows)

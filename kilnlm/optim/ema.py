@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 from torch_utils import full_tensor, local, shard_like
 
 TOTAL_WEIGHT = "ema_total_weight"
@@ -49,8 +49,7 @@ class EMA:
             return
         for name, param in self.params.items():
             self.values[name] = shard_like(state[f"ema.{name}"], param).to(param.device, copy=True)
-        # Before format version 3 the average had no correction, which is what a total weight of 1 gives.
-        self.total_weight = state[TOTAL_WEIGHT].item() if TOTAL_WEIGHT in state else 1.0
+        self.total_weight = state[TOTAL_WEIGHT].item()
 
     @torch.no_grad()
     def _swap(self) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from kilnlm.messages import UserError, did_you_mean
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.plugins import installed_class
+from kilnlm.plugins import installed_class
+from kilnlm.settings import Settings
 
 
 def build(name: str, groups: list[dict[str, Any]], cfg: Settings) -> Optimizer:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from kilnlm.parallel.owners import owners_of
-from kilnlm.settings.resolve import Resolved
+from kilnlm.resolve import Resolved
 from torch_utils import is_sharded, local
 
 

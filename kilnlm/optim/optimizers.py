@@ -1,6 +1,6 @@
 """The built-in optimizers, the parameter groups that any optimizer is given, and how one is constructed.
 
-kilnlm/settings/registry.py gives the built-in ones their names for `optim`.
+kilnlm/plugins.py gives the built-in ones their names for `optim`.
 """
 
 import contextlib
@@ -17,10 +17,8 @@ from torch.optim import Optimizer
 from kilnlm.layers.roles import Role, parameter_roles
 from kilnlm.messages import UserError, did_you_mean, first_line, import_extra
 from kilnlm.optim.packing import fingerprint
-from kilnlm.settings.decay import optimizers_to_try
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.plugins import passes_through_a_plugin, their_traceback
-from kilnlm.settings.registry import accepts, describe, find, optimizer_names
+from kilnlm.plugins import accepts, describe, find, passes_through_a_plugin, their_traceback
+from kilnlm.settings import Settings, optimizer_names, optimizers_to_try
 from torch_utils import derive_seed, seeded
 
 Groups = list[dict[str, Any]]
@@ -73,8 +71,8 @@ class SignSGD(Optimizer):
 
 def check_optimizer_settings(given: Settings, device: torch.device) -> Settings:
     """Refuse settings that an optimizer would ignore, and decide the default weight decay. Every rank must call it."""
-    if given.began_in_format < 3 or not optimizers_to_try(given):
-        return given.replace(weight_decay=float(given.weight_decay))
+    if not optimizers_to_try(given):
+        return given
     from kilnlm.optim.trials import try_optimizers  # A default run doesn't need it.
 
     return try_optimizers(given, device)
@@ -85,7 +83,7 @@ def construct_optimizers(model: nn.Module, cfg: Settings) -> list[Optimizer]:
     optimizers: list[Any] = []
     for name, groups in parameter_groups(model, cfg).items():
         own = cfg
-        if "." in name and cfg.weight_decay and cfg.began_in_format >= 3:
+        if "." in name and cfg.weight_decay:
             from kilnlm.optim.trials import with_decoupled_decay  # Only runs with an installed class need it.
 
             own = with_decoupled_decay(name, cfg, groups[0]["params"][0].device)
@@ -106,9 +104,9 @@ def parameter_groups(model: nn.Module, cfg: Settings) -> dict[str, Groups]:
         optim = main if role is Role.HIDDEN and param.ndim == 2 else rest
         lr_scale = _lr_scale(model, name, role, cfg, with_main_optimizer=optim == main)
         lr_scale *= math.prod(patterns_of[name].values())
-        weight_decay = 0.0 if role is Role.VECTOR else float(cfg.weight_decay)
+        weight_decay = 0.0 if role is Role.VECTOR else cfg.weight_decay
         if role is Role.HIDDEN and cfg.width_ratio != 1:
-            mup_rule = find("optimizer", optim, cfg.plugins).mup
+            mup_rule = find("optimizer", optim).mup
             if not mup_rule:
                 raise UserError(f"kilnlm has no muP rule for {optim}, which would train {name}: set another")
             if mup_rule == "adam":
@@ -151,8 +149,6 @@ def _lr_scale(model: nn.Module, name: str, role: Role, cfg: Settings, with_main_
     """
     path = name.split(".")[:-1]
     modules = [model.get_submodule(".".join(path[:end])) for end in range(len(path), -1, -1)]
-    if cfg.began_in_format < 3:  # In such runs a module's peak_lr doesn't apply to its submodules.
-        modules = modules[:1]
     of_role = {
         Role.EMBEDDING: cfg.embedding_lr,
         Role.HEAD: cfg.head_lr,
@@ -171,7 +167,7 @@ def build_optimizer(name: str, groups: Groups, cfg: Settings) -> Optimizer:
 
     A user's optimizer may sort the parameters into groups of its own, or change a group's learning rate.
     """
-    part = find("optimizer", name, cfg.plugins)
+    part = find("optimizer", name)
     label = describe_optimizer(name, cfg)
     if not accepts(part.build, 2):
         raise UserError(f"{label} must take (groups, cfg)")
@@ -200,7 +196,7 @@ def build_optimizer(name: str, groups: Groups, cfg: Settings) -> Optimizer:
             group["lr_scale"] = next(iter(scales))
         group["names"] = [name_of[param] for param in group["params"]]
         lr = group.get("lr")
-        if cfg.began_in_format < 3 or not cfg.lr or lr is None or lr in [cfg.lr * scale for scale in scales]:
+        if not cfg.lr or lr is None or lr in [cfg.lr * scale for scale in scales]:
             continue
         # The constructor has put another learning rate here. Keep it, unless it is merely the class's default.
         if lr != getattr(optimizer, "defaults", {}).get("lr") or _follows_lr(name, groups, cfg, index, lr):
@@ -212,14 +208,14 @@ def build_optimizer(name: str, groups: Groups, cfg: Settings) -> Optimizer:
 
 def describe_optimizer(name: str, cfg: Settings) -> str:
     """For a message: an installed class by its setting, and a plugin's optimizer with its file."""
-    return f"optim={name}" if "." in name else describe("optimizer", name, find("optimizer", name, cfg.plugins).build)
+    return f"optim={name}" if "." in name else describe("optimizer", name, find("optimizer", name).build)
 
 
 def _construct(name: str, groups: Groups, cfg: Settings) -> Any:
     copies = [group | {"params": list(group["params"]), "names": list(group["names"])} for group in groups]
     try:
         with seeded(derive_seed(cfg.seed, "optimizer")):
-            optimizer = find("optimizer", name, cfg.plugins).build(copies, cfg)
+            optimizer = find("optimizer", name).build(copies, cfg)
             if hasattr(optimizer, "eval"):  # A schedule-free optimizer starts in eval mode.
                 optimizer.train()
     except Exception as error:

@@ -1,6 +1,6 @@
 """The built-in learning rate schedules. Each is a pure function of the settings and the step `t`, counted from 0.
 
-The warm-up comes before them, in engine.py. kilnlm/settings/registry.py gives them their names for `scheduler`.
+The warm-up comes before them, in engine.py. kilnlm/plugins.py gives them their names for `scheduler`.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from kilnlm.settings.resolve import Resolved
+    from kilnlm.resolve import Resolved
 
 # For each shape, the fraction of the drop that remains after a fraction x of the decay.
 SHAPES: dict[str, Callable[[float], float]] = {

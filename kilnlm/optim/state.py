@@ -137,9 +137,6 @@ def load_optimizer(optimizer: Optimizer, params: dict[str, Any], state: dict[str
             slots = under(state, f"optim.{names[param]}.")
             if slots := {slot: place(value, param) for slot, value in slots.items() if slot != TRAIN_WEIGHT}:
                 content["state"][index] = content["state"].get(index, {}) | slots
-        for group, saved_group in zip(optimizer.param_groups, content["param_groups"], strict=True):
-            counters = under(state, f"group.{names[group['params'][0]]}.")  # of format version 1
-            saved_group |= {key: value.item() for key, value in counters.items()}
         configured = zip(optimizer.state_dict()["param_groups"], content["param_groups"], strict=True)
         content["param_groups"] = [group | saved_group for group, saved_group in configured]
     with _without_casts(optimizer, order):

@@ -18,12 +18,9 @@ from kilnlm.layers.roles import Role
 from kilnlm.messages import UserError, did_you_mean, first_line, notice
 from kilnlm.optim import installed
 from kilnlm.optim.optimizers import build_optimizer, describe_optimizer
-from kilnlm.settings.decay import optimizers_to_try
-from kilnlm.settings.fields import Default
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.plugins import their_traceback
-from kilnlm.settings.registry import find, optimizer_names
-from kilnlm.settings.resolve import Resolved
+from kilnlm.plugins import find, their_traceback
+from kilnlm.resolve import Resolved
+from kilnlm.settings import KEYS, Settings, optimizer_names, optimizers_to_try
 from torch_utils import full_tensor, seeded
 
 # A setting counts as ignored only if the longer trial agrees, since an optimizer may warm up or act every few steps.
@@ -132,18 +129,20 @@ def step_on_stand_ins(optimizer: Any, params: list[Any]) -> None:
 def try_optimizers(given: Settings, device: torch.device) -> Settings:
     """Refuse what the optimizers would ignore, and return the settings with their weight decay decided."""
     # A constructor may read the run's length, which isn't known until the data has been opened.
-    changed = {name: value for name, value in given.to_dict().items() if value != getattr(Settings, name, None)}
+    changed = {
+        name: value for name, value in given.to_dict().items() if name not in KEYS or value != KEYS[name].default
+    }
     cfg = Resolved.from_dict({"steps_budget": 1000} | changed)
-    weight_decay, trials = float(given.weight_decay), []
+    weight_decay, trials = given.weight_decay, []
     for name in optimizers_to_try(given):
         with _refusing_failures(name, cfg):
             trial = _working_trial(name, cfg, device)
             _refuse_ignored_lr(trial)
-            weight_decay = min(weight_decay, _weight_decay(trial, given.weight_decay))
+            weight_decay = min(weight_decay, _weight_decay(trial, given))
         trials.append(trial.replace(decay=DECAY if given.weight_decay else 0.0))
     for key in given.optim_args or {}:
         _refuse_ignored_argument(key, [trial for trial in trials if key in trial.arguments])
-    return dataclasses.replace(given, weight_decay=weight_decay)
+    return given if weight_decay == given.weight_decay else given.replace(weight_decay=weight_decay)
 
 
 def _working_trial(name: str, cfg: Settings, device: torch.device) -> Trial:
@@ -212,14 +211,15 @@ def _refuse_ignored_lr(trial: Trial) -> None:
                 )
 
 
-def _weight_decay(trial: Trial, wanted: float) -> float:
+def _weight_decay(trial: Trial, given: Settings) -> float:
     """The weight decay to use. The default is meant for AdamW, so it applies only where decay can be decoupled."""
+    wanted = given.weight_decay
     if not wanted:
         return 0.0
     kind = _kind_of_decay(trial)
     if kind == "decoupled" or _decoupling_switch(trial):
-        return float(wanted)
-    if isinstance(wanted, Default):
+        return wanted
+    if "weight_decay" not in given.model_fields_set:
         if kind == "coupled":
             notice(f"note: optim={trial.name} has no weight decay like AdamW's, so weight_decay is 0 unless you set it")
         return 0.0
@@ -259,7 +259,7 @@ def _decoupling_switch(trial: Trial) -> dict[str, bool]:
 
 def _refuse_ignored_argument(key: str, trials: list[Trial]) -> None:
     """A declared argument only gets a note, since it may matter only to long runs, large tensors or speed."""
-    parts = [(trial, find("optimizer", trial.name, trial.cfg.plugins)) for trial in trials]
+    parts = [(trial, find("optimizer", trial.name)) for trial in trials]
     readers = [(trial, part) for trial, part in parts if part.may_read("optim_args")]
     if not readers or any(_applies_argument(trial, key) for trial, _ in readers):
         return

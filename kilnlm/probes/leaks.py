@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from kilnlm.layers.context import describe_value
 from kilnlm.messages import UserError
+from kilnlm.plugins import find, listed
 from kilnlm.probes.runner import (
     Probe,
     ProbeSize,
@@ -23,8 +24,7 @@ from kilnlm.probes.runner import (
     supported_size,
     without_zeros,
 )
-from kilnlm.settings.keys import KEYS
-from kilnlm.settings.registry import LAYER_SETTINGS, find, is_whole_model, layer_names, listed
+from kilnlm.settings import KEYS, LAYER_KEYS, is_whole_model
 from torch_utils import World
 
 # As a fraction of a layer's largest output. In float32, rounding moves the outputs of a correct layer by about 1e-6
@@ -66,18 +66,16 @@ def causality_probes(model: Any, ahead: Callable[[], str | None], across: Callab
 def unused_layers(model: Any, size: ProbeSize) -> str | None:
     """Find a layer that the settings choose and the model doesn't have, or an addon's place that it never reaches."""
     cfg = model.cfg
-    if cfg.began_in_format < 3:  # Earlier releases accepted such runs, and they must still resume.
-        return None
     pattern = listed(cfg.mixers)
     for name in pattern:
         if name not in pattern[: cfg.n_layers]:
             return f"with n_layers={cfg.n_layers}, no layer gets the mixer {name}: raise n_layers, or change mixers"
     labels = [f"{layer.kilnlm_label} " for layer in _registered_layers(model)]
-    for kind, name in layer_names(cfg):
-        key = LAYER_SETTINGS[kind]
-        chosen = kind != "addon" and getattr(cfg, key) != KEYS[key].default
-        if chosen and not any(label.startswith(f"the {kind} {name} ") for label in labels):
-            return f"this model has no place for the {kind} {name}, so it would do nothing: take it out of {key}"
+    for key, kind in LAYER_KEYS.items():
+        for name in listed(getattr(cfg, key)):
+            chosen = kind != "addon" and getattr(cfg, key) != KEYS[key].default
+            if chosen and not any(label.startswith(f"the {kind} {name} ") for label in labels):
+                return f"this model has no place for the {kind} {name}, so it would do nothing: take it out of {key}"
     if is_whole_model(cfg) and (cfg.activation_checkpointing or cfg.parallel == "fsdp"):
         ran_blocks, model = set(), scratch_copy(model)
         for index, block in enumerate(model.layers):
@@ -92,7 +90,7 @@ def unused_layers(model: Any, size: ProbeSize) -> str | None:
         return None
     ran = _layer_outputs(model.train(), torch.zeros(size.length, dtype=torch.long), None, size)
     for name in listed(cfg.addons):
-        for place in find("addon", name, cfg.plugins).places:
+        for place in find("addon", name).places:
             if not any(label.startswith(f"the addon {name} at {place}") for label, _ in ran):
                 return (
                     f"the addon {name} acts at {place}, which this model (mixers={cfg.mixers}) doesn't have, so it "

@@ -9,8 +9,8 @@ from kilnlm.messages import UserError, first_line
 from kilnlm.optim.optimizers import build_optimizer, parameter_groups
 from kilnlm.optim.state import load_optimizer, optimizer_tensors
 from kilnlm.optim.trials import step_on_stand_ins
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.registry import find
+from kilnlm.plugins import find
+from kilnlm.settings import Settings
 from torch_utils import full_tensor, seeded, shard_like
 
 STEPS = 12
@@ -20,7 +20,7 @@ TOLERANCE = 0.02  # of the distance that a parameter has moved; matrix optimizer
 def refuse_wrong_on_shards(model: nn.Module, cfg: Settings) -> None:
     """Every rank must call this. The optimizers are tried on one small tensor for each group of parameters."""
     for name, groups in parameter_groups(model, cfg).items():
-        if find("optimizer", name, cfg.plugins).sharded:
+        if find("optimizer", name).sharded:
             continue
         start, expected = _train(name, groups, cfg, sharded=False)
         try:

@@ -19,7 +19,7 @@ from kilnlm.probes.updates import (
     resumes_differently,
     without_gradient,
 )
-from kilnlm.settings.resolve import Resolved
+from kilnlm.resolve import Resolved
 from torch_utils import World
 
 ROWS = 4  # in each batch

@@ -29,9 +29,8 @@ OPTIMIZERS_OWN = {"state", "param_groups", "defaults"} | {
 class UnsavedStateCheck:
     """Finds such state by comparing with the start. Create it before any forward pass or checkpoint is loaded."""
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer] = (), strict: bool = True) -> None:
-        """Without `strict`, ranks may differ and what can't be saved is left out, as before format version 3."""
-        self.model, self.optimizers, self.strict = model, optimizers, strict
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
+        self.model, self.optimizers = model, optimizers
         self._layers = _layers_of(model)
         self._owners = self._layers | _numbered(optimizers)
         self._first = {name: _fingerprints(owner) for name, owner in self._owners.items()}
@@ -43,11 +42,11 @@ class UnsavedStateCheck:
         names: dict[Tensor, str] = {param: name for name, param in self.model.named_parameters()}
         for optimizer in self.optimizers:
             optimizer_tensors(optimizer, names)
-        self._attribute_tensors(self._owners, self.strict)
+        self._attribute_tensors(self._owners, strict=True)
 
     def check_ranks_agree(self, world: World) -> None:
         """Every rank must call it. State that follows a rank's own rows makes the run depend on their number."""
-        if world.size == 1 or not self.strict:
+        if world.size == 1:
             return
         own = {f"the buffer {name}": _checksum(self.model.get_buffer(name)) for name in self._changed_buffers()}
         for name, key, value in self._changed_attributes(self._layers):
@@ -73,7 +72,7 @@ class UnsavedStateCheck:
             if name not in saved:
                 yield f"buffer.{name}", self.model.get_buffer(name)
         owners = self._owners if with_optimizer else self._layers
-        yield from self._attribute_tensors(owners, self.strict and with_optimizer).items()
+        yield from self._attribute_tensors(owners, strict=with_optimizer).items()
 
     def _attribute_tensors(self, owners: dict[str, Any], strict: bool) -> dict[str, Tensor]:
         names: dict[Tensor, str] = {param: name for name, param in self.model.named_parameters()}

@@ -7,47 +7,54 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from kilnlm.experiment.differences import DATA
-from kilnlm.experiment.record import OPEN_KEYS, Record
-from kilnlm.report.checksums import Labels
-from kilnlm.settings.config_file import SEEDS
-from kilnlm.settings.fields import EXECUTION
-from kilnlm.settings.keys import ALTERNATIVES, Settings
+from kilnlm.files import checksum
+from kilnlm.identity import CHECKSUM, CONFIG, TRAIN, Record, difference, fingerprint
+from kilnlm.resolve import OPEN_KEYS
+from kilnlm.settings import ALTERNATIVES, SEEDS, Values, default_of, flat
 
 PARENT = "parent's "
-# For each part of a run's identity: its column, and another column that replaces it if both divide the runs alike.
+OWN_CODE, EARLIER_CODE, MODEL_CONFIG = "kilnlm code", "earlier code", "model config"
+# For each checksum of a run's identity: its column, and another column that replaces it if both divide the runs alike.
 CONTENTS = {
     "train": ("data", "trainset_path"),
     "tokenizer": ("vocabulary", "data"),
     "init": ("first weights", "init_from"),
     "frozen": ("frozen models", "objective"),
     "code": ("plugin code", "plugins"),
+    "kilnlm": (OWN_CODE, ""),
+    "earlier code": (EARLIER_CODE, ""),
 }
-Values = dict[str, Any]
 
 
-def values_of(summary: dict[str, Any], labels: Labels) -> Values:
-    """Everything that decided a run's training, except its seeds. A key that the run doesn't have gives None."""
-    record = Record.from_json(summary)
-    cfg = record.settings
-    values = {name: value for name, value in cfg.to_dict(dotted=True).items() if record.kind_of(name) != EXECUTION}
-    values["dtype"] = summary["hardware"]["dtype"]
-    values |= {column: labels.get(name) for name, (column, _) in CONTENTS.items()}
-    # Earlier releases left it to an installed optimizer whether its weight decay was decoupled.
-    is_installed = "." in cfg.optim or "." in (cfg.rest_optim or "")
-    values["decay as before format 3"] = is_installed and cfg.weight_decay > 0 and cfg.began_in_format < 3
+def short(value: Any) -> str:
+    """Eight digits: the start of a checksum, or of the checksum of any other value."""
+    return (value if isinstance(value, str) and value.isalnum() else checksum(value))[:8]
+
+
+def columns_of(record: Record) -> Values:
+    """A run's identity under the names of columns, without its seeds and what it was scored on.
+
+    Its parent is described by the settings in which it differed, so that the branches of several seeds can be averaged.
+    """
+    identity = record.identity
+    values = {name: value for name, value in identity.items() if not name.endswith(CHECKSUM) and name not in SEEDS}
+    config = {name: values.pop(name) for name in list(values) if name.startswith(CONFIG)}
+    config.pop(f"{CONFIG}transformers_version", None)
+    values[MODEL_CONFIG] = short(fingerprint(config)) if config else None
+    for name, (column, _) in CONTENTS.items():
+        values[column] = short(identity[name + CHECKSUM]) if name + CHECKSUM in identity else None
     for generation, ancestor in enumerate(reversed(record.ancestry), 1):
-        theirs = {"data" if name == DATA else name: value for name, value in ancestor.items()}
+        theirs = {"data" if name == TRAIN else name: value for name, value in ancestor.items()}
         prefix = PARENT * generation  # A grandparent's is "parent's parent's ".
         values |= {prefix + name: value for name, value in theirs.items() if name not in (*SEEDS, "lr_start")}
-    return defaultdict(lambda: None, {name: value for name, value in values.items() if name not in SEEDS})
+    return defaultdict(lambda: None, values)
 
 
 def add_swept(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> None:
     """Give each run its own value of every swept key, as it was written, whether or not that run's sweep varied it."""
     same_training = defaultdict(list)
     for summary, values in runs:
-        same_training[repr(sorted(values.items()))].append((summary, values))
+        same_training[fingerprint(values)].append((summary, values))
     for name in (name for name in swept if name not in SEEDS and name != "dtype"):
         for same in same_training.values():
             spellings = {repr(_swept(one, name)): _swept(one, name) for one, _ in same if name in one["swept"]}
@@ -60,12 +67,10 @@ def add_swept(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> No
 
 def _swept(summary: dict[str, Any], name: str) -> Any:
     """A run's value of a swept key: as the user wrote it if that is known, and otherwise as it was resolved."""
-    used = Settings.from_dict(summary["settings"]).to_dict(dotted=True).get(name)
+    used = flat(summary["settings"]).get(name, default_of(name))
     if name in ("exp_name", "resume_exp_name") and used:
         return re.sub(r"/job_idx_\d+", "", str(used))
-    if name == "grad_accumulation_steps":
-        return summary["given_accumulation"]
-    if name not in OPEN_KEYS or name == "steps_budget":
+    if name not in (*OPEN_KEYS, "grad_accumulation_steps") or name == "steps_budget":
         return used
     written = summary["given"].get(name)
     return used if written is None else written
@@ -93,11 +98,14 @@ def choose_axes(runs: list[tuple[dict[str, Any], Values]], swept: list[str]) -> 
         implied_by = dict(CONTENTS.values())
         if name in implied_by:
             return implied_by[name] in axes
+        if name == MODEL_CONFIG:
+            return True
         group = next((group for group in ALTERNATIVES if name in group), (name,))
         written = ([summary["given"].get(key) for key in group if key not in swept] for summary, _ in runs)
         return name in OPEN_KEYS and name not in swept and not varies(written)
 
-    axes = [name for name in names if varies(values[name] for _, values in runs)]
+    differing = {name for _, values in runs for name in difference(runs[0][1], values)}
+    axes = [name for name in names if name in differing]
     count = n_groups(axes)
     for name in reversed(axes):
         fewer = [axis for axis in axes if axis != name]

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kilnlm.experiment.run_files import METRICS, metrics_row
-from kilnlm.experiment.upgrade import with_seconds
+from kilnlm.run_folder import METRICS, metrics_rows
 
 MAX_POINTS = 300
 LINES_PER_POINT = 8  # Each point of a long run's training loss is the mean of this many logged steps.
@@ -29,7 +28,7 @@ def read_curves(
         lines = (run / METRICS).read_bytes().splitlines()
     scored = [index for index, line in enumerate(lines) if b'"valid/' in line or b'"task/' in line]
     chosen = {*_evenly_spaced(range(len(lines)), MAX_POINTS * LINES_PER_POINT), *_evenly_spaced(scored, MAX_POINTS)}
-    rows = with_seconds(filter(None, (metrics_row(lines[index]) for index in sorted(chosen))))
+    rows = metrics_rows(lines[index] for index in sorted(chosen))
     by_step = {}
     for row in rows:
         drawn = {name_of(key, row["step"]): value for key, value in row.items() if is_drawn(key)}

@@ -29,8 +29,7 @@ from kilnlm.report.laws import Laws, PowerLaw, predicted_loss
 from kilnlm.report.results import Group, Results
 from kilnlm.report.tuning import FAR_ABOVE
 from kilnlm.report.wording import size_of
-from kilnlm.settings.keys import spell
-from kilnlm.sweeps.jobs import describe
+from kilnlm.settings import describe_values, spell
 
 MAX_NORMS = 4  # settings whose layers' norms are drawn
 Curves = dict[str, np.ndarray]  # of one run, by metric
@@ -156,7 +155,7 @@ def _part_figures(found: Findings, part: Results, colors: Colors) -> Iterator[Pi
             for variant, cell in sorted(largest.items())
         ]
     else:
-        shown = [(describe(part.free_values(group)) or group.runs[0].name, group) for group in part.groups]
+        shown = [(describe_values(part.free_values(group)) or group.runs[0].name, group) for group in part.groups]
     shades = line_colors([part.variant_name(group, found.by) for _, group in shown[:MAX_LEGEND]], colors)
     pictures = _run_figures(shown, shades, part)
     if not part.study:  # A study's settings have different seeds, and its tuning figures show them.
@@ -229,9 +228,13 @@ def _final_losses(found: Findings, results: Results, colors: Colors) -> Iterator
             continue
         lines: dict[tuple[str, str], dict[str, Group]] = defaultdict(dict)
         for group in results.ranked:  # the best first
-            size = describe({key: value for key, value in results.sizes(group).items() if key not in (axis, *found.by)})
+            size = describe_values(
+                {key: value for key, value in results.sizes(group).items() if key not in (axis, *found.by)}
+            )
             variant = "" if axis in results.variant(group, found.by) else results.variant_name(group, found.by)
-            others = describe({key: value for key, value in results.variant(group, found.by).items() if key != axis})
+            others = describe_values(
+                {key: value for key, value in results.variant(group, found.by).items() if key != axis}
+            )
             lines[variant or others, size].setdefault(repr(group.values[axis]), group)
         names = sorted(lines, key=lambda name: _natural(" ".join(name)))
         # A line that joins several variants is gray, so that it doesn't look like one of them.

@@ -30,8 +30,7 @@ from kilnlm.report.table_file import SIZES, Column, read_table
 from kilnlm.report.table_sizes import read_with_sizes, refuse_other_units, with_both_sizes
 from kilnlm.report.trials import matching_variants, trials_of_runs, trials_of_table
 from kilnlm.report.tuning import Trial
-from kilnlm.settings.keys import spell
-from kilnlm.sweeps.jobs import describe
+from kilnlm.settings import describe_values, spell
 
 SAME_TOKENS_PER_PARAM = 1.3
 Result = tuple[float, float, list[float]]  # a setting's parameters and tokens (0 if unknown), and its seeds' losses
@@ -137,7 +136,7 @@ def report_on_runs(folder: Path, question: Question) -> Findings:
             found.warnings += part.edge_warnings(by)
         if part.ranked and not found.comparisons:
             best = part.ranked[0]
-            setting = describe({key: value for key, value in best.values.items() if key != SCORED_ON})
+            setting = describe_values({key: value for key, value in best.values.items() if key != SCORED_ON})
             among = f"best of those {part.label}" if part.label else "best"
             found.notes.append(f"{among}: {setting or best.runs[0].name}, with {results.metric} {best.loss:.4f}")
         _add_laws_of_runs(found, part, question)

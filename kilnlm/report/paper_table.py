@@ -9,7 +9,7 @@ from kilnlm.report.comparisons import Cell, Comparison
 from kilnlm.report.findings import Findings
 from kilnlm.report.formats import latex_text
 from kilnlm.report.wording import decimals, gap_text, saving_text, size_of
-from kilnlm.settings.keys import spell
+from kilnlm.settings import spell
 
 
 class Entry(NamedTuple):

@@ -11,15 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from kilnlm.experiment.run_files import is_set_aside, read_evals, runs_below
-from kilnlm.experiment.status import current_status, failure_cause
+from kilnlm.identity import Record
+from kilnlm.log import is_current
 from kilnlm.messages import UserError
-from kilnlm.report.axes import add_swept, choose_axes, values_of
-from kilnlm.report.checksums import Labels, label_identities, short
+from kilnlm.report.axes import EARLIER_CODE, OWN_CODE, add_swept, choose_axes, columns_of, short
 from kilnlm.report.curves import read_curves
 from kilnlm.report.seeds import Needs, Sweeps, are_copies, read_sweeps, seeds_of
 from kilnlm.report.study import Study, read_study
-from kilnlm.sweeps.jobs import describe
+from kilnlm.run_folder import current_status, failure_cause, is_set_aside, read_evals, runs_below
+from kilnlm.settings import describe_values
+
+Labels = dict[str, str]  # Short checksums, by what they are of.
 
 SCORED_ON = "scored on"  # the axis of what the ranked loss was measured on
 STUDY_VARIANT = "study variant"  # the axis of the baseline and the ideas, in the folder of `kilnlm compare`
@@ -55,14 +57,9 @@ class ReportedRun:
 
     def curves(self) -> dict[str, np.ndarray]:
         """Its curves, without the points that were scored on other tokens, before a later start changed those."""
-        changed_at: dict[str, int] = {}
-        for start in self.summary["starts"]:
-            changed_at |= dict.fromkeys(start["changes"], start["step"])
-            if "identity" not in self.summary and {"validset_path", "valid_tokens"} & set(start["changes"]):
-                changed_at |= {name: start["step"] for name in self.labels if name.startswith("valid")}
 
         def name_of(key: str, step: int) -> str | None:
-            return self._column(key, self.labels) if step > changed_at.get(source_of(key), -1) else None
+            return self._column(key, self.labels) if is_current(key, step, self.summary["starts"]) else None
 
         return read_curves(self.path, self._later(), name_of)
 
@@ -158,7 +155,7 @@ class Results:
         return {axis: group.values[axis] for axis in by or self._kinds}
 
     def variant_name(self, group: Group, by: Sequence[str] = ()) -> str:
-        return group.values[STUDY_VARIANT] if STUDY_VARIANT in by else describe(self.variant(group, by))
+        return group.values[STUDY_VARIANT] if STUDY_VARIANT in by else describe_values(self.variant(group, by))
 
     def sizes(self, group: Group) -> dict[str, Any]:
         return {axis: group.values[axis] for axis in self.free_axes if axis in (*SIZES, "mup_base_width")}
@@ -186,6 +183,8 @@ class Results:
                 having = [run.name for run in group.counted if key in run.scores]
                 if len(having) < len(group.counted):
                     lines.append(f"in the row of {names}, {key} is that of {' '.join(having)} alone")
+        if OWN_CODE in self.axes:
+            lines.append("the runs were trained by different versions of kilnlm's code")
         if "data" in self.axes:
             lines.append("the runs differ in their training data")
         if self.metric == "train/loss":
@@ -200,7 +199,7 @@ class Results:
         settings = {key: run.summary["settings"].get(key) for key in (*keys, "seq_len", "intra_doc_masking")}
         if run.summary["data"].get("objective"):  # Its validation loss is that objective's own, and no cross-entropy.
             settings["objective"] = run.summary["settings"]["objective"]
-        return f"  {self.label}: as {run.name}, with {describe(settings)}"
+        return f"  {self.label}: as {run.name}, with {describe_values(settings)}"
 
     def edge_warnings(self, by: Sequence[str]) -> list[str]:
         """A warning for each best setting that lies at the edge of its grid."""
@@ -224,7 +223,7 @@ class Results:
         advice = ""
         if axis.endswith("lr") and inner:
             advice = ": add " + " and ".join(f"{edge * (edge / inner) ** power:.3g}" for power in (1, 2))
-        return f"the best {axis} is the {side} tried, at the grid's edge ({describe(best.values)}){advice}"
+        return f"the best {axis} is the {side} tried, at the grid's edge ({describe_values(best.values)}){advice}"
 
 
 def decayed(groups: list[Group]) -> list[Group]:
@@ -264,6 +263,9 @@ def collect(root: Path) -> Results:
 
     runs = _read_runs(root, found)
     pairs = [(run.summary, run.values) for run in runs]
+    may_mix = study and any(run.summary["settings"].get("allow_changed_plugins") for run in runs)
+    if may_mix and len({(run.values.pop(OWN_CODE), run.values.pop(EARLIER_CODE)) for run in runs}) > 1:
+        notes.append("allow_changed_plugins=true has let this study mix runs of several versions of the code")
     add_swept(pairs, sweeps.axes)
     axes = choose_axes(pairs, sweeps.axes)
     if study:
@@ -278,8 +280,6 @@ def collect(root: Path) -> Results:
     sizes = Counter(run.values[SCORED_ON] for run in runs)
     if len(sizes) > 1:
         axes = [SCORED_ON, *axes]
-    if by_name := sum(map(_is_known_by_name, runs)):
-        notes.append(f"{by_name} run(s) of an earlier release know their validation data or lm-eval tasks only by name")
 
     members: dict[tuple[str, int], list[ReportedRun]] = defaultdict(list)
     copies: Counter[str] = Counter()
@@ -295,15 +295,19 @@ def collect(root: Path) -> Results:
 
 
 def _read_runs(root: Path, found: dict[Path, dict[str, Any]]) -> list[ReportedRun]:
-    labels, evals = label_identities(list(found.values())), [read_evals(path) for path in found]
+    records, evals = list(map(Record.from_json, found.values())), [read_evals(path) for path in found]
+    labels = [{name: short(value) for name, value in record.checksums.items()} for record in records]
+    for own, summary in zip(labels, found.values(), strict=True):
+        if summary["status"] == "finished" and summary["valid/loss"] is None:
+            own.pop("valid", None)
     versions = {pair for own in (*labels, *(_labels_of(row) for rows in evals for row in rows)) for pair in own.items()}
     counts = Counter(name for name, _ in versions if name.startswith(("task/", "valid/", "eval")))
     mixed = frozenset(name for name, count in counts.items() if count > 1)
     return [
         ReportedRun(
-            _name(path, root), path, current_status(path, summary), summary, values_of(summary, own), own, rows, mixed
+            _name(path, root), path, current_status(path, summary), summary, columns_of(record), own, rows, mixed
         )
-        for (path, summary), own, rows in zip(found.items(), labels, evals, strict=True)
+        for (path, summary), record, own, rows in zip(found.items(), records, labels, evals, strict=True)
     ]
 
 
@@ -329,11 +333,6 @@ def _failures(root: Path, found: dict[Path, dict[str, Any]], sweeps: Sweeps) -> 
         if cause:
             names[cause].append(_name(path, root))
     return [f"{', '.join(same)} failed: {cause}" for cause, same in names.items()]
-
-
-def _is_known_by_name(run: ReportedRun) -> bool:
-    data = run.summary["data"]
-    return ("valid" in run.labels and not data.get("valid_digest")) or "lm-eval" in data.get("scored", {}).values()
 
 
 def _labels_of(evaluation: dict[str, Any]) -> Labels:

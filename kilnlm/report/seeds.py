@@ -6,12 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kilnlm.experiment.jobs import job_folder, job_number
-from kilnlm.experiment.status import failure_cause, is_running
-from kilnlm.settings.config_file import SEEDS
-from kilnlm.settings.keys import KEYS
+from kilnlm.run_folder import JOB_PREFIX, failure_cause, is_running, job_number
+from kilnlm.settings import KEYS, SEEDS
 from kilnlm.sweeps.manifest import Manifest, read_manifest
-from kilnlm.sweeps.pairing import JobKey
+from kilnlm.sweeps.numbering import job_key
 
 Summaries = dict[Path, dict[str, Any]]
 
@@ -72,7 +70,7 @@ def _add_manifest(sweeps: Sweeps, folder: Path, manifest: Manifest, runs: Summar
     """Work out from a sweep's manifest which seeds each of its settings needs."""
     sweeps.axes += manifest.axes
     absent = {}
-    for path in (job_folder(folder, number) for number in manifest.current):
+    for path in (folder / f"{JOB_PREFIX}{number}" for number in manifest.current):
         if path not in runs:
             absent[path] = "running" if is_running(path) else "pending"
             if cause := failure_cause(path, None):
@@ -80,13 +78,13 @@ def _add_manifest(sweeps: Sweeps, folder: Path, manifest: Manifest, runs: Summar
     if absent:
         sweeps.notes.append(f"{len(absent)} of the {len(manifest.current)} jobs of {folder} have no run here yet")
 
-    key, current = JobKey([manifest.jobs[number] for number in manifest.current], manifest.axes), set(manifest.current)
+    current = set(manifest.current)
     jobs: dict[Any, dict[Any, Path]] = defaultdict(dict)  # by setting, and then by seeds
     wanted: dict[Any, set[Any]] = defaultdict(set)  # the seeds of each setting that the sweep still has
     for number in sorted(manifest.jobs, key=lambda number: number in current):
         written = manifest.jobs[number]
-        setting = key({name: value for name, value in written.items() if name not in SEEDS})
-        jobs[setting][seeds_of(written)] = job_folder(folder, number)
+        setting = job_key(written, manifest.axes, ignoring=SEEDS)
+        jobs[setting][seeds_of(written)] = folder / f"{JOB_PREFIX}{number}"
         if number in current:
             wanted[setting].add(seeds_of(written))
     finished = {
@@ -112,7 +110,7 @@ def _add_manifest(sweeps: Sweeps, folder: Path, manifest: Manifest, runs: Summar
 
 
 def _add_recorded_sizes(sweeps: Sweeps, folder: Path, runs: Summaries, are_jobs: bool) -> None:
-    """Cooldowns and sweeps of earlier releases have no manifest, so the newest run says how many seeds there are."""
+    """Without a manifest, as for cooldowns, the newest run says how many seeds there are."""
     seen = {repr([summary["swept"].get(name) for name in SEEDS]) for summary in runs.values()}
     sizes = {path: summary.get("sweep_size") or [0, len(seen)] for path, summary in runs.items()}
     newest = max(reversed(runs), key=lambda path: [str(start.get("time")) for start in runs[path]["starts"][-1:]])

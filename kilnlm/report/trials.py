@@ -5,15 +5,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
 
+from kilnlm.config import guess
 from kilnlm.messages import UserError, did_you_mean
 from kilnlm.report.results import SCORED_ON, SHAPE, SIZES, STUDY_VARIANT, Group, Results, has_decayed
 from kilnlm.report.seeds import seeds_of
 from kilnlm.report.table_file import Table, plain_name
 from kilnlm.report.table_sizes import with_both_sizes
 from kilnlm.report.tuning import Trial
-from kilnlm.settings.keys import KEYS, spell
-from kilnlm.settings.values import guess
-from kilnlm.sweeps.jobs import describe
+from kilnlm.settings import KEYS, describe_values, spell
 
 RUN_COSTS = ("flops", "seconds")
 
@@ -41,7 +40,7 @@ def trials_of_runs(results: Results, by: Sequence[str]) -> dict[Trial, Group]:
             variant=results.variant_name(group, by),
             values={key: first.values[key] for key in tuned},
             losses={seed: math.inf if run in diverged else run.summary[results.metric] for seed, run in runs.items()},
-            shape=describe({key: group.values[key] for key in (SCORED_ON,) if key in results.axes} | shape),
+            shape=describe_values({key: group.values[key] for key in (SCORED_ON,) if key in results.axes} | shape),
             n_params=group.size[0],
             # A run that diverged stopped early, and belongs to the budget that it was meant to reach.
             tokens=group.size[1] if group.counted else tokens.get(_length(group), math.prod(_length(group))),
@@ -87,7 +86,7 @@ def trials_of_table(table: Table, by: Sequence[str]) -> dict[Trial, dict[str, An
         if earlier["loss"] != row["loss"]:
             differing = [name for name in others if name != "loss" and earlier[name] != row[name]]
             remedy = f"Add --by {differing[0]} if that tells variants apart" if differing else "Delete one"
-            twice = describe({name: row[name] for name in (*by, *tuned, *seed_columns)})
+            twice = describe_values({name: row[name] for name in (*by, *tuned, *seed_columns)})
             raise UserError(f"two rows with {twice} have different losses. {remedy}")
     trials = {}
     for runs in groups.values():
@@ -95,10 +94,10 @@ def trials_of_table(table: Table, by: Sequence[str]) -> dict[Trial, dict[str, An
         variant = {name: first[name] for name in by}
         known = [cost for cost in RUN_COSTS if all(_is_positive(row.get(cost)) for row in runs.values())]
         trial = Trial(
-            variant=describe(variant),
+            variant=describe_values(variant),
             values={name: first[name] for name in tuned},
             losses={seed: row["loss"] for seed, row in runs.items()},
-            shape=describe({name: first[name] for name in shape_keys}),
+            shape=describe_values({name: first[name] for name in shape_keys}),
             n_params=first.get("n_params"),
             tokens=first.get("tokens"),
             costs={cost: {seed: row[cost] for seed, row in runs.items()} for cost in known},

@@ -3,22 +3,15 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from kilnlm.experiment.record import Job
-from kilnlm.experiment.resume import name_cooldown_branch
-from kilnlm.experiment.run_files import read_summary, run_path
+from kilnlm.config import Sweep
 from kilnlm.messages import UserError, notice
-from kilnlm.settings.config_file import Sweep, folder_of
-from kilnlm.settings.keys import Settings, spell
-from kilnlm.sweeps.adoption import known_jobs
-from kilnlm.sweeps.numbering import check_frozen_job, number_jobs
+from kilnlm.resume import name_cooldown_branch
+from kilnlm.run_folder import Job, read_summary, run_path
+from kilnlm.settings import Settings, describe_values
+from kilnlm.sweeps.manifest import known_jobs
+from kilnlm.sweeps.numbering import check_frozen_job, folder_of, number_jobs
 from kilnlm.sweeps.parents import Parents
-
-
-def describe(values: dict[str, Any]) -> str:
-    """Write values as they would be typed on the command line."""
-    return " ".join(f"{name}={spell(value)}" for name, value in values.items())
 
 
 def job_arguments(frozen: Path) -> list[str]:
@@ -45,7 +38,7 @@ def choose_in_sweep(written: Sweep, number: int | None, cluster: str | None, rec
             cfg = settings_by_number(sweep)(number)
     swept = sweep.swept(number)
     if not is_frozen and swept and sweep.numbers.index(number) != number:
-        notice(f"note: jobs keep their numbers when a sweep changes, so job {number} is {describe(swept)}")
+        notice(f"note: jobs keep their numbers when a sweep changes, so job {number} is {describe_values(swept)}")
     return cfg, Job(cluster, swept, sweep.size(number))
 
 
@@ -89,7 +82,7 @@ def _with_parent(sweep: Sweep, number: int | None, parents_in: Callable[[Path], 
             several = f"{len(matches)} jobs of {parent} ({', '.join(matches[:4])}) have"
             raise UserError(
                 f"{several if matches else f'no job of {parent} has'} the values of "
-                f"{describe(sweep.swept(number)) or 'these settings'}. A branch needs one parent: "
+                f"{describe_values(sweep.swept(number)) or 'these settings'}. A branch needs one parent: "
                 "give it the parent's settings, and each key that the parents sweep"
             )
         parent = f"{parent}/{matches[0]}"

@@ -4,14 +4,17 @@ import hashlib
 from pathlib import Path
 
 from kilnlm import files
-from kilnlm.locks import Lock
+from kilnlm.config import MAX_FILE_BYTES, Sweep
+from kilnlm.files import Lease
 from kilnlm.messages import UserError, notice
-from kilnlm.settings.config_file import FROZEN, Sweep, frozen_folder
-from kilnlm.settings.reading import MAX_FILE_BYTES
+from kilnlm.run_folder import run_path
+from kilnlm.settings import Settings
 from kilnlm.sweeps.local import run_locally
 from kilnlm.sweeps.numbering import number_jobs
 from kilnlm.sweeps.plan import check_jobs
 from kilnlm.sweeps.slurm import check_sbatch, submit_arrays
+
+FROZEN = "sweep.yaml"
 
 
 def start_unfinished(written: Sweep, sbatch_options: list[str] | None = None) -> None:
@@ -43,8 +46,8 @@ def freeze(sweep: Sweep) -> Path:
     content = sweep.to_yaml().encode()
     if len(content) > MAX_FILE_BYTES:
         raise UserError(f"written out, {sweep.name} is over 1 MB, which its jobs would refuse: start it in parts")
-    folder = frozen_folder(sweep.chosen(sweep.indices[0])) / hashlib.sha256(content).hexdigest()[:12]
-    folder.mkdir(parents=True, exist_ok=True)
-    with Lock(folder, wait=True):
+    cfg = Settings.from_dict(sweep.chosen(min(sweep.places)))
+    folder = run_path(cfg, "sweeps") / cfg.exp_name / hashlib.sha256(content).hexdigest()[:12]
+    with Lease(folder, wait=True):
         files.write_bytes(folder / FROZEN, content)
     return folder / FROZEN

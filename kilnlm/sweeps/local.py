@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
 from kilnlm.cli import usable_cores
-from kilnlm.experiment.run_files import read_summary, run_path
-from kilnlm.experiment.status import failure_cause, is_running, recorded_cause
 from kilnlm.files import ROOT
 from kilnlm.messages import RunError, notice
-from kilnlm.settings.keys import Settings
+from kilnlm.run_folder import failure_cause, is_running, read_summary, recorded_cause, run_path
+from kilnlm.settings import Settings
 from kilnlm.sweeps.jobs import job_arguments
 
 REFUSED = 2  # The exit code of a job that raised a UserError.

@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from typing_extensions import TypedDict
 
 from kilnlm import files
-from kilnlm.experiment.jobs import LOCKS, MANIFEST
-from kilnlm.locks import Lock
+from kilnlm.files import Lease
 from kilnlm.messages import UserError
+from kilnlm.run_folder import LOCKS, MANIFEST, job_folders, read_summary
+from kilnlm.settings import Values
 
 MANIFEST_VERSION = 1
-Values = dict[str, Any]
 
 
 class StoredManifest(TypedDict):
@@ -30,7 +29,7 @@ class Manifest:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """Read the manifest beside the job_idx_N folders. A new sweep, or one of an earlier release, has none."""
+    """Read the manifest beside the job_idx_N folders. A new sweep has none."""
     try:
         content = files.read_json(folder / MANIFEST, MANIFEST_VERSION, StoredManifest)
         jobs = {int(number): content["shared"] | own for number, own in content["jobs"].items()}
@@ -44,6 +43,17 @@ def read_manifest(folder: Path) -> Manifest | None:
             "the next start makes it again from the runs."
         ) from None
     return Manifest(jobs, content["current"], content["axes"])
+
+
+def known_jobs(folder: Path) -> Manifest:
+    """The folder's manifest, completed with any run that it lacks. This writes nothing and imports no plugin."""
+    stored = read_manifest(folder) or Manifest()
+    jobs, axes = dict(stored.jobs), list(stored.axes)
+    for number, path in job_folders(folder).items():
+        if number not in jobs and (summary := read_summary(path)):
+            jobs[number] = summary["swept"] | summary["given"]
+            axes += summary["swept"]
+    return Manifest(jobs, stored.current, list(dict.fromkeys(axes)))
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -62,10 +72,9 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     files.write_json(folder / MANIFEST, {"format_version": MANIFEST_VERSION} | content)
 
 
-def lock_manifest(folder: Path) -> Lock:
-    """Take the lock for writing. Readers need none, because the file is replaced in one step."""
+def lock_manifest(folder: Path) -> Lease:
+    """Take the lease for writing. Readers need none, because the file is replaced in one step."""
     try:
-        (folder / LOCKS).mkdir(parents=True, exist_ok=True)
-        return Lock(folder / LOCKS, wait=True)
+        return Lease(folder / LOCKS, wait=True)
     except OSError as error:
         raise UserError(f"cannot write to {folder} ({error.strerror}): choose another out_dir or exp_name") from None

@@ -2,19 +2,13 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
 
-from kilnlm.experiment import plainlm_folder
-from kilnlm.experiment.checkpoint_folder import pth_steps
-from kilnlm.experiment.jobs import job_folders
-from kilnlm.experiment.run_files import read_summary
-from kilnlm.settings.fields import MODEL
-from kilnlm.settings.keys import Settings, all_keys
-from kilnlm.sweeps.adoption import known_jobs
-from kilnlm.sweeps.manifest import Values
-from kilnlm.sweeps.pairing import BUDGETS, CHANGEABLE, hashable
+from kilnlm.identity import deciding_settings, difference, fingerprint
+from kilnlm.run_folder import checkpoint_steps, job_folders, read_summary
+from kilnlm.settings import BUDGETS, KEYS, MODEL, Settings, Values, flat
+from kilnlm.sweeps.manifest import known_jobs
 
 # A branch has its own values of these keys, so they say nothing about its parent.
 OWN_KEYS = ("scheduler", "cooldown_steps", "cooldown_ratio", "cooldown_shape", "resume_step", "exp_name")
@@ -28,7 +22,7 @@ class Candidate:
     is_current: bool  # Whether the sweep's file still has this job.
 
 
-Index = dict[tuple[str, ...], dict[Hashable, list[Candidate]]]  # By some keys, and then by their values.
+Index = dict[tuple[str, ...], dict[str, list[Candidate]]]  # By some keys, and then by their values.
 
 
 class Parents:
@@ -40,17 +34,19 @@ class Parents:
         self.candidates: list[Candidate] = []
         for number, path in job_folders(folder).items():
             if summary := read_summary(path):
-                used = Settings.from_dict(summary["settings"]).to_dict(dotted=True)
+                used = flat(summary["settings"])
                 written = used | manifest.jobs.get(number, {})
                 self.candidates.append(Candidate(path.name, used, written, number in current))
-            elif pth_steps(path):
-                used = plainlm_folder.read_settings(path).to_dict()
+            elif checkpoint_steps(path, ".pth"):
+                from kilnlm import plainlm
+
+                used = plainlm.read_settings(path).to_dict()
                 plainlm_jobs.append(used)
                 self.candidates.append(Candidate(path.name, used, used, False))
-        written_keys = {name for job in manifest.jobs.values() for name in job} - CHANGEABLE - BUDGETS
         self.axes = set(manifest.axes)
-        self.axes |= _differing(list(manifest.jobs.values()), written_keys)
-        self.axes |= _differing(plainlm_jobs, set(plainlm_folder.KEYS.split()))
+        for jobs in ([deciding_settings(job) for job in manifest.jobs.values()], plainlm_jobs):
+            differing = {name for job in jobs for name in difference(jobs[0], job)}
+            self.axes |= differing if jobs is plainlm_jobs else differing - set(BUDGETS)
         self._index = functools.cache(self._build_index)  # Thousands of branches may look for their parents.
 
     def matching(self, cfg: Settings, written: Values) -> list[str]:
@@ -58,9 +54,9 @@ class Parents:
         given = {name: value for name, value in written.items() if name not in OWN_KEYS}
         found = []
         for names, runs in self._index(tuple(name for name in given if name in self.axes)).items():
-            found += runs[hashable([given[name] for name in names])]
+            found += runs[fingerprint({name: given[name] for name in names})]
 
-        fixed = [name for name, key in all_keys(cfg.plugins).items() if key.kind == MODEL]
+        fixed = [name for name, key in KEYS.items() if key.title == MODEL]
         if cfg.is_cooldown:
             fixed.append("lr")
         inherited = {name: given[name] for name in fixed if given.get(name) is not None and name not in self.axes}
@@ -73,9 +69,5 @@ class Parents:
         index: Index = defaultdict(lambda: defaultdict(list))
         for run in self.candidates:
             present = tuple(name for name in names if name in run.written)
-            index[present][hashable([run.written[name] for name in present])].append(run)
+            index[present][fingerprint({name: run.written[name] for name in present})].append(run)
         return index
-
-
-def _differing(jobs: list[Values], names: set[str]) -> set[str]:
-    return {name for name in names if len({hashable(job.get(name)) for job in jobs}) > 1}

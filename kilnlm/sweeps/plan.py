@@ -4,22 +4,22 @@ import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
+from kilnlm.config import Sweep
 from kilnlm.corpus.datasets import open_datasets
-from kilnlm.experiment.checkpoint_folder import checkpoint_steps, pth_steps
-from kilnlm.experiment.record import DataFacts, Record
-from kilnlm.experiment.resume import check_same_run
-from kilnlm.experiment.run_files import read_summary, run_path
-from kilnlm.experiment.status import current_status, failure_cause, is_running
+from kilnlm.identity import DataFacts, Record
+from kilnlm.isolation import with_plugins
 from kilnlm.memory.records import documents_checksum, read_documents
 from kilnlm.messages import UserError, collect_notices, notice
-from kilnlm.settings.checks import note_unselected_plugins, refuse_idle_axes
-from kilnlm.settings.config_file import Sweep
-from kilnlm.settings.keys import Settings
-from kilnlm.settings.resolve import with_budget_for
+from kilnlm.plugins import code_labels
+from kilnlm.resolve import with_budget_for
+from kilnlm.resume import Command, continued_record
+from kilnlm.run_folder import checkpoint_steps, current_status, failure_cause, is_running, read_summary, run_path
+from kilnlm.settings import Settings, default_of
+from kilnlm.settings_checks import note_unselected, note_unused, unused_settings
 from kilnlm.sweeps.jobs import settings_by_number
 
 # These keys decide which tokens a job trains on.
-DATA_KEYS = ("trainset_path", "validset_path", "eval", "token_dtype", "tokenizer", "init_from", "began_in_format")
+DATA_KEYS = ("trainset_path", "validset_path", "eval", "token_dtype", "tokenizer", "init_from")
 
 
 @dataclass(frozen=True)
@@ -39,22 +39,37 @@ def check_jobs(sweep: Sweep) -> dict[int, JobState]:
     jobs, settings_of = {}, settings_by_number(sweep)
     data_cache: dict[str, DataFacts] = {}
     with collect_notices() as notes:
-        for number in sweep.indices:
+        for number in sweep.places:
             try:
-                jobs[number] = job_state(settings_of(number), data_cache)
+                cfg = settings_of(number)
+                jobs[number] = job_state(cfg, data_cache)
+                note_unused(cfg, with_plugins(code_labels(vars(cfg)), unused_settings, cfg))
             except UserError as error:
                 raise UserError(f"job {number}: {error}") from None
     for line in dict.fromkeys(notes):  # Most notes are the same for every job.
         notice(line)
-    note_unselected_plugins(job.cfg for job in jobs.values())
+    note_unselected(job.cfg for job in jobs.values())
 
     paths = {run_path(job.cfg) for job in jobs.values()}
     if len(paths) < len(jobs):
         raise UserError("some of these cooldowns would share a folder: set exp_name, and the parent as resume_exp_name")
     # If jobs have already begun along an axis that has no effect, it must stay possible to finish them.
     begun_axes = {name for path in paths for name in (read_summary(path) or {}).get("swept", {})}
-    refuse_idle_axes([name for name in sweep.axes if name not in begun_axes], [job.cfg for job in jobs.values()])
+    for name in (name.partition(".")[0] for name in sweep.axes if name not in begun_axes):
+        reasons = [why_idle(job.cfg, name) for job in jobs.values() if vars(job.cfg).get(name) != default_of(name)]
+        if reasons and all(reasons):
+            raise UserError(
+                f"{name} is swept, but has no effect {reasons[0]}, so its jobs would be the same run. "
+                "Give it one value, or set what makes use of it."
+            )
     return jobs
+
+
+def why_idle(cfg: Settings, name: str) -> str | None:
+    """Why a swept setting certainly makes no difference to a job. A branch's also choose its parent."""
+    if cfg.resume or cfg.plugins:  # A plugin may read any setting.
+        return None
+    return with_plugins(code_labels(vars(cfg)), unused_settings, cfg).get(name)
 
 
 def job_state(cfg: Settings, data_cache: dict[str, DataFacts]) -> JobState:
@@ -81,24 +96,25 @@ def job_state(cfg: Settings, data_cache: dict[str, DataFacts]) -> JobState:
 
 def _check_parent(cfg: Settings) -> None:
     parent = run_path(cfg, cfg.resume_exp_name)
-    steps = checkpoint_steps(parent) or pth_steps(parent)
+    steps = checkpoint_steps(parent) or checkpoint_steps(parent, ".pth")
     if not steps or (cfg.resume_step and cfg.resume_step not in steps):
         raise UserError(f"{parent} has no checkpoint at step {cfg.resume_step} to branch from")
 
 
 def _check_resume(cfg: Settings, path: Path, old: Record, processes: int, data_cache: dict[str, DataFacts]) -> bool:
     """Raise if these settings can't resume the run. Return whether they give it a longer budget."""
-    cfg = dataclasses.replace(cfg, began_in_format=old.settings.began_in_format)
+    labels = code_labels(vars(cfg))
     key = repr([getattr(cfg, name) for name in DATA_KEYS])
     try:
         if key not in data_cache:
-            data_cache[key] = _data_on_disk(cfg, old.data)
+            data_cache[key] = with_plugins(labels, _data_on_disk, cfg, old.data)
         data = dataclasses.replace(old.data, weights=data_cache[key].weights, digests=data_cache[key].digests)
     except UserError:  # The data may be on a disk that only the compute nodes have.
         if cfg.trainset_path != old.settings.trainset_path:
             raise
         data = old.data
-    return check_same_run(old, cfg, data, processes, path).last_shared_step is not None
+    _, changes = with_plugins(labels, continued_record, old, Command(cfg, data, processes), path)
+    return "steps_budget" in changes
 
 
 def _data_on_disk(cfg: Settings, recorded: DataFacts) -> DataFacts:
@@ -107,5 +123,5 @@ def _data_on_disk(cfg: Settings, recorded: DataFacts) -> DataFacts:
         weights = {documents_checksum(read_documents(str(cfg.trainset_path))): 1.0}
         return dataclasses.replace(recorded, weights=weights, digests={})
     cfg = cfg.replace(intra_doc_masking=False, vocab_size=recorded.vocab_size)
-    datasets = open_datasets(cfg, lambda: (recorded.tokenizer or {}).get("name"))
+    datasets = open_datasets(cfg, lambda: recorded.tokenizer.name if recorded.tokenizer else None)
     return datasets.with_checksums(datasets.facts)

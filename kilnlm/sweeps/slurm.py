@@ -8,9 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from kilnlm.config import ranges
 from kilnlm.files import ROOT
 from kilnlm.messages import UserError
-from kilnlm.settings.config_file import ranges
 from kilnlm.sweeps.jobs import job_arguments
 
 DEFAULT_MAX_ARRAY_SIZE = 1001

@@ -17,8 +17,8 @@ import runpy
 import signal
 import sys
 
-# Every job imports these sooner or later: to build its optimizer, to read a manifest, and to draw its plot.
-LATE_IMPORTS = ("torch._dynamo", "pydantic.type_adapter", "matplotlib.figure", "matplotlib.backends.backend_agg")
+# Every job imports these sooner or later: to build its optimizer, and to draw its plot.
+LATE_IMPORTS = ("torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg")
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
@@ -60,6 +60,7 @@ def import_in_advance(script: str) -> None:
     gc.disable()
     with contextlib.suppress(Exception):  # The job will meet the same error, and report it in its own log.
         runpy.run_path(script)
+        importlib.import_module("kilnlm.source_code").kilnlm_checksum()  # That of the code which the jobs inherit.
         for module in LATE_IMPORTS:
             importlib.import_module(module)
     gc.freeze()  # A collection in the job would write to every page of memory, and so copy it.

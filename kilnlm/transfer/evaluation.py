@@ -8,17 +8,16 @@ from pathlib import Path
 import torch
 
 from kilnlm.corpus.datasets import Datasets, open_validation
-from kilnlm.experiment.identity import changed_scores
-from kilnlm.experiment.record import DataFacts, checksum, score_checksums, validated_objective
-from kilnlm.experiment.run_files import read_evals, read_summary, write_evals
-from kilnlm.experiment.run_log import perplexity
+from kilnlm.files import checksum
+from kilnlm.identity import DataFacts, code_of, is_score, validated_objective
 from kilnlm.inference.likelihood import Scorer
 from kilnlm.inference.scoring import Scores
 from kilnlm.inference.tasks import Task, check_scorable, is_file_task, open_tasks
 from kilnlm.inference.validation import validation_metrics
+from kilnlm.log import perplexity
 from kilnlm.messages import Diverged, RunError, UserError, notice
-from kilnlm.settings.plugins import code_of
-from kilnlm.settings.registry import listed
+from kilnlm.plugins import listed
+from kilnlm.run_folder import read_evals, read_summary, write_evals
 from kilnlm.transfer.source import Source, run_of
 from torch_utils import World, best_dtype, explain_failures, pytorch_setup
 
@@ -90,21 +89,20 @@ class Evaluator:
     def _checksums(self, source: Source, datasets: Datasets | None, tasks: list[Task]) -> dict[str, str]:
         """The same checksums as in a run's identity. Files that the run named must still hold what they did."""
         record = source.checkpoint.record if source.checkpoint else None
-        tokenizer = record.data.tokenizer if record else None
-        if not tokenizer and source.vocabulary:
-            tokenizer = source.vocabulary.to_json()
+        tokenizer = (record and record.data.tokenizer) or source.vocabulary
         of_tasks = {f"task/{name}": checksum for task in tasks for name, checksum in task.checksums.items()}
         facts = DataFacts({}, 0, 0, tokenizer, scored=of_tasks, objective=validated_objective(source.settings))
         if datasets:
             facts = datasets.with_checksums(facts)
-        for name in changed_scores(record, facts, record.settings) if record else ():
+        changes = record.replace(data=facts).changes_since(record) if record else {}
+        for name in (name for name, checksums in changes.items() if is_score(name) and all(checksums)):
             key = "eval_tasks" if name.startswith("task/") else "validset_path"
             if self.given_keys.isdisjoint({key, "token_dtype", "seq_len"}):
                 raise UserError(
                     f"what {key} names has changed since {source.name} was scored on it: "
                     f"set {key}, to the old one's place or to score the new one"
                 )
-        checksums = score_checksums(facts, source.settings)
+        checksums = facts.score_checksums(source.settings)
         if source.other_code:  # Scores under changed code must not pass for those of the run's own code.
             code = [plugin.checksum for plugin in code_of(source.settings).values()]
             return {name: checksum(value, code) for name, value in checksums.items()}
@@ -148,7 +146,7 @@ def _tasks_of_run(source: Source) -> str:
 def _dtype_of_run(source: Source, device: torch.device) -> torch.dtype:
     """The precision that the run was validated in, or float32 on another kind of device that lacks it."""
     best = best_dtype(device)
-    if not source.checkpoint or source.checkpoint.reader:
+    if not source.checkpoint or source.checkpoint.is_plainlms:
         return best
     hardware = (read_summary(run_of(source.checkpoint)) or {}).get("hardware", {})
     name = source.checkpoint.record.settings.dtype

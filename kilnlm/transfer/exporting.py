@@ -5,11 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
+from kilnlm import plugins
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, load_transformers
 from kilnlm.layers.hf_experts import N_EXPERTS
 from kilnlm.messages import UserError, first_line, notice
 from kilnlm.tokenization import load_tokenizer
-from kilnlm.transfer.source import Source
+from kilnlm.transfer.source import Source, computes_in_new_process, sample_logits
 from kilnlm.transfer.stock import stock_model, stock_tokenizer
 
 # Architectures with an activation that isn't their usual one, which only transformers reads from the config.
@@ -20,7 +21,9 @@ SAMPLE = "In 2024 it's 12,345.67 °C: naïve  Zwölf\n\n\tHE'LL say x_1==y[20] �
 def write_export(source: Source, folder: Path, architecture: str | None = None) -> tuple[Any, bool]:
     """Returns the model, and whether a tokenizer was written. `architecture` is the one that the user has named."""
     vocabulary = source.vocabulary
-    model = stock_model(_with_balance_weight(source).load(), vocabulary.eot_id if vocabulary else None)
+    ours = _with_balance_weight(source).load()
+    expected = sample_logits(ours) if plugins.IMPORTED else None
+    model = stock_model(ours, vocabulary.eot_id if vocabulary else None)
     family, activation = model.config.model_type, getattr(model.config, "hidden_act", None)
     if architecture and architecture.strip().lower() != family.lower():
         raise UserError(f"--architecture is {architecture}, but this model can only be exported as {family}")
@@ -55,7 +58,16 @@ def write_export(source: Source, folder: Path, architecture: str | None = None) 
                 f"AutoTokenizer takes {type(loaded).__name__}, whose ids are not those of training; "
                 "only PreTrainedTokenizerFast.from_pretrained loads the tokenizer correctly"
             )
+    if expected is not None and not computes_in_new_process(expected, str(folder), _without_plugins(source)):
+        raise UserError(
+            "a plugin replaces a part of this model, which an export can't take along. "
+            "`kilnlm eval`, `generate` and kilnlm.load run it with its plugins"
+        )
     return model, tokenizer is not None
+
+
+def _without_plugins(source: Source) -> dict[str, Any]:
+    return {key: getattr(source.settings, key) for key in ("trust_remote_code", "import_packages")}
 
 
 def _with_balance_weight(source: Source) -> Source:

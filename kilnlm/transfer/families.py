@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kilnlm.layers.attention import NORM_EPS
 from kilnlm.layers.mlp import mlp_width
 from kilnlm.messages import UserError
-from kilnlm.settings.registry import mixer_of_each_layer
-from kilnlm.settings.resolve import Resolved
+from kilnlm.resolve import Resolved
+from kilnlm.settings import mixer_of_each_layer
+from models import NORM_EPS
 
 Weights = dict[str, Tensor]
 

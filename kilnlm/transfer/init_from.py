@@ -6,7 +6,6 @@ A run that trains kilnlm's own transformer from scratch never imports this file.
 import dataclasses
 import fnmatch
 import functools
-import hashlib
 from typing import Any
 
 import torch
@@ -15,18 +14,17 @@ from torch import Tensor
 from checkpoint_utils import load_weights
 from engine import TorchEngine
 from kilnlm.corpus.datasets import Datasets
-from kilnlm.experiment.record import DataFacts, Record
-from kilnlm.experiment.run_files import read_summary, run_path
+from kilnlm.identity import DataFacts, Record, difference
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, read_config
 from kilnlm.messages import UserError, did_you_mean, notice
 from kilnlm.optim.state import own_tensors
-from kilnlm.settings.fields import MODEL
-from kilnlm.settings.keys import TRANSFORMER_KEYS, Settings, all_keys, spell
-from kilnlm.settings.registry import is_whole_model
-from kilnlm.settings.resolve import Resolved, resolve_model
+from kilnlm.plugins import known
+from kilnlm.resolve import resolve_model
+from kilnlm.run_folder import read_summary, run_path
+from kilnlm.settings import MODEL, TRANSFORMER_KEYS, Settings, describe_values, is_whole_model
 from kilnlm.tokenization import located
 from kilnlm.transfer.source import Source, open_source
-from torch_utils import all_gather, derive_seed, full_tensor
+from torch_utils import all_gather, derive_seed, full_tensor, weights_checksum
 
 
 class StartingPoint:
@@ -39,7 +37,7 @@ class StartingPoint:
     def source(self) -> Source:
         """The model that init_from names. Opening it verifies its checksums, so that is done only once."""
         assert self.given.init_from
-        return open_source(self.given.init_from, self.given, new_run=True)
+        return open_source(self.given.init_from, self.given)
 
     def tokenizer_name(self) -> str | None:
         """The tokenizer that raw text is to be encoded with."""
@@ -69,15 +67,13 @@ class StartingPoint:
         if not self.given.init_from:
             return None
         weights = self.source.weights()
-        sha256 = hashlib.sha256()
-        for key in sorted(weights):
-            sha256.update(weights[key].contiguous().flatten().view(torch.uint8).numpy().data)
-        if len(set(all_gather(sha256.hexdigest(), engine.world))) > 1:
+        checksum = weights_checksum(weights)
+        if len(set(all_gather(checksum, engine.world))) > 1:
             raise UserError(
                 f"{self.source.name} got a newer checkpoint while the ranks read it: name one of its checkpoints"
             )
         load_weights(engine.model, _with_own_objective(weights, engine) | _reinitialized(engine), self.source.name)
-        return sha256.hexdigest()[:16]
+        return checksum
 
     def _run_to_continue(self) -> Record | None:
         """A run that has already trained, or a branch of one, no longer needs the model that it started from."""
@@ -106,19 +102,15 @@ class StartingPoint:
         if asked > vocab_size or given.vocab_size not in (None, vocab_size):
             raise UserError(f"init_from has a vocab_size of {vocab_size}, but this run asks for {asked}")
         if not source.hf_config or is_whole_model(given):
-            _check_same_model(resolve_model(given, vocab_size, datasets.facts.n_rows), source.settings)
+            ours, theirs = vars(resolve_model(given, vocab_size, datasets.facts.n_rows)), vars(source.settings)
+            of_plugins = [name for name, key in known("setting").items() if key.title == MODEL and name in theirs]
+            shape = ("model", *TRANSFORMER_KEYS, *of_plugins)
+            if needed := {name: theirs[name] for name in difference(ours, theirs) if name in shape}:
+                raise UserError(f"init_from is another model than these settings build: set {describe_values(needed)}")
         elif own_config:
             own_config.get("text_config", own_config)["vocab_size"] = vocab_size
             own_config |= {key: value for key, value in source.hf_config.items() if key in (GENERATION, ORIGIN)}
         return vocab_size, own_config or source.hf_config
-
-
-def _check_same_model(ours: Resolved, theirs: Resolved) -> None:
-    of_plugins = [name for name in theirs.own if all_keys(ours.plugins)[name].kind == MODEL]
-    differing = [key for key in ("model", *TRANSFORMER_KEYS, *of_plugins) if getattr(ours, key) != getattr(theirs, key)]
-    if differing:
-        needed = " ".join(f"{key}={spell(getattr(theirs, key))}" for key in differing)
-        raise UserError(f"init_from is another model than these settings build: set {needed}")
 
 
 def _with_own_objective(weights: dict[str, Tensor], engine: TorchEngine) -> dict[str, Tensor]:

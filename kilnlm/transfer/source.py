@@ -12,40 +12,45 @@ import torch
 from torch import Tensor
 
 from checkpoint_utils import load_weights, read_tensors
-from kilnlm import files
-from kilnlm.experiment import plainlm_checkpoint
-from kilnlm.experiment.checkpoint_folder import (
+from kilnlm import files, plainlm, plugins
+from kilnlm.config import single_values
+from kilnlm.identity import Record, code_of
+from kilnlm.isolation import has_edited_code, has_only, in_new_process
+from kilnlm.layers.hf_config import GENERATION, ORIGIN, build_config, load_transformers, read_config, read_generation
+from kilnlm.messages import UserError, collect_notices, first_line, is_rank_zero, notice
+from kilnlm.optim.state import own_tensors, under
+from kilnlm.plugins import known
+from kilnlm.resolve import Resolved
+from kilnlm.run_folder import (
     META,
+    SUPERSEDED,
+    TOKENIZER,
     Checkpoint,
     Damaged,
     checkpoint_path,
     checkpoint_steps,
     open_checkpoint,
     open_own_checkpoint,
-    pth_path,
-    pth_steps,
+    read_summary,
 )
-from kilnlm.experiment.identity import check_code, located_if_possible
-from kilnlm.experiment.record import Record
-from kilnlm.experiment.run_files import SUPERSEDED, TOKENIZER, read_summary
-from kilnlm.layers.hf_config import GENERATION, ORIGIN, build_config, load_transformers, read_config, read_generation
-from kilnlm.messages import UserError, first_line, notice
-from kilnlm.optim.state import own_tensors, under
-from kilnlm.settings.config_file import single_values
-from kilnlm.settings.fields import MODEL
-from kilnlm.settings.keys import Settings, keys_of_kind
-from kilnlm.settings.plugins import refuse_others_patches
-from kilnlm.settings.reading import Entry, override_entry
-from kilnlm.settings.registry import known, layer_names
-from kilnlm.settings.resolve import Resolved
-from kilnlm.tokenization import Tokenizer, Vocabulary, load_tokenizer, load_vocabulary, located
+from kilnlm.settings import KEYS, LAYER_KEYS, MODEL, Settings, Values, selected_parts
+from kilnlm.tokenization import Tokenizer, Vocabulary, load_tokenizer, load_vocabulary, located, located_if_possible
 from models import LanguageModel, construct_model
+from torch_utils import seeded
 
 TRUST_KEYS = ("plugins", "allow_changed_plugins", "trust_remote_code", "import_packages")
 LOADING_KEYS = (*TRUST_KEYS, "device", "tokenizer")
 # The only settings that are taken from a checkpoint. Whoever opens it decides the rest, and above all TRUST_KEYS.
-INHERITED = (*keys_of_kind(MODEL), "validset_path", "valid_tokens", "token_dtype", "intra_doc_masking", "separator_id")
+INHERITED = (
+    *(name for name, key in KEYS.items() if key.title == MODEL),
+    "validset_path",
+    "valid_tokens",
+    "token_dtype",
+    "intra_doc_masking",
+    "separator_id",
+)
 DEFAULT_SEQ_LEN = 1024
+SAMPLE_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -119,9 +124,28 @@ class Source:
         return model
 
     def load(self) -> LanguageModel:
+        """Build the model. Other plugins than its own may have replaced a part of it, so then it is verified."""
+        model, cfg = self._build(), self.settings
+        own = self.checkpoint.record.own_code(cfg).values() if self.checkpoint else ()
+        labels = [label for label in code_of(cfg) if label in own or self.other_code or not self.checkpoint]
+        if is_rank_zero() and plugins.IMPORTED and (not has_only(tuple(labels)) or has_edited_code()):
+            values = {key: getattr(cfg, key) for key in TRUST_KEYS} | {"weights": "ema" if self.ema else "last"}
+            values["plugins"] = ",".join(
+                label.removeprefix("plugins=") for label in labels if label.startswith("plugins=")
+            )
+            if not computes_in_new_process(
+                sample_logits(model), str(self.checkpoint.path) if self.checkpoint else self.name, values
+            ):
+                raise UserError(
+                    f"{self.name} gives other logits in this process than with only its own plugins, because another "
+                    "plugin has replaced a part of it: leave that out, or start a new process"
+                )
+        return model
+
+    def _build(self) -> LanguageModel:
         model = construct_model(self.settings, hf_config=self.untied_if_saved_so().hf_config)
         # Besides the weights, a checkpoint holds the attributes of layers that training has changed.
-        saved = read_tensors(self.checkpoint) if self.checkpoint and not self.checkpoint.reader else {}
+        saved = read_tensors(self.checkpoint) if self.checkpoint and not self.checkpoint.is_plainlms else {}
         load_weights(model, saved | self.weights(), self.name)
         model.step = self.checkpoint.progress.step if self.checkpoint else 0
         return model.eval()
@@ -147,44 +171,57 @@ class Source:
             )
 
 
-def open_with_overrides(name: str, overrides: list[str], more_keys: tuple[str, ...] = ()) -> Source:
+def sample_logits(model: LanguageModel, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """A row of random ids, and the model's logits for its last few tokens."""
+    if ids is None:
+        shape = (1, min(model.cfg.seq_len, SAMPLE_TOKENS))
+        ids = torch.randint(model.cfg.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    with seeded(0), torch.no_grad():
+        return ids, model.logits(ids)[:, -8:].clone()
+
+
+def computes_in_new_process(sample: tuple[Tensor, Tensor], name: str, values: Values) -> bool:
+    """Whether a model gives these logits in a process that has only the plugins which `values` name."""
+    ids, logits = sample
+    theirs = torch.from_numpy(in_new_process(_logits_of, name, values, ids.numpy()))
+    return torch.allclose(logits, theirs, rtol=0, atol=1e-3 * theirs.std().item(), equal_nan=True)
+
+
+def _logits_of(name: str, values: Values, ids: Any) -> Any:
+    with collect_notices():  # The parent has shown them.
+        return sample_logits(open_with_values(name, values)._build(), torch.from_numpy(ids))[1].numpy()
+
+
+def open_with_values(name: str, values: Values, more_keys: tuple[str, ...] = ()) -> Source:
     """For the commands that take MODEL [key=value ...]. They accept LOADING_KEYS, `weights` and `more_keys`."""
-    return open_with_entries(name, list(map(override_entry, overrides)), more_keys)
-
-
-def open_with_entries(name: str, entries: list[Entry], more_keys: tuple[str, ...] = ()) -> Source:
-    choices = [str(node.value).strip().lower() for key, node, _ in entries if key.strip().lower() == "weights"]
-    if choices not in ([], ["ema"], ["last"]):
+    weights = str(values.get("weights", "last")).strip().lower()
+    if weights not in ("ema", "last"):
         raise UserError("weights takes one value: ema for the moving average, or last, which is the default")
-    others = [entry for entry in entries if entry[0].strip().lower() != "weights"]
-    changes = single_values(others, (*LOADING_KEYS, *more_keys))
-    source = open_source(name, Settings(**changes))
+    changes = single_values({key: values[key] for key in values if key != "weights"}, (*LOADING_KEYS, *more_keys))
+    source = open_source(name, Settings.from_dict(changes))
     vocabulary = source.vocabulary
     if changes.get("tokenizer"):
         vocabulary = load_vocabulary(changes["tokenizer"])
         if source.vocabulary:
             source.check_tokenizer_of(vocabulary, "the tokenizer setting")
-    settings = dataclasses.replace(source.settings, **changes)
-    return dataclasses.replace(source, settings=settings, vocabulary=vocabulary, ema=choices == ["ema"])
+    settings = source.settings.replace(**changes)
+    return dataclasses.replace(source, settings=settings, vocabulary=vocabulary, ema=weights == "ema")
 
 
-def open_source(name: str, cfg: Settings, new_run: bool = False) -> Source:
-    """Of `cfg`, only TRUST_KEYS are used. For a `new_run` that starts from the model, they may add plugins."""
-    refuse_others_patches(cfg)
+def open_source(name: str, cfg: Settings) -> Source:
+    """Of `cfg`, only TRUST_KEYS are used. They may name more plugins than the model was trained with."""
     trust: dict[str, Any] = {key: getattr(cfg, key) for key in TRUST_KEYS}
     checkpoint = find_checkpoint(files.user_path(name))
     if not checkpoint:
         return _open_pretrained(name, cfg, trust)
 
     record, run = checkpoint.record, run_of(checkpoint)
-    settings = dataclasses.replace(inherited_settings(checkpoint), **trust)
+    settings = inherited_settings(checkpoint).replace(**trust)
     if settings.mode != "pretrain":
         raise UserError(f"{name} is of mode={settings.mode}, and no language model by itself: see `kilnlm memory`")
     settings = _with_plugin_settings(settings, record, name)
-    other_code = check_code(record, run, cfg, trains=False, new_run=new_run)
-    vocabulary = None
-    if record.data.tokenizer:
-        vocabulary = located_if_possible(Vocabulary(**record.data.tokenizer), run / TOKENIZER)
+    other_code = record.check_code(cfg, run, trains=False)
+    vocabulary = record.data.tokenizer and located_if_possible(record.data.tokenizer, run / TOKENIZER)
     return Source(name, settings, record.data.hf_config, vocabulary, checkpoint, other_code=other_code)
 
 
@@ -198,22 +235,20 @@ def _open_pretrained(name: str, cfg: Settings, trust: dict[str, Any]) -> Source:
         vocabulary = load_vocabulary(origin)
     except UserError:
         vocabulary = None
-    settings = Resolved(**trust, model=name, vocab_size=text_config.vocab_size, seq_len=seq_len)
+    settings = Resolved.from_dict(trust).replace(model=name, vocab_size=text_config.vocab_size, seq_len=seq_len)
     return Source(name, settings, hf_config, vocabulary, checkpoint=None)
 
 
 def _with_plugin_settings(cfg: Resolved, record: Record, name: str) -> Resolved:
     """Add the settings that the run's plugins declared. A checkpoint imports nothing, so `cfg` must name those."""
-    declared, stored = known("setting", cfg.plugins), record.settings.own
-    needs = [("objective", cfg.objective), *(("setting", key) for key in stored if record.kind_of(key) == MODEL)]
-    if not record.data.hf_config:
-        needs = layer_names(cfg) + needs
-        if cfg.model != "transformer":
-            needs.insert(0, ("model", cfg.model))
+    needs = selected_parts(cfg, ["objective"] if record.data.hf_config else [*LAYER_KEYS, "objective"])
+    needs += [("setting", key) for key in vars(record.settings) if key not in KEYS and record.shapes_the_model(key)]
+    if cfg.model != "transformer" and not record.data.hf_config:
+        needs.insert(0, ("model", cfg.model))
     for kind, needed in needs:
-        if needed not in known(kind, cfg.plugins):
+        if needed not in known(kind):
             raise UserError(f"{name} has the {kind} {needed}, which nothing here declares: {record.plugins_hint}")
-    return dataclasses.replace(cfg, own={key: value for key, value in stored.items() if key in declared})
+    return cfg.replace(**{key: value for key, value in vars(record.settings).items() if key in known("setting")})
 
 
 def run_of(checkpoint: Checkpoint) -> Path:
@@ -223,16 +258,16 @@ def run_of(checkpoint: Checkpoint) -> Path:
 
 
 def inherited_settings(checkpoint: Checkpoint) -> Resolved:
-    return Resolved(**{key: getattr(checkpoint.record.settings, key) for key in (*INHERITED, "base")})
+    return Resolved.from_dict({key: getattr(checkpoint.record.settings, key) for key in (*INHERITED, "base")})
 
 
 def find_checkpoint(path: Path) -> Checkpoint | None:
     """The checkpoint at `path`, or the newest one of the run there. None if it is neither kilnlm's nor plainLM's."""
-    if steps := pth_steps(path):
-        path = pth_path(path, steps[-1])
+    if steps := checkpoint_steps(path, ".pth"):
+        path = checkpoint_path(path, steps[-1], ".pth")
         notice(f"using {path}")
     if path.suffix == ".pth" and path.is_file():
-        return plainlm_checkpoint.open_checkpoint(path)
+        return plainlm.open_checkpoint(path)
     try:
         if read_summary(path) or checkpoint_steps(path):
             return _newest_checkpoint(path)

@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 import pytest
-from helpers import ROOT, python, snapshot, wait_for
+from helpers import ROOT, forget_plugins, python, random_ids, snapshot, wait_for, write_tokens
 
 import train
 from kilnlm.compare import local
@@ -53,6 +53,7 @@ def compare(lab, kilnlm, monkeypatch):
         def wait(self):
             try:
                 name, arguments = self.running.popitem()
+                forget_plugins()
                 train.main(arguments)
             except (AttributeError, Diverged):
                 return name, 1
@@ -63,7 +64,7 @@ def compare(lab, kilnlm, monkeypatch):
         return kilnlm("compare", "--config", lab.config, *arguments, code=code)
 
     monkeypatch.setattr(local, "JobPool", InProcess)
-    monkeypatch.setattr("kilnlm.experiment.run_log.plot_losses", lambda *_: None)
+    monkeypatch.setattr("kilnlm.log.plot_losses", lambda *_: None)
     for module in ("kilnlm.compare.results", "kilnlm.report.page"):  # Drawing takes longer than these runs.
         monkeypatch.setattr(f"{module}.write_report", lambda *_: None)
     lab.write_config(**SMALL)
@@ -105,6 +106,23 @@ def test_a_bug_stops_its_idea_and_the_fixed_idea_reuses_the_baseline(lab, compar
     (lab.root / "mine.py").write_text(BUGGY.replace("widht", "d_model"))
     assert len(last_json(compare(*arguments, "--json"))["comparisons"]) == 2
     assert len(compare.started) == 3 and all("mine" in run.variant for run in compare.started)
+
+
+@pytest.mark.parametrize("what", ["teacher", "validation data", "training data", "dtype"])
+def test_a_finished_study_runs_again_what_a_changed_input_affects(lab, compare, what):
+    lab.run("t", seed=1, steps_budget=1, save_last_checkpoint=True)
+    idea = f"plugins={ROOT / 'examples' / 'distillation.py'} objective=distillation teacher={lab.out / 't'}"
+    arguments = [f"--idea={idea}", "--tune=", "--sizes=1", "--seeds=1", "steps_budget=2", "--json"]
+    first = last_json(compare(*arguments))["comparisons"]
+    assert last_json(compare(*arguments))["comparisons"] == first and not compare.started
+    if what == "teacher":
+        lab.run("t", seed=2, steps_budget=8, save_last_checkpoint=True, over_write=True)
+    elif what == "dtype":
+        arguments.append("dtype=bfloat16")
+    else:
+        write_tokens(lab.root / what[:5], random_ids(700, seed=5), 64)
+    assert last_json(compare(*arguments))["comparisons"][0]["gap"] != first[0]["gap"]
+    assert {run.variant for run in compare.started} == ({idea} if what == "teacher" else {"baseline", idea})
 
 
 def test_an_idea_that_diverges_is_worse_and_no_failure(compare):

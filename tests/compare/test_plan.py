@@ -12,8 +12,8 @@ from kilnlm.compare.ladder import scaled_model, shapes
 from kilnlm.compare.plan import make_plan, run_budgets
 from kilnlm.compare.study import Run, read_study
 from kilnlm.layers.mlp import mlp_width
-from kilnlm.settings.checks import check
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
+from kilnlm.settings_checks import check
 
 BETTER, WORSE, SAME = "optim=muon", "optim=sgd", "fused_optim=false"
 BEST_LR = {"baseline": 0.01, BETTER: 0.08, WORSE: 0.3, SAME: 0.01}
@@ -134,7 +134,7 @@ def test_a_ladder_keeps_the_head_size_and_the_mlps_proportion(head, n_heads, n_l
     for index, (width, depth) in enumerate(shapes(base, 4)):
         factors = Fraction(width, base.d_model), Fraction(depth, n_layers)
         ours, theirs = (cfg.replace(**scaled_model(cfg, *factors)) for cfg in (base, idea))
-        check(theirs, notes=False)
+        check(theirs)
         assert (theirs.d_model, theirs.n_layers) == (ours.d_model, ours.n_layers) == (width, depth)
         assert ours.d_model == head * ours.n_heads
         assert mlp_width(ours) / width == pytest.approx(mlp_width(base) / base.d_model, rel=0.15)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 from kilnlm.compare.tuner import best_point, grid, max_runs, tune
-from kilnlm.settings.keys import KEYS
+from kilnlm.settings import KEYS
 
 
 def search(loss, lengths, start, **options):

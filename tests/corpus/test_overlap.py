@@ -6,10 +6,9 @@ import shutil
 
 import numpy as np
 import pytest
-from helpers import Lab, random_ids, shared_file, tiny, write_tokens
+from helpers import random_ids, shared_file, tiny, write_tokens
 
 from kilnlm.corpus.datasets import open_datasets
-from kilnlm.experiment.checkpoint_folder import _checksum
 
 A, B = "The kiln was fired at dawn,\nand the glaze ran.\n" * 9, "Clay shrinks as it dries.\n" * 9
 HELD, OTHER = "Nobody has read this line,\nnor the next.\n" * 9, "Celadon is green.\n" * 9
@@ -115,42 +114,3 @@ def test_documents_inside_prepared_shards_are_refused_or_counted(lab, corpus, ki
     valid = write_tokens(lab.root / "v", ids_of(B, "x" * (9 * (len(B) + 1) - 1)), 257, name="bytes", eot_id=256)
     lab.run(trainset_path="tokens/train", validset_path=valid, steps_budget=1)
     assert "10.0% of the set is in documents that are also trained on" in capsys.readouterr().err
-
-
-def mark_as_format(run, version):
-    for path in (run / "summary.json", *run.glob("ckpt_step_*/*.json")):
-        content = json.loads(path.read_text().replace('"began_in_format": 3', f'"began_in_format": {version}'))
-        if content.pop("checksum", None):
-            content["checksum"] = _checksum(content)
-        path.write_text(json.dumps(content))
-
-
-def test_an_older_run_resumes_on_the_data_that_it_began_with_and_its_branch_gets_new_data_right(corpus, capsys):
-    lab = Lab(corpus.parent)
-    shutil.copy("held.txt", corpus)
-    (corpus / "how to test.md").write_text(OTHER)
-    # Format 2 trained on the copy and left the document out, as this glob does with no validation set.
-    for name, stop in (("straight", None), ("a", 5)):
-        lab.run(name, trainset_path="corpus/*.txt", validset_path=None, tokenizer="bytes", stop_at_step=stop)
-    mark_as_format(lab.out / "a", 2)
-    lab.run(trainset_path="corpus", validset_path="held.txt", tokenizer="bytes")
-    assert lab.column("train/loss") == lab.column("train/loss", "straight")
-    assert "goes on as it began" in capsys.readouterr().err
-
-    (corpus / "new.txt").write_text("More text.")
-    branch = {"resume": True, "resume_exp_name": "a", "steps_budget": 22}
-    lab.run("b", trainset_path="corpus", validset_path="held.txt", tokenizer="bytes", **branch)
-    assert "left out    corpus/held.txt" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize(("version", "column"), [(1, "labels"), (2, "completion_mask")])
-def test_an_older_run_goes_on_without_the_column_that_its_release_ignored(lab, version, column):
-    datasets = pytest.importorskip("datasets")
-    ids = random_ids(24 * 17).reshape(24, 17)
-    datasets.Dataset.from_dict({"input_ids": ids}).save_to_disk(lab.root / "plain")
-    datasets.Dataset.from_dict({"input_ids": ids, column: ids % 2}).save_to_disk(lab.root / "more")
-    for name, stop in (("straight", None), ("a", 3)):
-        lab.run(name, trainset_path=lab.root / "plain", steps_budget=6, stop_at_step=stop)
-    mark_as_format(lab.out / "a", version)
-    lab.run(trainset_path=lab.root / "more", steps_budget=6)
-    assert lab.column("train/loss") == lab.column("train/loss", "straight")

@@ -11,7 +11,7 @@ from rounding import close
 
 from kilnlm.corpus.prepare import text_cache
 from kilnlm.corpus.prepare.inputs import find_inputs
-from kilnlm.locks import Lock
+from kilnlm.files import Lease
 
 WORDS = "The kiln was fired at dawn, and the glaze ran. " * 40
 
@@ -148,10 +148,10 @@ def test_a_file_that_is_replaced_while_a_job_waits_is_cached_as_what_was_read(la
     def after_a_wait(folder, wait):
         if folder.name != "inputs" and path.read_text() == "old text":
             path.write_text("new text")
-        return Lock(folder, wait)
+        return Lease(folder, wait)
 
     with monkeypatch.context() as patch:
-        patch.setattr(text_cache, "Lock", after_a_wait)
+        patch.setattr(text_cache, "Lease", after_a_wait)
         assert text_of(path) == "new text"
     path.write_text("old text")
     assert text_of(path) == "old text"

@@ -30,7 +30,7 @@ def test_tokens_are_opened_without_the_code_for_other_formats(tmp_path):
     script = """
 import sys
 from kilnlm.corpus.datasets import open_datasets
-from kilnlm.settings.keys import Settings
+from kilnlm.settings import Settings
 optional = ("kilnlm.corpus.prepare", "kilnlm.corpus.arrow_rows", "kilnlm.corpus.foreign", "pyarrow")
 for path in sys.argv[1:]:
     open_datasets(Settings(trainset_path=path, seq_len=16, vocab_size=257))

@@ -14,8 +14,8 @@ from data import Layout
 from engine import TorchEngine
 from kilnlm.cost import limits
 from kilnlm.cost.micro_batch import micro_batch_sizes
-from kilnlm.experiment.overview import memory_advice
-from kilnlm.settings.keys import Settings
+from kilnlm.overview import memory_advice
+from kilnlm.settings import Settings
 from torch_utils import World
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's accounts of memory")
@@ -94,7 +94,7 @@ def test_with_auto_a_run_that_diverges_is_recorded_as_such(lab):
     [
         ({"micro_batch_size": "auto"}, "auto needs batch_size"),
         ({"micro_batch_size": "auto", "grad_accumulation_steps": 2}, "auto needs batch_size"),
-        ({"micro_batch_size": "largest"}, "a whole number, or auto"),
+        ({"micro_batch_size": "largest"}, "micro_batch_size can't be 'largest'"),
         (AUTO | {"mode": "amortize", "base": "other"}, "micro_batch_size=auto"),
     ],
 )

@@ -17,7 +17,7 @@ from kilnlm.layers.context import Context, KVCache
 from kilnlm.layers.delta_rule import in_chunks
 from kilnlm.probes.flops import flops_per_token
 from kilnlm.probes.runner import without_zeros
-from kilnlm.transfer.source import open_with_overrides
+from kilnlm.transfer.source import open_with_values
 from models import construct_model, rotate, rotation
 
 MOE = {"mlp_class": "moe", "n_experts": 4, "expert_width": 24}
@@ -294,7 +294,7 @@ def test_exports_give_our_logits_and_our_text(lab, kilnlm, family, changes):
     lab.run(d_model=32, n_heads=4, n_kv_heads=2, n_layers=2, attention_window=5, lr=0.05, steps_budget=8, **changes)
     kilnlm("export", lab.out / "a", "--out", lab.root / "hf")
     stock, ids = transformers.AutoModelForCausalLM.from_pretrained(lab.root / "hf"), torch.tensor(random_ids(160))
-    ours = open_with_overrides(str(lab.out / "a"), []).load()
+    ours = open_with_values(str(lab.out / "a"), {}).load()
     assert stock.config.model_type == family
     assert_close(stock(ids.view(2, 80)).logits, ours.logits(ids.view(2, 80)))
     text = stock.generate(ids[None, :4], max_new_tokens=8, do_sample=False)
@@ -322,4 +322,4 @@ def test_mistakes(lab, capsys):
     assert "experts_per_token (3) is above n_experts (2)" in capsys.readouterr().err
     lab.run(mixers="deltanet", attention_window=4, n_experts=4, qk_norm=True, steps_budget=1)
     notes = capsys.readouterr().err
-    assert all(f"{key} has no effect" in notes for key in ("attention_window", "n_experts", "qk_norm"))
+    assert "qk_norm, attention_window have no effect" in notes and "n_experts has no effect" in notes

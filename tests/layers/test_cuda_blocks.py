@@ -1,18 +1,14 @@
 """What makes blocks fast on a GPU, as far as a CPU can show it: bfloat16_residual, and compiling in halves."""
 
 import functools
-import shutil
 
 import pytest
 import torch
-from helpers import ROOT, random_ids, tiny
+from helpers import ROOT, load_plugins, random_ids, tiny
 from rounding import assert_apart, assert_close, tolerance
-from test_releases import EXPECTED, FIXTURES
 from torch.nn.utils import get_total_norm
 
 import models
-import train
-from kilnlm.settings.plugins import load_plugins
 from models import construct_model
 
 IDS = torch.tensor(random_ids(32)).view(2, 16)
@@ -62,15 +58,6 @@ def test_the_setting_decides_for_every_variant_alike(changes):
         model = construct_model(tiny(n_layers=2, bfloat16_residual=setting, **changes))
         with torch.autocast("cpu", dtype):
             assert input_dtypes(model, [*model.layers, *(block.mlp_norm for block in model.layers)]) == {stream}
-
-
-@pytest.mark.parametrize("name", ["llama", "branch"])
-def test_a_run_of_an_earlier_release_resumes_in_float32_if_its_preset_has_changed(lab, monkeypatch, name):
-    monkeypatch.chdir(shutil.copytree(FIXTURES / "6e0b9da", lab.root / "disk"))
-    lab.out = lab.root / "disk" / "runs"
-    train.main([*EXPECTED["6e0b9da"]["runs"][name]["arguments"], "bfloat16_residual=true"])
-    summary = lab.summary(name)
-    assert summary["starts"][-1]["step"] == 4 and summary["settings"]["bfloat16_residual"] is False
 
 
 @pytest.mark.parametrize(("patched", "n_graphs"), [(False, 3), (True, 2)])

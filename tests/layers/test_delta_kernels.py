@@ -3,10 +3,8 @@
 import pytest
 import torch
 from fla_stand_in import installed, token_by_token
-from helpers import tiny
 
 from kilnlm.layers.delta_kernels import outputs
-from kilnlm.layers.deltanet import DeltaNet
 from kilnlm.messages import UserError
 
 
@@ -61,10 +59,3 @@ def test_a_wrong_kernel_is_refused(rule, message):
     with installed(rule) as calls, pytest.raises(UserError, match=f"{message}.*uninstall fla-core"):
         run_a_token()
     assert len(calls) == 1
-
-
-def test_a_run_of_an_earlier_release_goes_on_without_the_kernels():
-    cfg = tiny(mixers="deltanet")
-    with installed():
-        assert DeltaNet(cfg).has_kernels
-        assert not DeltaNet(type(cfg).from_dict(cfg.to_dict(), 2)).has_kernels

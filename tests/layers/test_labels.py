@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from helpers import ROOT, call, random_ids
 from rounding import close, in_float64, launch_in_float64
 
-from kilnlm.transfer.source import open_with_overrides
+from kilnlm.transfer.source import open_with_values
 
 datasets = pytest.importorskip("datasets")
 IDS = random_ids(24 * 17).reshape(24, 17)
@@ -45,7 +45,7 @@ def test_an_auxiliary_loss_keeps_its_weight_on_any_split(lab):
     changes = save(lab.root / "rows") | {"mlp_class": "moe", "balance_weight": 5, "sampler": "sequential", "lr": 0}
     for rows in (6, 4, 1):
         lab.run(f"by{rows}", batch_size=6, micro_batch_size=rows, steps_budget=1, **changes)
-    model = open_with_overrides(str(lab.out / "by1"), []).load().train().requires_grad_()
+    model = open_with_values(str(lab.out / "by1"), {}).load().train().requires_grad_()
     context = model.new_context(torch.tensor(IDS[:6, :-1]))
     logits = F.linear(model.hidden_states(context), model.head_weight)
     loss = F.cross_entropy(logits.mT, torch.tensor(LABELS[:6, 1:]))

@@ -5,17 +5,16 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, call, open_loaders, tiny, write_tokens
+from helpers import ROOT, call, load_plugins, open_loaders, tiny, write_tokens
 from rounding import assert_close, close
 from torch._dynamo.testing import CompileCounter
 
 import kilnlm as library
-from kilnlm.experiment.record import Record
+from kilnlm.identity import Record
 from kilnlm.layers import loss
 from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.layers.objective import COPIES_OF_LOGITS
-from kilnlm.settings.plugins import load_plugins
-from kilnlm.settings.registry import find
+from kilnlm.plugins import find
 from models import construct_model
 
 ODD = str(ROOT / "tests" / "plugins" / "odd_objectives.py")
@@ -44,7 +43,7 @@ def test_an_objective_sees_a_few_rows_at_a_time_and_gets_the_gradient_of_all(mon
     model = build(objective="everything", addons="share_embedding", tie_embeddings=tied)
     inputs, targets = random_rows(6)
     targets[1], targets[2, :5] = -100, -100
-    rows_seen = find("objective", "everything", ODD).build.forward.__globals__["ROWS_SEEN"]
+    rows_seen = find("objective", "everything").build.forward.__globals__["ROWS_SEEN"]
     rows_seen.clear()
     found = model(inputs, targets) / 7
     assert rows_seen == [2, 2, 1]

@@ -5,14 +5,12 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, call, open_loaders, random_ids, shared_file, tiny
+from helpers import ROOT, call, load_plugins, open_loaders, random_ids, shared_file, tiny
 from rounding import assert_close, close, in_float64, launch_in_float64
 from torch.nn.attention.flex_attention import BlockMask
 
 import kilnlm as library
 from kilnlm.inference.decoding import Sampling, generate
-from kilnlm.settings.config_file import checked
-from kilnlm.settings.plugins import load_plugins
 from models import construct_model
 
 ODD = {"plugins": ROOT / "tests" / "plugins" / "odd_layers.py"}
@@ -153,7 +151,7 @@ def test_an_auxiliary_loss_trains_and_is_logged_apart(lab):
     settings = ODD | {"mlp_class": "sized", "n_layers": 2, "optim": "sgd", "beta1": 0, "lr": 1, "grad_clip": None}
     settings |= {"weight_decay": 0, "steps_budget": 1, "scheduler": None, "batch_size": 5, "size_weight": 0.7}
     lab.run(**settings)  # 3 rows, then 2 and filler.
-    cfg = checked(tiny(trainset_path=str(lab.root / "train")).replace(**settings))
+    cfg = tiny(trainset_path=str(lab.root / "train"), **settings | {"plugins": str(ODD["plugins"])})
     batch = open_loaders(cfg.replace(micro_batch_size=5))[0].micro_batches(0)[0]
     model, outputs = construct_model(cfg), []
     for block in model.layers:

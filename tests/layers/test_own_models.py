@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, call, tiny
+from helpers import ROOT, call, load_plugins, tiny
 
 import kilnlm as library
 import models
@@ -13,8 +13,6 @@ from kilnlm.inference.decoding import cache_problem
 from kilnlm.layers.roles import parameter_roles
 from kilnlm.optim.optimizers import parameter_groups
 from kilnlm.probes.roles import find_roles
-from kilnlm.settings.config_file import checked
-from kilnlm.settings.keys import Settings
 from torch_utils import World
 
 FILE = str(ROOT / "tests" / "plugins" / "odd_models.py")
@@ -22,7 +20,7 @@ ODD = {"plugins": FILE}
 
 
 def build(**changes):
-    checked(Settings(plugins=FILE, trainset_path="unread", steps_budget=1))  # This loads the plugin.
+    load_plugins(FILE)
     return models.construct_model(tiny(**ODD | changes))
 
 
@@ -158,11 +156,9 @@ def test_a_module_that_a_plugin_keeps_for_the_next_model_is_refused():
         models.construct_model(tiny(block="keeps", **ODD))
 
 
-def test_a_plugin_that_assigns_to_kilnlm_layers_attention_takes_effect(lab, monkeypatch):
+def test_a_plugin_that_assigns_to_a_function_of_models_takes_effect(lab, monkeypatch):
     monkeypatch.setattr(models, "rotate", models.rotate)  # This undoes the plugin's patch after the test.
-    (plugin := lab.root / "no_rope.py").write_text(
-        "import kilnlm.layers.attention\nkilnlm.layers.attention.rotate = lambda x, rope: x\n"
-    )
+    (plugin := lab.root / "no_rope.py").write_text("import models\nmodels.rotate = lambda x, rope: x\n")
     lab.run("a", steps_budget=3)
     lab.run("b", steps_budget=3, plugins=plugin)
     assert lab.column("train/loss", "a") != lab.column("train/loss", "b")

@@ -10,6 +10,7 @@ from rounding import assert_close, close, in_float64
 import train
 from kilnlm.cli import run_command
 from kilnlm.commands import memory as command
+from kilnlm.config import read_sweep
 from kilnlm.memory import baselines
 from kilnlm.memory.bank import add_documents, read_bank
 from kilnlm.memory.base import FrozenBase
@@ -17,7 +18,6 @@ from kilnlm.memory.model import Episode, MemoryModel
 from kilnlm.memory.records import Document, read_documents
 from kilnlm.memory.training import Amortizing
 from kilnlm.messages import UserError
-from kilnlm.settings.config_file import read_sweep
 
 pytest.importorskip("transformers")
 from memory_facts import write_parts

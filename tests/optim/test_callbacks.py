@@ -4,13 +4,12 @@ import json
 
 import pytest
 import torch
-from helpers import ROOT, call, tiny
+from helpers import ROOT, call, load_plugins, tiny
 from rounding import assert_close, close
 
 import kilnlm
 from data import Batch
 from engine import TorchEngine
-from kilnlm.settings.plugins import load_plugins
 from models import construct_model
 from torch_utils import World
 

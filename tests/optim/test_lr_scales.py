@@ -47,10 +47,10 @@ def test_lr_scales_can_be_resumed_swept_and_changed_in_a_branch(lab):
     ("value", "expected"),
     [
         ("{mlp: 2}", "mlp matches no trained parameter"),
-        ("{'*': -1}", "at least 0"),
-        ("{'*': [1, 2]}", "takes one value"),
+        ("{'*': -1}", "greater than or equal to 0"),
+        ("{'*': [1, 2]}", "a finite number"),
         ("{'*': 1, '*': 2}", "twice"),
-        ("0.5", "a mapping such as"),
+        ("0.5", "a valid dictionary"),
     ],
 )
 def test_a_wrong_value_is_refused(lab, capsys, value, expected):

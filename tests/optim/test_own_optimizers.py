@@ -13,7 +13,7 @@ import train
 from data import Batch
 from engine import TorchEngine
 from kilnlm.cli import run_command
-from kilnlm.settings.config_file import read_sweep
+from kilnlm.config import read_sweep
 from models import construct_model
 from torch_utils import World
 

@@ -5,12 +5,11 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, tiny
+from helpers import ROOT, load_plugins, tiny
 from torch import nn
 
 from kilnlm.probes import flops
 from kilnlm.probes.flops import flops_per_token, planned_flops
-from kilnlm.settings.plugins import load_plugins
 from models import construct_model
 
 D, LAYERS, T, V = 32, 4, 32, 4096

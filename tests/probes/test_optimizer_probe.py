@@ -5,11 +5,8 @@ import torch
 from helpers import ROOT, tiny
 from rounding import assert_close, in_float64
 
-from kilnlm.messages import UserError
+from kilnlm.config import read_sweep
 from kilnlm.optim.optimizers import construct_optimizers
-from kilnlm.settings.checks import refuse_idle_axes
-from kilnlm.settings.config_file import read_sweep
-from kilnlm.settings.keys import Settings
 from models import construct_model
 
 ODD = {"plugins": ROOT / "tests" / "plugins" / "odd_optimizers.py"}
@@ -42,14 +39,14 @@ def test_an_installed_adam_decays_as_adamw_does(lab):
         ("pytorch_optimizer.DAdaptAdam", "weight_decouple"),
     ],
 )
-def test_decay_is_decoupled_unless_the_arguments_or_an_older_run_say_otherwise(optim, flag):
+def test_decay_is_decoupled_unless_the_arguments_say_otherwise(optim, flag):
     pytest.importorskip(optim.partition(".")[0])
 
     def is_decoupled(**changes):
         cfg = tiny(optim=optim, **changes)
         return construct_optimizers(construct_model(cfg), cfg)[0].param_groups[0][flag]
 
-    assert is_decoupled() and not is_decoupled(optim_args={flag: False}) and not is_decoupled(began_in_format=2)
+    assert is_decoupled() and not is_decoupled(optim_args={flag: False})
 
 
 @pytest.mark.parametrize("optim", ["torch.optim.RMSprop", "l2_adam"])
@@ -143,11 +140,8 @@ def test_a_learning_rate_that_a_plugin_scales_is_kept_through_the_schedule(lab, 
     assert_same_weights(lab, "a", "adamw")
 
 
-def test_an_axis_is_refused_only_if_no_job_applies_it():
-    def jobs(axis, values, *others):
-        return [Settings.from_dict(other | {axis: value}) for other in others for value in values]
-
-    refuse_idle_axes(["muon_momentum"], jobs("muon_momentum", [0.8, 0.95], {}, {"optim": "muon"}))
+def test_an_axis_is_refused_only_if_no_job_applies_it(lab, kilnlm):
+    kilnlm("sweep", *lab.arguments("s", "--list", muon_momentum=[0.8, 0.95], optim="[adamw,muon]"))
     for axis, values, other in [
         ("muon_momentum", [0.8, 0.95], {}),
         ("optim_args.eps", [1e-6, 1e-8], {}),
@@ -155,5 +149,5 @@ def test_an_axis_is_refused_only_if_no_job_applies_it():
         ("n_experts", [4, 16], {}),
         ("qk_norm", [False, True], {"model": "pythia-160m"}),
     ]:
-        with pytest.raises(UserError, match=f"{axis.partition('.')[0]} is swept, but has no effect"):
-            refuse_idle_axes([axis], jobs(axis, values, other))
+        error = kilnlm("sweep", *lab.arguments("s", "--list", **other, **{axis: values}), code=2)
+        assert f"{axis.partition('.')[0]} is swept, but has no effect" in error

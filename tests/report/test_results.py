@@ -157,15 +157,17 @@ def test_each_failed_job_has_its_cause(lab):
     assert "nowhere" in notes.partition("s/job_idx_1 failed: ")[2]
 
 
-@pytest.mark.parametrize("release", ["0e5d0f6", "6e0b9da"])
-def test_a_new_seed_joins_the_runs_of_an_earlier_release(lab, monkeypatch, release):
+@pytest.mark.parametrize("release", ["0e5d0f6", "6e0b9da", "510b42d"])
+def test_a_new_seed_is_not_averaged_with_the_runs_of_an_earlier_release(lab, monkeypatch, release):
     monkeypatch.chdir(shutil.copytree(FIXTURES / release, lab.root / "disk"))
     names = {str(path.parent.relative_to("runs")) for path in type(lab.root)("runs").rglob("summary.json")}
     assert {run.name for group in collect(lab.root / "disk" / "runs").groups for run in group.runs} == names
     old = shutil.copytree("runs/sweep/job_idx_0", lab.out / "old")
     lab.config = old / "config.yaml"
     lab.run("new", seed=11, sampler_seed=11, out_dir=lab.out, stop_at_step="null")
-    assert [len(group.losses) for group in collect(lab.out).groups] == [2]
+    results = collect(lab.out)
+    assert [len(group.losses) for group in results.groups] == [1, 1] and "kilnlm code" in results.axes
+    assert len(results.parts) == (2 if release == "0e5d0f6" else 1)  # That one knows its validation data only by name.
 
 
 def test_the_first_releases_runs_have_seconds_to_compare():

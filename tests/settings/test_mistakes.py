@@ -9,12 +9,10 @@ from helpers import ROOT, random_ids
 from hypothesis import given, strategies as st
 
 from kilnlm.corpus.shards import open_shards
-from kilnlm.experiment.checkpoint_folder import Damaged, open_checkpoint
-from kilnlm.experiment.run_files import read_summary
 from kilnlm.messages import UserError
+from kilnlm.run_folder import Damaged, open_checkpoint, read_summary
 
 BRANCH = {"resume": True, "resume_exp_name": "p", "resume_step": 2}
-WANDB = {"wandb_project": "x", "wandb_dir": "x", "wandb_run_name": "x", "check_existing_wandb_run": True}
 
 
 @pytest.mark.parametrize(
@@ -28,22 +26,15 @@ WANDB = {"wandb_project": "x", "wandb_dir": "x", "wandb_run_name": "x", "check_e
             {"warmup_steps": 4, "lr_start": 1e-4, "steps_budget": 1000},
             BRANCH | {"scheduler": "linear_cooldown", "cooldown_steps": 1},
         ),
-        ({"keep_checkpoints": 3}, {}),
-        ({"save_every_steps": 100}, {}),
-        ({"eval_every_steps": 5, "valid_tokens": 100}, {"eval": False}),
-        (WANDB, {}),
-        ({"sample_tokens": 10}, {"trainset_path": "tokens.npy", "vocab_size": 64, "eval": False}),
-        ({"token_dtype": "uint32"}, {}),
-        ({"cuda_matmul_allow_tf32": True, "set_memory_fraction": 0.5}, {}),
-        ({"parallel": "fsdp", "shard_within_node": True}, {}),
-        ({"trust_remote_code": True, "import_packages": "nope"}, {}),
+        ({"sampler_seed": 3, "separator_id": 1}, {"sampler": "sequential"}),
+        ({"head_lr": 0.1, "table_lr": 0.1, "bank_size": 3}, {"tie_embeddings": True}),
+        ({"beta2": 0.5, "muon_momentum": 0.5}, {"optim": "sgd"}),
+        ({}, {"keep_checkpoints": 3, "wandb_project": "x", "parallel": "fsdp"}),  # These change no number.
         ({}, {"warmup_steps": 2, "lr_start": 1e-4, "save_every_steps": 2, "keep_checkpoints": 1, "valid_tokens": 9}),
     ],
     ids=lambda value: " ".join(value),
 )
-def test_a_key_without_effect_gets_one_note(lab, capsys, monkeypatch, idle, others):
-    monkeypatch.chdir(lab.root)
-    np.save("tokens.npy", random_ids(500))
+def test_a_key_without_effect_gets_one_note(lab, capsys, idle, others):
     lab.write_config(steps_budget=4)
     if "resume" in others:
         lab.run("p", stop_at_step=2)
@@ -91,8 +82,9 @@ def test_a_tilde_without_a_user_in_a_setting(lab, capsys, key):
         ("sweep --config=demo --list out_dir=~data/a", "~data/a"),
         ("generate RUN --prompt caf\udce9", "not valid UTF-8"),
         ("export RUN --out loop", "loop of links"),
-        ("eval RUN seq_len=1e30", "too large"),
-        *((f"check {key}", "too large") for key in ("d_model=1e10", "vocab_size=1e19", "expand=1e30", "lr=1e39")),
+        ("eval RUN seq_len=1e30", "less than or equal"),
+        *((f"check {key}", "less than or equal") for key in ("d_model=1e10", "vocab_size=1e19", "lr=1e39")),
+        ("check expand=1e30", "too large"),
     ],
     ids=ascii,
 )
@@ -129,9 +121,9 @@ def test_foreign_lines_in_the_metrics_are_skipped(lab, kilnlm):
     lab.assert_identical("a", "straight")
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    return shutil.copytree(ROOT / "tests" / "fixtures" / "0e5d0f6", tmp_path_factory.mktemp("x") / "disk")
+@pytest.fixture(scope="module", params=["0e5d0f6", "510b42d"])
+def released(request, tmp_path_factory):
+    return shutil.copytree(ROOT / "tests" / "fixtures" / request.param, tmp_path_factory.mktemp("x") / "disk")
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Plugin files, their settings, and `import kilnlm`."""
 
-import hashlib
-import json
 import random
 import shutil
 
@@ -10,9 +8,7 @@ import torch
 from helpers import ROOT, TINY, call, snapshot
 
 import kilnlm as library
-import train
-from kilnlm.settings.config_file import read_sweep
-from kilnlm.settings.keys import Settings
+from kilnlm.config import read_sweep
 
 KEYS = """import kilnlm
 kilnlm.setting("beta3", 0.5, "a third decay", low=0, high=1)
@@ -38,8 +34,8 @@ def test_a_plugins_keys_are_typed_checked_and_stored_like_ours(lab, plugin, caps
     assert [stored[key] for key in ("beta3", "shift", "flag", "style")] == [0.1, -100, True, "none"]
     assert read_sweep(str(lab.out / "a" / "config.yaml"), []).job().beta3 == 0.1
     for changes, message in (
-        ({"beta3": 2}, "beta3 takes a number of at least 0 and at most 1"),
-        ({"shift": 0.5}, "shift takes a whole number"),
+        ({"beta3": 2}, "beta3 can't be '2': it should be less than or equal to 1"),
+        ({"shift": 0.5}, "shift can't be '0.5': it should be a valid integer"),
         ({"beta4": 1}, "did you mean beta3"),
         ({}, "beta3 (was 0.1, now 0.5)"),
         ({"plugins": None}, "has the setting beta3"),
@@ -59,13 +55,10 @@ def test_a_branch_may_change_a_plugins_key_unless_it_shapes_the_model(lab, capsy
     assert "can't change gated_conv_taps (was 4, now 2)" in capsys.readouterr().err
 
 
-def test_runs_with_a_setting_that_nothing_declares_are_listed_and_loading_names_it(lab, kilnlm, capsys):
-    for name, beta3 in (("a", None), ("b", 0.9), ("c", 0.99)):
-        lab.run(name, steps_budget=4, stop_at_step=2 if name == "c" else None)
-        for path in (path for path in (lab.out / name).rglob("*.json") if beta3):
-            content = json.loads(path.read_text()) | {"format_version": 1}
-            content.pop("checksum", None)
-            path.write_text(json.dumps(content | {"settings": content["settings"] | {"beta3": beta3}}))
+def test_runs_with_a_setting_that_nothing_declares_are_listed_and_loading_names_it(lab, plugin, kilnlm, capsys):
+    declares = plugin(KEYS.replace("low=0", "model=True, low=0"))
+    for name, own in (("a", {}), ("b", {"beta3": 0.9}), ("c", {"beta3": 0.99, "stop_at_step": 2})):
+        lab.run(name, steps_budget=4, **own, plugins=declares if own else None)
     lines = kilnlm("report", lab.out).splitlines()
     assert "beta3" in lines[0] and sorted(line.split()[-1] for line in lines[1:4]) == ["a", "b", "c"]
     assert "has the setting beta3" in kilnlm("eval", lab.out / "b", code=2)
@@ -78,8 +71,7 @@ def test_a_run_keeps_each_version_of_a_plugin(lab, plugin):
     edited = KEYS + 'kilnlm.setting("later", 1, "a key that the run has never had")\n'
     lab.run(plugins=plugin(edited), allow_changed_plugins=True)
     assert {path.read_text() for path in (lab.out / "a" / "plugins").iterdir()} == {KEYS, edited}
-    assert list(lab.summary()["plugins"].values()) == [hashlib.sha256(edited.encode()).hexdigest()]
-    assert "code" in lab.summary()["starts"][-1]["changes"]
+    assert "code checksum" in lab.summary()["starts"][-1]["changes"]
 
 
 def test_a_checkpoint_never_has_its_plugin_imported(lab, plugin):
@@ -130,7 +122,7 @@ def test_a_module_is_a_plugin_too(lab, plugin):
 def test_a_mistake_in_a_plugin_is_shown_where_it_is(lab, plugin, capsys, text, messages):
     lab.run(code=2, plugins=plugin(text))
     error = capsys.readouterr().err
-    assert all(message in error for message in messages) and "kilnlm/settings/plugins.py" not in error
+    assert all(message in error for message in messages) and "kilnlm/plugins.py" not in error
 
 
 def test_an_error_in_a_layer_keeps_its_traceback(lab):
@@ -147,22 +139,21 @@ def test_a_plugin_as_windows_saves_it(lab, plugin):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"lr": -0.003}, "lr takes a number of at least 0"),
-        ({"sampler": "randon"}, "sampler takes one of"),
+        ({"lr": -0.003}, "lr can't be -0.003"),
+        ({"sampler": "randon"}, "it should be 'random'"),
         ({"scheduler": "wsd"}, "needs cooldown_steps"),
         ({"steps_budget": None}, "the run has no length"),
         ({"epochs": 1.0}, "keep one"),
         ({"exp_name": "../x"}, "below out_dir"),
         ({"n_heads": 3}, "must be n_heads"),
-        ({"optim": "adam"}, "one of adamw"),
+        ({"optim": "adam"}, "there are adamw"),
     ],
 )
 def test_python_gets_the_command_lines_refusals(lab, changes, message):
     settings = TINY | {"trainset_path": str(lab.root / "train"), "out_dir": str(lab.out)} | changes
     before = snapshot(lab.root)
-    for start in (lambda: train.train(Settings(**settings)), lambda: library.run(**settings)):
-        with pytest.raises(library.UserError, match=message):
-            start()
+    with pytest.raises(library.UserError, match=message):
+        library.run(**settings)
     assert snapshot(lab.root) == before
 
 
@@ -216,12 +207,11 @@ kilnlm.mixer("low_rank", check=lambda cfg: cfg.rank is None and "low_rank needs 
         read_sweep(str(lab.config), [named, "mixers=low_rank"]).job()
 
 
-def test_a_new_built_in_layer_needs_only_its_own_file_and_no_torch(tmp_path):
-    shutil.copytree(ROOT / "kilnlm", tmp_path / "kilnlm")
-    (tmp_path / "kilnlm" / "layers" / "pool.py").write_text(
-        'import torch\nimport kilnlm\nkilnlm.setting("pool_size", 1 << 2, "tokens", model=True)\n'
-        '@kilnlm.mixer("pool")\nclass Pool(torch.nn.Module): ...\n'
-    )
-    code = "import sys; from kilnlm import cli; print(cli.list_of_settings(), 'torch' in sys.modules)"
-    output = call("-c", code, cwd=tmp_path).stdout
-    assert "pool_size=4" in output and "mom, pool, window" in output and output.endswith("False\n")
+def test_a_setting_may_have_the_name_of_one_of_pydantics_methods(lab, plugin):
+    source = """import kilnlm
+kilnlm.setting("copy", 2, "a factor")
+kilnlm.setting("schema", "plain", "a word")
+kilnlm.schedule("copied")(lambda cfg, step: cfg.lr * cfg.copy * len(cfg.schema))
+"""
+    lab.run(plugins=plugin(source), scheduler="copied", copy=3, steps_budget=1)
+    assert lab.column("lr") == pytest.approx([0.15])

@@ -1,14 +1,14 @@
-import dataclasses
 import itertools
 
 import pytest
 import torch
+import yaml
 from helpers import shared_file, tiny
 from hypothesis import given, strategies as st
 
+from kilnlm.config import PRESETS, read_sweep
 from kilnlm.messages import UserError
-from kilnlm.settings.config_file import PRESETS, read_sweep, to_yaml
-from kilnlm.settings.resolve import resolve, with_budget_for
+from kilnlm.resolve import resolve, with_budget_for
 from models import Transformer
 
 BASE = "trainset_path: tokens\nsteps_budget: 100\n"
@@ -18,7 +18,9 @@ BASE = "trainset_path: tokens\nsteps_budget: 100\n"
 def read(tmp_path):
     def read(text="", *overrides, base=BASE):
         (tmp_path / "c.yaml").write_bytes((base + text).encode())
-        return read_sweep(str(tmp_path / "c.yaml"), list(overrides))
+        sweep = read_sweep(str(tmp_path / "c.yaml"), list(overrides))
+        sweep.refuse_unknown_keys()
+        return sweep
 
     return read
 
@@ -59,25 +61,25 @@ def test_values_take_their_keys_type_wherever_they_are_written(read, key, text, 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("grad_clp: 1", "line 3: unknown key grad_clp; did you mean grad_clip"),
-        ("lr: 1\nlr: 2", "line 4: lr is given twice"),
+        ("grad_clp: 1", "unknown key grad_clp; did you mean grad_clip"),
+        ("lr: 1\nlr: 2", "lr is given twice"),
         ("lr: 1\nLR: 2", "lr is given twice"),
-        ("lr: -1", "lr takes a number of at least 0"),
-        ("lr: .nan", "lr takes a number"),
-        ("lr: 1e999999999", "lr takes a finite number"),
-        ("lr: 0,001", "lr takes a number"),
+        ("lr: -1", "lr can't be '-1': it should be greater than or equal to 0"),
+        ("lr: .nan", "lr can't be .*a finite number"),
+        ("lr: 1e999999999", "lr can't be .*a finite number"),
+        ("lr: 0,001", "lr can't be .*a finite number"),
         ("lr: []", "lr is an empty list"),
-        ("lr: [[1]]", "lr takes one value"),
+        ("lr: [[1]]", "lr can't be \\["),
         ("lr: [1", "not valid YAML"),
         ("lr: " + "[" * 5000, "nested too deeply"),
         ("lr: !!python/object/apply:os.getpid []", "lr is an empty list"),
-        ("n_layers: 2.5", "n_layers takes a whole number"),
-        ("n_layers: true", "n_layers takes a number"),
-        ("beta2: 1", "below 1"),
+        ("n_layers: 2.5", "n_layers can't be '2.5': .*integer"),
+        ("n_layers: true", "n_layers can't be 'true'"),
+        ("beta2: 1", "less than 1"),
         ("warmup_steps: 1.0", "could mean either"),
         ("warmup_steps: 2.5", "or a fraction below 1"),
-        ("optim: adam", "one of adamw"),
-        ("expand: 8/0", "expand takes a positive number"),
+        ("optim: adam", "there are adamw"),
+        ("expand: 8/0", "a positive number"),
         ("n_heads: 5", r"d_model \(768\) must be n_heads \(5\)"),
         ("n_kv_heads: 5", "multiple of n_kv_heads"),
         ("epochs: 1", "steps_budget and epochs"),
@@ -92,6 +94,15 @@ def test_values_take_their_keys_type_wherever_they_are_written(read, key, text, 
         ("exp_name: ..", "below out_dir"),
         ("exp_name: .", "below out_dir"),
         ("exp_name: /tmp", "below out_dir"),
+        ("optim_args: &a [*a]", "nested too deeply"),
+        (
+            "a: &a [x, x]\n" + "".join(f"{'a' * n}a: &{'a' * n}a [*{'a' * n}, *{'a' * n}]\n" for n in range(1, 40)),
+            "too many",
+        ),
+        (
+            "seed: [0, 1]\n" + "".join(f"{key}: {list(range(1, 21))}\n" for key in ("lr", "eps", "z_loss")),
+            "10,000 jobs",
+        ),
         ("#" * 2_000_000, "too large"),
     ],
     ids=lambda text: text[:30],
@@ -118,17 +129,15 @@ def test_an_override_replaces_its_alternatives(read):
     assert (cfg.steps_budget, cfg.epochs, cfg.lr_end, cfg.grad_accumulation_steps) == (None, 2, None, None)
 
 
-def test_keys_without_effect_are_pointed_out(read, capsys):
-    read("cooldown_steps: 5\nresume_micro_step: null\nbeta1:\n").job()
-    notes = capsys.readouterr().err
-    assert "cooldown_steps has no effect with scheduler=warmup_cosine" in notes
-    assert "resume_micro_step is ignored" in notes
-    assert "beta1 is empty" in notes
+def test_keys_without_effect_are_pointed_out(lab, kilnlm):
+    kilnlm("sweep", *lab.arguments("s", "--list", cooldown_steps=5, resume_micro_step=7, beta1=""))
+    assert "cooldown_steps has no effect with scheduler=warmup_cosine" in kilnlm.err
+    assert "resume_micro_step is ignored" in kilnlm.err and "beta1 is empty" in kilnlm.err
 
 
 def test_jobs_are_the_product_in_file_order(read):
     sweep = read("seed: [1, 2]\nlr: [0.1, 0.2, 0.3]\nn_layers: [3]\nqk_norm: [true, false]", "seed=[5,6]")
-    jobs = [sweep.job(index) for index in range(sweep.n_jobs)]
+    jobs = [sweep.job(index) for index in range(len(sweep.places))]
     assert [(job.seed, job.lr, job.qk_norm) for job in jobs] == list(
         itertools.product([5, 6], [0.1, 0.2, 0.3], [True, False])
     )
@@ -145,7 +154,7 @@ def count_parameters(cfg):
 
 def test_a_plainlm_file_loads_as_it_is():
     sweep = read_sweep(str(shared_file("../configs/plainlm_style.yaml")), [])
-    assert sweep.n_jobs == 4
+    assert len(sweep.places) == 4
     assert (sweep.job(2).lr, sweep.job(2).weight_decay) == (3e-3, 0.0)
     assert count_parameters(sweep.job(0)) == 162_183_936
 
@@ -162,7 +171,7 @@ def test_presets_have_the_size_that_they_are_named_for(preset, millions):
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_resolved_settings_read_back_as_themselves(read, preset):
     cfg = resolve(with_budget_for(read_sweep(preset, ["wandb_run_name=a: b # c"]).job(0), 10**5), 257, 10**7, 2)
-    assert resolve(read(to_yaml(cfg), base="").job(), 257, 10**7, 5) == cfg
+    assert resolve(read(yaml.safe_dump(cfg.to_dict()), base="").job(), 257, 10**7, 5) == cfg
 
 
 def test_budgets():
@@ -178,4 +187,4 @@ def test_budgets():
 def test_fractions_of_the_budget_round_down_exactly(percent, budget):
     cfg = tiny(steps_budget=budget * 100, warmup_steps=percent / 100)
     assert cfg.warmup_steps == percent * budget
-    assert resolve(dataclasses.replace(cfg), 64, 1, 3) == cfg
+    assert resolve(cfg, 64, 1, 3) == cfg

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from kilnlm.settings import user_code
-from kilnlm.settings.user_code import SourceFile, checksum, imported_files
+from kilnlm import source_code
+from kilnlm.source_code import SourceFile, checksum_of, imported_files
 
 CODE = 'K = 1\ndef f(x, *, y=None):\n    return {**x, "a": f"{y!r:>{K}} é"}[K:]\nclass A:\n    pass\n'
 
 
 def of(text, encoding="utf-8"):
-    return checksum([SourceFile(Path("any.py"), text.encode(encoding))])
+    return checksum_of([SourceFile(Path("any.py"), text.encode(encoding))])
 
 
 def test_how_code_is_written_is_no_change():
@@ -34,13 +34,13 @@ def test_no_version_of_python_changes_a_checksum():
     """Records outlive environments. Python 3.12 gave definitions type_params, and f-strings empty pieces."""
     assert of(CODE) == "ea41ce4192cca968"
     tree = ast.parse(CODE)
-    before = list(user_code._words(tree))
+    before = list(source_code._words(tree))
     for node in ast.walk(tree):
         node._fields, node.later_list, node.later_node = (*node._fields, "later_list", "later_node"), [], None
         if isinstance(node, ast.JoinedStr):
             node.values.append(ast.Constant(""))
     try:
-        assert list(user_code._words(tree)) == before
+        assert list(source_code._words(tree)) == before
     finally:
         for node in ast.walk(tree):  # Nodes such as Load are shared between trees.
             vars(node).pop("_fields", None)

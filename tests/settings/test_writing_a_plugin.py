@@ -4,12 +4,11 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, tiny
+from helpers import ROOT, load_plugins, tiny
 from rounding import assert_close
 
 from kilnlm.compare.study import read_study
 from kilnlm.messages import collect_notices
-from kilnlm.settings.plugins import load_plugins
 from models import construct_model
 
 LOOPED = ROOT / "examples" / "looped.py"

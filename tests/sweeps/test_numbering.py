@@ -13,9 +13,9 @@ from helpers import ROOT, TINY, snapshot
 import train
 from kilnlm import library
 from kilnlm.cli import parse_train_command
+from kilnlm.config import read_sweep
 from kilnlm.messages import UserError
 from kilnlm.report.results import collect
-from kilnlm.settings.config_file import read_sweep
 from kilnlm.sweeps import launch
 from kilnlm.sweeps.jobs import job_arguments
 from kilnlm.sweeps.manifest import read_manifest
@@ -204,8 +204,8 @@ def test_a_damaged_or_newer_manifest_is_refused(lab, kilnlm):
     ("release", "out_dir", "stood", "started"),
     [
         ("0e5d0f6", "finished", ["finished lr=0.03", "finished lr=0.01", "pending lr=0.05", "pending lr=0.02"], [2, 3]),
-        # Job 2 has no run, and stands only in the frozen file.
-        ("0e5d0f6", "runs", ["finished lr=0.03", "stopped lr=0.01", "pending lr=0.02", "pending lr=0.05"], [1, 2, 3]),
+        ("0e5d0f6", "runs", ["finished lr=0.03", "stopped lr=0.01", "pending lr=0.05", "pending lr=0.02"], [1, 2, 3]),
+        ("510b42d", "runs", ["finished lr=0.03", "finished lr=0.01", "stopped lr=0.05", "pending lr=0.02"], [2, 3]),
         ("6e0b9da", "runs", ["finished lr=0.03", "finished lr=0.01", "stopped lr=0.05", "pending lr=0.02"], [2, 3]),
     ],
 )

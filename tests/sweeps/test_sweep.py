@@ -12,10 +12,10 @@ from hypothesis import HealthCheck, given, settings, strategies as st
 import train
 from kilnlm.cli import parse_train_command, run_command
 from kilnlm.commands import sweep as command
-from kilnlm.experiment.status import attempt, failure_cause
+from kilnlm.config import Sweep, read_sweep
 from kilnlm.messages import RunError, UserError
-from kilnlm.settings.config_file import Sweep, read_sweep
-from kilnlm.settings.keys import Settings
+from kilnlm.run_folder import attempt, failure_cause
+from kilnlm.settings import Settings
 from kilnlm.sweeps import launch, local
 from kilnlm.sweeps.numbering import number_jobs
 from kilnlm.sweeps.parents import Parents
@@ -40,7 +40,7 @@ def test_variants_pair_values_and_survive_freezing(lab):
     variants = [{"optim": "muon", "lr": [0.01, 0.02], "epochs": 1}, {"optim": "sgd", "exp_name": "none"}]
     lab.write_config(variants=variants, seed=[0, 1], wandb_run_name="$(x): 'é' #")
     sweep = read_sweep(str(lab.config), [])
-    jobs = [sweep.job(index) for index in range(sweep.n_jobs)]
+    jobs = [sweep.job(index) for index in range(len(sweep.places))]
     expected = [("muon", 0.01, None), ("muon", 0.02, None), ("sgd", 0.01, 20)]
     assert [(job.optim, job.lr, job.steps_budget) for job in jobs[::2]] == expected
     assert [job.seed for job in jobs] == [0, 1] * 3
@@ -254,7 +254,10 @@ def test_freezing_keeps_any_variants_and_their_order(tmp_path, variants):
     (tmp_path / "s.yaml").write_text(json.dumps({"variants": variants}))
     written = read_sweep(str(tmp_path / "s.yaml"), [])
     (tmp_path / "frozen.yaml").write_text(written.to_yaml())
-    assert read_sweep(str(tmp_path / "frozen.yaml"), []).values == written.values
+    assert read_sweep(str(tmp_path / "frozen.yaml"), []).to_yaml() == written.to_yaml()
+    assert list(map(read_sweep(str(tmp_path / "frozen.yaml"), []).chosen, written.places)) == list(
+        map(written.chosen, written.places)
+    )
 
 
 def test_any_list_of_settings_gets_its_numbers(lab, monkeypatch):
@@ -264,7 +267,7 @@ def test_any_list_of_settings_gets_its_numbers(lab, monkeypatch):
     base = read_sweep(str(lab.config), [])
 
     def start(*jobs):
-        written = Sweep("rounds", base.values | {"variants": list(jobs)})
+        written = Sweep("rounds", base.config | {"variants": list(jobs)})
         launch.start_unfinished(written)
         return number_jobs(written).sweep.numbers
 
@@ -345,5 +348,5 @@ def test_a_long_list_in_a_variant_is_not_read_again_for_each_job(lab, monkeypatc
 
     lab.write_config(variants=[{"optim": "adamw", "lr": [index / 1000 for index in range(1, 101)]}])
     sweep = read_sweep(str(lab.config), [])
-    sweep.values["variants"] = Counted(sweep.values["variants"])
-    assert len(check_jobs(sweep)) == 100 and Counted.passes < 5
+    sweep.config["variants"] = Counted(sweep.config["variants"])
+    assert len(check_jobs(sweep)) == 100 and Counted.passes < 10

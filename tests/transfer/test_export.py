@@ -8,13 +8,13 @@ import torch
 from helpers import ROOT, Lab, call, random_ids, shared_file, snapshot, tiny
 from rounding import assert_close, close, in_float64
 
+from kilnlm.config import PRESETS, read_sweep
 from kilnlm.corpus.shards import open_shards
 from kilnlm.inference.decoding import Sampling, generate
 from kilnlm.inference.scores import score
-from kilnlm.settings.config_file import PRESETS, read_sweep
 from kilnlm.tokenization import BUILT_IN, load_tokenizer
 from kilnlm.transfer.families import FAMILIES
-from kilnlm.transfer.source import open_with_overrides
+from kilnlm.transfer.source import open_with_values
 from kilnlm.transfer.stock import stock_tokenizer
 from models import construct_model
 
@@ -49,7 +49,7 @@ def test_trained_weights_give_the_same_logits_in_stock_transformers(lab, kilnlm,
     named = ["--architecture=apertus"] if changes.get("mlp_class") == "mlp" else []
     kilnlm("export", lab.out / "a" / "ckpt_step_20", "--out", lab.root / "hf", *named)
     stock = transformers.AutoModelForCausalLM.from_pretrained(lab.root / "hf")
-    ours = open_with_overrides(str(lab.out / "a"), []).load()
+    ours = open_with_values(str(lab.out / "a"), {}).load()
     assert_close(stock(IDS).logits, ours.logits(IDS))
     assert (stock.lm_head.weight is stock.model.embed_tokens.weight) == ("tie_embeddings" in changes)
     lab.run("back", init_from=lab.root / "hf", lr=0, steps_budget=1)
@@ -64,7 +64,7 @@ def test_an_export_balances_its_experts_as_the_run_did(lab, kilnlm, weight, coef
     kilnlm("export", lab.out / "a", "--out", lab.root / "hf")
     stock = transformers.AutoModelForCausalLM.from_pretrained(lab.root / "hf")
     assert stock.config.router_aux_loss_coef == coefficient
-    model = open_with_overrides(str(lab.out / "a"), []).load().train()
+    model = open_with_values(str(lab.out / "a"), {}).load().train()
     model.hidden_states(context := model.new_context(IDS[:1]))
     ours = next(metric.values for metric in context.metrics if metric.name == "expert_balance")
     assert_close(coefficient * stock(IDS[:1], output_router_logits=True).aux_loss, weight * ours[0])
@@ -120,7 +120,7 @@ def test_eval_repeats_the_runs_loss_and_writes_nothing(demo, kilnlm):
 def test_accuracy(lab, kilnlm):
     lab.run(validset_path=lab.near_copy(), steps_budget=60)
     ids = torch.tensor(open_shards(lab.root / "near_copy").read(0, 641))
-    guesses = open_with_overrides(str(lab.out / "a"), []).load().logits(ids[:-1].view(40, 16)).argmax(-1)
+    guesses = open_with_values(str(lab.out / "a"), {}).load().logits(ids[:-1].view(40, 16)).argmax(-1)
     found = json.loads(kilnlm("eval", lab.out / "a", "dtype=float32", "valid_tokens=640"))
     assert found["valid/accuracy"] == pytest.approx((guesses.flatten() == ids[1:]).float().mean().item())
 

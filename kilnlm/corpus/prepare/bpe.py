@@ -14,7 +14,7 @@ from kilnlm.corpus.prepare.inputs import Input
 from kilnlm.corpus.prepare.preparation import BY_CONTENT, NOTHING, Recipe, choose_split, tail_start
 from kilnlm.corpus.prepare.readers import read_pieces
 from kilnlm.corpus.shards import FORMAT_VERSION, TOKENIZER, TRAINED_ON
-from kilnlm.locks import Lock
+from kilnlm.files import Lease
 from kilnlm.messages import UserError, import_extra, notice
 from kilnlm.tokenization import writing_folder
 
@@ -30,8 +30,7 @@ def train_tokenizer(inputs: list[Input], size: int, recipe: Recipe, skip_bad: bo
     checksum = hashlib.sha256(repr((listing, recipe.text_field, recipe.valid_fraction)).encode()).hexdigest()
     identity = {"vocab_size": size, "inputs": checksum, "max_tokens": recipe.max_tokens}
     folder = out / TOKENIZER
-    out.mkdir(parents=True, exist_ok=True)
-    with Lock(out):
+    with Lease(out):
         if folder.exists() or (out / "train").exists():
             try:
                 recorded = {"max_tokens": recipe.max_tokens} | files.read_json(folder / TRAINED_ON, FORMAT_VERSION)

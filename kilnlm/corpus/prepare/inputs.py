@@ -23,7 +23,7 @@ class Input:
     mtime_ns: int = 0
 
 
-def find_inputs(arguments: list[str], as_in_format_2: bool = False) -> list[Input]:
+def find_inputs(arguments: list[str]) -> list[Input]:
     """List the inputs in the order given, sorted by name within a folder or glob. A file named twice counts once."""
     found: dict[str, Input] = {}
     for argument in arguments:
@@ -34,12 +34,12 @@ def find_inputs(arguments: list[str], as_in_format_2: bool = False) -> list[Inpu
         if not matches:
             found[name] = Input(name.removeprefix(HUB_PREFIX), "hub")
         for match in map(Path, matches):
-            for path in _files_in(match, as_in_format_2) if match.is_dir() else [match]:
+            for path in _files_in(match) if match.is_dir() else [match]:
                 found.setdefault(str(path.resolve()), _file(path))
     return list(found.values())
 
 
-def _files_in(folder: Path, as_in_format_2: bool) -> list[Path]:
+def _files_in(folder: Path) -> list[Path]:
     """The files of a folder that hold training text. The user is told about the rest."""
     if (folder / "dataset_dict.json").exists():
         if not (folder / "train").is_dir():
@@ -60,7 +60,7 @@ def _files_in(folder: Path, as_in_format_2: bool) -> list[Path]:
     if left:
         notice(f"note: leaving out {len(left)} file(s) of {folder}, such as {min(left).name}; a glob would take them")
 
-    documents = set() if as_in_format_2 else {path for path in taken if text_kind(path) == "text"}
+    documents = {path for path in taken if text_kind(path) == "text"}
     held_out = held_out_files(folder, taken, documents)
     if held_out == taken:
         raise UserError(f"{folder} has only held-out files, such as {min(taken).name}: name those you want with a glob")

@@ -27,11 +27,9 @@ from kilnlm.corpus.prepare.inputs import Input
 from kilnlm.corpus.prepare.readers import read_pieces
 from kilnlm.corpus.shards import FORMAT_VERSION, MANIFEST, UNFINISHED, Counts, ShardWriter, open_shards, read_manifest
 from kilnlm.corpus.stream import TokenStream
-from kilnlm.experiment.stored import StoredVocabulary
-from kilnlm.locks import Lock
+from kilnlm.files import Lease, fits_schema
 from kilnlm.messages import UserError, first_line, notice
-from kilnlm.schemas import fits_schema
-from kilnlm.tokenization import Tokenizer, Vocabulary, load_tokenizer
+from kilnlm.tokenization import StoredVocabulary, Tokenizer, Vocabulary, load_tokenizer
 
 PROGRESS = "progress.json"
 SAVE_SECONDS = 2
@@ -78,16 +76,16 @@ def prepare(inputs: list[Input], recipe: Recipe, out: Path, workers: int = 1, sk
         "inputs": hashlib.sha256(repr(listing).encode()).hexdigest(),
     }
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        lock = Lock(out)
+        lease = Lease(out)
     except OSError as error:
         raise UserError(f"cannot write to {out} ({error.strerror}): choose another --out") from None
     work = out / UNFINISHED
-    with lock:
+    with lease:
         if not _is_prepared(out, identity):
             state = _restore(work, identity) or State(choose_split(inputs, recipe, skip_bad))
             if not (work / "train" / MANIFEST).exists():
                 _write(inputs, recipe, work, identity, state, workers, skip_bad)
+            lease.require()
             for part in ("valid", "train"):
                 if (work / part / MANIFEST).exists():
                     files.rename(work / part, out / part)

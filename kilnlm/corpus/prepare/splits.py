@@ -8,7 +8,7 @@ import yaml
 from typing_extensions import TypedDict
 
 from kilnlm.corpus.paths import HELD_OUT_NAMES, HELD_OUT_WORD
-from kilnlm.schemas import fits_schema
+from kilnlm.files import fits_schema
 
 HELD_OUT = re.compile(rf"(^|[-._ 0-9/])({HELD_OUT_NAMES})[-._ 0-9/]", re.IGNORECASE)  # as in `datasets`
 TRAIN_WORD = re.compile(r"(?<![a-z])(training|train)(?![a-z])", re.IGNORECASE)

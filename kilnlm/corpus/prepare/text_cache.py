@@ -16,8 +16,7 @@ from kilnlm.corpus.prepare.inputs import Input
 from kilnlm.corpus.prepare.text_copies import text_copies
 from kilnlm.corpus.shards import MANIFEST, open_shards
 from kilnlm.corpus.stream import TokenStream
-from kilnlm.files import IN_CHECKOUT, ROOT
-from kilnlm.locks import Lock
+from kilnlm.files import IN_CHECKOUT, ROOT, Lease
 from kilnlm.messages import UserError, notice
 from kilnlm.tokenization import Vocabulary, load_vocabulary
 
@@ -25,8 +24,7 @@ ATTEMPTS = 3
 
 
 def cache_folder() -> Path:
-    shared = files.user_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "kilnlm"
-    return files.user_path(os.environ.get("KILNLM_CACHE") or shared) / "tokens"
+    return files.cache_folder() / "tokens"
 
 
 def open_text(name: str, inputs: list[Input], tokenizer: str, held_out: Sequence[Input] = ()) -> TokenStream:
@@ -42,7 +40,7 @@ def open_text(name: str, inputs: list[Input], tokenizer: str, held_out: Sequence
         manifest = folder / "train" / MANIFEST
         if not manifest.exists():
             # If several jobs start together, one does the work and the others wait for it.
-            with Lock(folder, wait=True):
+            with Lease(folder, wait=True):
                 if not manifest.exists():
                     work = _tokenize(name, kept, tokenizer, folder)
                     # The folder is named after a checksum from before the wait, which is wrong if anything has changed.
@@ -80,8 +78,7 @@ def _remembered(stamps: object, compute: Callable[[], Any]) -> Any:
     memo = known / _checksum(stamps)
     if not memo.exists():
         try:
-            known.mkdir(parents=True, exist_ok=True)
-            lock = Lock(known, wait=True)
+            lock = Lease(known, wait=True)
         except OSError as error:
             raise UserError(f"cannot use the token cache ({error}): set KILNLM_CACHE to another folder") from None
         with lock:
@@ -96,7 +93,7 @@ def _tokenize(name: str, inputs: list[Input], tokenizer: str, folder: Path) -> P
     # The work of a killed job is continued only if it was on the same files and they have not been touched since.
     work = folder / f"work_{_checksum([_stamps(inputs), tokenizer])}"
     for left in folder.glob("work*"):
-        Lock(left, wait=True).close()  # Its worker may still be ending.
+        Lease(left, wait=True).close()  # Its worker may still be ending.
         if left != work:
             shutil.rmtree(left)
 

@@ -1,0 +1,165 @@
+"""Convert what earlier releases stored to today's format, as it is read. Nothing on disk is changed.
+
+No other file knows that there were earlier formats. A checksum that a release didn't record is filled in with one that
+is marked UNRECORDED. A run that goes on from an old checkpoint does so under today's rules, and since its code has
+changed, its identity says so. Shards, memory banks and the files of sweeps and studies still have their first formats.
+"""
+
+import contextlib
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from kilnlm import files
+from kilnlm.identity import CHECKSUM, TOKENIZER, TRAIN, UNRECORDED, Record, is_execution
+from kilnlm.resolve import OPEN_KEYS
+from kilnlm.settings import KEYS
+from kilnlm.source_code import SourceFile, checksum_of
+
+Json = dict[str, Any]
+RELEASE = "the release of format"  # With the number, it stands for the checksum of that release's code.
+# What format 3 called the entries of `changes` and `ancestry` that are no settings.
+RENAMED = {
+    "code": "code" + CHECKSUM,
+    "valid": "valid" + CHECKSUM,
+    "the checksum of trainset_path": TRAIN,
+    "the data's tokenizer": TOKENIZER,
+}
+
+
+def run_file(content: Json, run: Path, read_metrics: Callable[[Path], list[Json]]) -> Json:
+    """The contents of a summary.json or a checkpoint.json of the run in the folder `run`."""
+    version = content["format_version"]
+    try:
+        if version <= 1:
+            _from_format_1(content, read_metrics(run))
+        if version <= 2:
+            _from_format_2(content, run)
+        if version <= 3:
+            _from_format_3(content)
+    except (KeyError, TypeError, AttributeError, IndexError) as error:
+        raise ValueError(f"it doesn't fit format {version} ({error!r})") from None
+    return content
+
+
+def with_checksum(meta: Json) -> Json:
+    """Format 1 had no checksum of checkpoint.json itself."""
+    return {"checksum": files.json_sha256(meta)} | meta if meta["format_version"] == 1 else meta
+
+
+def metrics_rows(rows: Iterable[Json]) -> Iterator[Json]:
+    """Format 1 didn't log `seconds`, so they are worked out from the speeds."""
+    tokens, seconds = 0, 0.0
+    for row in rows:
+        if type(row.get("seconds")) is not float:
+            speed = row.get("tokens_per_s")
+            row["seconds"] = seconds + (row["tokens"] - tokens) / (
+                speed if type(speed) is float and speed else math.inf
+            )
+        yield row
+        tokens, seconds = row["tokens"], row["seconds"]
+
+
+def tensors(state: Json, record: Record, optimizers: list[Any], names: dict[Any, str]) -> Json:
+    """A checkpoint's tensors, for optimizers that were built by today's rules. `names` has each parameter's name."""
+    if not record.kilnlm.startswith(RELEASE):
+        return state
+    slots = defaultdict(set)
+    for key in state:
+        kind, _, rest = key.partition(".")
+        name, _, slot = rest.rpartition(".")
+        if kind == "optim":
+            slots[name].add(slot)
+        elif kind == "group":  # Format 1 kept a group's counters under its first parameter.
+            for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+                group.update({slot: state[key].item()} if names[group["params"][0]] == name else {})
+    # A parameter's role may have been corrected since. If that gives it another optimizer, it starts afresh there.
+    members = [[names[param] for group in one.param_groups for param in group["params"]] for one in optimizers]
+    usual = [statistics.mode(frozenset(slots[name]) for name in own) for own in members]
+    for own, own_slots in zip(members, usual, strict=True):
+        for name in (name for name in own if slots[name] != own_slots and slots[name] in usual):
+            state = {key: tensor for key, tensor in state.items() if not key.startswith(f"optim.{name}.")}
+    # Before format 3 the moving average had no correction for its bias, which is what a total weight of 1 gives.
+    return {"ema_total_weight": next(iter(state.values())).new_ones(())} | state
+
+
+def has_earlier_writer(run: Path) -> bool:
+    """Whether a process of the last release is training here. It touches a file of its own every few seconds."""
+    with contextlib.suppress(OSError):
+        return any(time.time() - claim.stat().st_mtime < files.STALE_SECONDS for claim in run.glob(".lock.*"))
+    return False
+
+
+def _from_format_1(content: Json, rows: list[Json]) -> None:
+    settings, parent, starts = content["settings"], content["parent"], content.get("starts")
+    swept = content.setdefault("swept", {})
+    written = settings | {"warmup_steps": content["given_warmup"]} | swept
+    content.setdefault("given", {key: written.get(key) for key in OPEN_KEYS})
+    content.setdefault("seconds", max((row["seconds"] for row in rows if row["step"] <= content["step"]), default=0.0))
+    if settings["eval"] and settings["validset_path"]:
+        content["data"].setdefault(
+            "valid_digest", UNRECORDED + repr([settings["validset_path"], settings["tokenizer"]])
+        )
+    else:
+        content["valid/loss"] = None  # A run that was extended without validation kept its earlier loss.
+    if parent:
+        content.setdefault("parent_digest", UNRECORDED)
+    if parent and starts:  # It recorded its parent's settings only as the changes that its first start made.
+        changed = {name: was for name, (was, _) in starts[0]["changes"].items() if not is_execution(name)}
+        content.setdefault("ancestry", [{"step": parent["step"]} | changed])
+
+
+def _from_format_2(content: Json, run: Path) -> None:
+    settings, data = content["settings"], content["data"]
+    # If a plugin declared a setting whose name kilnlm has taken since, its value is kept as `plugin_<name>`.
+    for name in KEYS.keys() & content.setdefault("own_kinds", {}):
+        for values in (settings, content["own_kinds"], content.get("swept", {}), *content.get("ancestry", [])):
+            if name in values:
+                values[f"plugin_{name}"] = values.pop(name)
+
+    # Only the bytes of a plugin's own file were recorded. The run's copy of it gives its syntax tree.
+    content["code"] = {}
+    for name, sha256 in content.get("plugins", {}).items():
+        copies = (path for path in (*run.glob(f"plugins/*.{sha256[:8]}.py"), Path(name)) if path.is_file())
+        same = [SourceFile.read(path) for path in copies if files.sha256(path) == sha256]
+        content["code"][f"plugins={name}"] = UNRECORDED + (checksum_of(same[:1]) if same else sha256)
+    for start in content.get("starts", []):
+        if edit := start["changes"].get("the plugins' contents"):
+            content.setdefault("earlier_code", []).append(repr(edit))
+        if start["changes"].keys() & {"validset_path", "valid_tokens"}:
+            start["changes"]["valid"] = [None, None]
+
+    data["scored"] = {name: UNRECORDED if one == "lm-eval" else one for name, one in data.get("scored", {}).items()}
+    # Today's rules may read other files from a folder or a glob, and other targets from an Arrow file.
+    names = settings["trainset_path"] if isinstance(settings["trainset_path"], dict) else [settings["trainset_path"]]
+    for path in map(files.user_path, names):
+        if (path.is_dir() and not (path / "manifest.json").exists()) or "*" in str(path) or path.suffix == ".arrow":
+            data["digests"] = {"": UNRECORDED + repr(data.get("digests"))}
+
+
+def _from_format_3(content: Json) -> None:
+    settings = content["settings"]
+    began = content.pop("began_in_format", 2 if content.pop("roles_by_use", None) else 1)
+    content["kilnlm"] = f"{RELEASE} {content['format_version']}"
+    content["earlier_code"] = [f"{content['kilnlm']} {one}" for one in content.get("earlier_code", [])]
+    if began < content["format_version"]:  # It was trained under the defaults of an even earlier release.
+        content["earlier_code"].append(f"began in format {began}")
+    content["dtype"] = content.get("hardware", {}).get("dtype", UNRECORDED)
+    # Branches left no mark on the checkpoints that they started from, so any of these may be one.
+    content["kind"] = "permanent"
+
+    # Only some settings were kept as they were written. Of the others, leave out what was filled in at the start.
+    filled_in = {"sampler_seed": settings["seed"], "batch_size": settings["batch_size"]}
+    if not content["given_accumulation"] and "hardware" in content:
+        filled_in["batch_size"] = settings["micro_batch_size"] * content["hardware"]["processes"]
+    given = settings | {name: None for name, value in filled_in.items() if settings[name] == value} | content["given"]
+    given |= {"grad_accumulation_steps": content["given_accumulation"], "warmup_steps": content["given_warmup"]}
+    content["given"] = given | ({"micro_batch_size": "auto"} if content.get("auto_micro_batch") else {})
+
+    for values in (*(start["changes"] for start in content.get("starts", [])), *content.get("ancestry", [])):
+        for name in [name for name in values if name in RENAMED or name.startswith(("valid/", "task/"))]:
+            values[RENAMED.get(name, name + CHECKSUM)] = values.pop(name)

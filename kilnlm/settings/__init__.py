@@ -1,1 +1,0 @@
-"""The settings, their checks, config files and plugins. Nothing here imports torch."""

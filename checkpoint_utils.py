@@ -3,6 +3,7 @@
 A checkpoint is the folder `ckpt_step_<N>` of a run, and holds the state after N updates:
 
 - `state.safetensors` has the weights and the optimizers' state as full tensors, so it loads on any number of ranks.
+  If a plugin has state of its own, kilnlm/saved_state.py adds that.
 - `checkpoint.json` has the settings, the counts of steps, rows and tokens, the checksum of the tensors' file, and the
   learning rate that the next update would use, which is where a cooldown starts from.
 
@@ -31,14 +32,11 @@ import safetensors
 import safetensors.torch
 from torch import Tensor, nn
 
-from engine import TorchEngine
+from engine import TorchEngine, learning_rate
 from kilnlm import files, migrate
 from kilnlm.identity import Record
-from kilnlm.messages import Diverged, Interrupted, RunError, UserError, first_line, notice
-from kilnlm.optim.state import Unsavable, own_tensors, under, write_state
+from kilnlm.messages import Diverged, Interrupted, RunError, first_line, notice
 from kilnlm.plugins import BUILT_IN, find
-from kilnlm.probes.unsaved_state import load_unsaved_state
-from kilnlm.resume import Start
 from kilnlm.run_folder import (
     METRICS,
     Checkpoint,
@@ -49,6 +47,9 @@ from kilnlm.run_folder import (
     prune_checkpoints,
     seal,
 )
+from kilnlm.saved_state import RanksDiffer, TrainingState
+from kilnlm.state import Unsavable
+from torch_utils import on_all_ranks
 
 TENSORS = "state.safetensors"
 
@@ -57,24 +58,17 @@ class CannotSave(RunError):
     """A checkpoint could not be written, for example because the disk is full."""
 
 
-def maybe_load_checkpoint(start: Start, engine: TorchEngine) -> Progress:
-    """Load the checkpoint that `plan_start` chose and verified, if any, and return the counts to continue from."""
-    if start.checkpoint:
-        state = read_tensors(start.checkpoint)
-        check_shapes(state, engine.model, str(start.checkpoint.path))
-        names = {param: name for name, param in engine.params.items()}
-        engine.load_state_dict(migrate.tensors(state, start.checkpoint.record, engine.optimizers, names))
-        engine.model.step = start.progress.step
-    return start.progress
+def load_checkpoint(checkpoint: Checkpoint, engine: TorchEngine) -> None:
+    """Give the engine the state of a checkpoint that `plan_start` has chosen and verified."""
+    names = {param: name for name, param in engine.params.items()}
+    state = migrate.tensors(read_tensors(checkpoint), checkpoint.record, engine.optimizers, names)
+    engine.load_state_dict(state, str(checkpoint.path))
+    engine.model.step = checkpoint.progress.step
 
 
 def load_weights(model: nn.Module, state: dict[str, Tensor], origin: str) -> None:
     """Load only the model from a checkpoint's tensors. `origin` names their source in an error message."""
-    check_shapes(state, model, origin)
-    # Without the optimizer's entries, a schedule-free run gives its averaged weights and not those in training.
-    state = {key: tensor for key, tensor in state.items() if not key.startswith("optim.")}
-    write_state(model, [], state)
-    load_unsaved_state(model, state)
+    TrainingState(model).load(state, origin)
 
 
 def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
@@ -85,14 +79,6 @@ def read_tensors(checkpoint: Checkpoint) -> dict[str, Tensor]:
         return plainlm.read_tensors(checkpoint)
     parts = (safetensors.torch.load_file(checkpoint.path / name) for name in checkpoint.files)
     return {key: tensor for part in parts for key, tensor in part.items()}
-
-
-def check_shapes(state: dict[str, Tensor], model: nn.Module, origin: str) -> None:
-    saved = {name: tensor.shape for name, tensor in under(state, "model.").items()}
-    built = {name: tensor.shape for name, tensor in own_tensors(model).items()}
-    differing = sorted(name for name in saved | built if saved.get(name) != built.get(name))
-    if differing:
-        raise UserError(f"{origin} was saved from another model: {differing[0]} doesn't match")
 
 
 def save_checkpoint(state: dict[str, Tensor], checkpoint: Checkpoint) -> None:
@@ -135,6 +121,8 @@ class Checkpointer:
                 self._save_after_error(error, *self._unsaved)
         finally:
             self._thread.shutdown()
+        if error is None or isinstance(error, Interrupted) or getattr(error, "on_all_ranks", False):
+            on_all_ranks(self.engine.world, self._wait)  # If the others left now, their launcher might kill the save.
         self._wait()
 
     def timer_has_expired(self) -> bool:
@@ -153,7 +141,7 @@ class Checkpointer:
 
         periodic = cfg.save_intermediate_checkpoints and cfg.save_every_steps and step % cfg.save_every_steps == 0
         if step == cfg.steps_budget:
-            self.engine.check_weights()
+            self._check()
             if periodic or cfg.save_last_checkpoint:
                 self._save(progress, stats, with_optimizer=cfg.save_optim)
             return
@@ -163,11 +151,15 @@ class Checkpointer:
         before_decay = step == cfg.decay_start and find("schedule", cfg.scheduler).extends
         before_decay = before_decay and cfg.save_intermediate_checkpoints and cfg.save_last_checkpoint
         if periodic or stopping or before_decay or stats.save:
-            self.engine.check_weights()
+            self._check()
             # All but the periodic ones are saved in order to resume, which needs the optimizer's state.
             with_optimizer = cfg.save_optim or stopping or before_decay or stats.save
             kind = "permanent" if before_decay else "regular" if periodic or stopping else "timed"
             self._save(progress, stats, with_optimizer, kind)
+
+    def _check(self) -> None:
+        self.engine.check_weights()
+        self.engine.state.check()
 
     def _save(self, progress: Progress, stats: UpdateStats, with_optimizer: bool, kind: Any = "regular") -> None:
         if self.engine.world.rank == 0 or self.engine.sharded:  # Shards are gathered by all ranks together.
@@ -185,7 +177,7 @@ class Checkpointer:
         if step >= self.cfg.steps_budget and ("schedule", self.cfg.scheduler) not in BUILT_IN:
             step -= 1  # A plugin's schedule is never asked for a step past its budget.
         try:
-            return self.engine.learning_rate(step)
+            return learning_rate(self.cfg, step)
         except Exception:  # The next update will report a broken schedule, which must not cost this checkpoint.
             return 0.0
 
@@ -207,11 +199,16 @@ class Checkpointer:
             writing.result()
 
     def _can_save_after(self, error: BaseException) -> bool:
-        if isinstance(error, Diverged | CannotSave | KeyboardInterrupt):  # The last is a second Ctrl-C: don't wait.
+        if isinstance(error, Diverged | RanksDiffer | CannotSave | KeyboardInterrupt):  # The last is a second Ctrl-C.
             return False
         if self.engine.sharded and not getattr(error, "on_all_ranks", False):
             return False  # Gathering the shards would wait forever for ranks that didn't get this error.
-        return not self.engine.in_optimizer_step
+        phase = self.engine.phase
+        if phase in ("between updates", "stepping"):
+            return phase == "between updates"
+        self.engine.model.zero_grad()
+        # The weights are still those of the last update, but a plugin's state may have moved on.
+        return not self.engine.state.can_change_in(callbacks=phase == "callbacks")
 
     def _save_after_error(self, error: BaseException, progress: Progress, stats: UpdateStats) -> None:
         is_stop = isinstance(error, Interrupted)  # A request to stop that came during validation.

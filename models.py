@@ -13,7 +13,9 @@ positions and the attention mask. Three words that the settings use too:
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from itertools import zip_longest
 from typing import Any
 
@@ -23,25 +25,17 @@ from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from kilnlm.layers.attention_kernels import banded_attention, document_mask, has_grouped_kernel, suits_bands
-from kilnlm.layers.context import Context, KVCache, Mask, Rotation
+from kilnlm.layers.context import Context, KVCache, Rotation
 from kilnlm.layers.init import build_layer, init_weights, refuse_reused_parameters
 from kilnlm.layers.language_model import LanguageModel
-from kilnlm.layers.loss import build_objective, final_logits, prepare, product_dtype, summed_loss
-from kilnlm.layers.metrics import LayerMetrics
+from kilnlm.layers.loss import product_dtype
 from kilnlm.layers.roles import Linear, ResidualOutput, RMSNorm
-from kilnlm.layers.snapshot import checkpointed
 from kilnlm.plugins import find, listed
 from kilnlm.resolve import Resolved
 from kilnlm.settings import Settings, is_whole_model
+from kilnlm.state import checkpointed
 
 NORM_EPS = 1e-6
-
-
-def rotation(positions: Tensor, head_dim: int, theta: float) -> Rotation:
-    """The cosines and sines of rotary position embeddings (RoPE)."""
-    frequencies = 1 / theta ** (torch.arange(0, head_dim, 2, device=positions.device) / head_dim)
-    angles = positions[:, :, None, None] * frequencies
-    return angles.cos(), angles.sin()
 
 
 def rotate(x: Tensor, rope: Rotation) -> Tensor:
@@ -97,28 +91,39 @@ class Attention(nn.Module):
         return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=k.size(1) != q.size(1))
 
 
+def mlp_width(cfg: Settings) -> int:
+    """`expand` times `d_model`, rounded up to a multiple of `mlp_multiple`."""
+    width = int(Fraction(cfg.expand) * cfg.d_model)  # Rounding down first makes 2.6667 give the same width as 8/3.
+    return cfg.mlp_multiple * math.ceil(width / cfg.mlp_multiple)
+
+
 class GLU(nn.Module):
     """SwiGLU, the default MLP."""
 
-    def __init__(self, d_model: int, width: int) -> None:
+    def __init__(self, cfg: Settings, layer_index: int = 0, width: int | None = None) -> None:
         super().__init__()
-        self.gate_proj = Linear(d_model, width)
-        self.up_proj = Linear(d_model, width)
-        self.down_proj = ResidualOutput(width, d_model)
+        width = width or mlp_width(cfg)
+        self.gate_proj = Linear(cfg.d_model, width)
+        self.up_proj = Linear(cfg.d_model, width)
+        self.down_proj = ResidualOutput(width, cfg.d_model)
 
     def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Block(nn.Module):
-    """A mixer and an MLP. They are `Attention` and `GLU` unless the settings `mixers` and `mlp_class` name others."""
+    """Attention and an MLP, each after a norm and with a residual connection around it."""
 
     def __init__(self, cfg: Settings, layer_index: int) -> None:
         super().__init__()
-        self.attn_norm = build_norm(cfg, f"layers.{layer_index}.attn_norm")
-        self.attn = build_layer("mixer", mixer_name(cfg, layer_index), f"layers.{layer_index}.attn", cfg, layer_index)
-        self.mlp_norm = build_norm(cfg, f"layers.{layer_index}.mlp_norm")
-        self.mlp = build_layer("mlp", cfg.mlp_class, f"layers.{layer_index}.mlp", cfg, layer_index)
+        mixer, mlp, path = mixer_name(cfg, layer_index), cfg.mlp_class, f"layers.{layer_index}"
+        mixer_class = Attention if mixer == "attention" else find("mixer", mixer).build
+        mlp_class = GLU if mlp == "glu" else find("mlp", mlp).build
+        # `build_layer` calls the class, and draws the initial weights under a seed that is made from the path.
+        self.attn_norm = build_norm(cfg, f"{path}.attn_norm")
+        self.attn = build_layer(mixer_class, f"mixer {mixer}", f"{path}.attn", cfg, layer_index)
+        self.mlp_norm = build_norm(cfg, f"{path}.mlp_norm")
+        self.mlp = build_layer(mlp_class, f"mlp {mlp}", f"{path}.mlp", cfg, layer_index)
         self.dropout = nn.Dropout(cfg.dropout)
         self.at_block = Addons("block", cfg, layer_index)
         self.at_mixer = Addons("mixer", cfg, layer_index)
@@ -142,11 +147,12 @@ class Block(nn.Module):
 
 
 class Transformer(LanguageModel):
+    """It inherits `forward(inputs, targets)`, which applies the head to `hidden_states` and returns the summed loss."""
+
     def __init__(self, cfg: Resolved) -> None:
         super().__init__(cfg)
         self.head_dim = cfg.d_model // cfg.n_heads
         self.output_mult = cfg.mup_output_mult / cfg.width_ratio
-        self.document_mask: Callable[[Tensor], Mask] = functools.partial(document_mask, block_sparse=False)
         list(self.build())
 
     def build(self) -> Iterator[Block]:
@@ -158,7 +164,10 @@ class Transformer(LanguageModel):
         self.at_embedding = Addons("embedding", cfg)
         self.layers = nn.ModuleList()
         for index in range(cfg.n_layers):
-            block = build_layer("block", cfg.block, f"layers.{index}", cfg, index) if cfg.block else Block(cfg, index)
+            if cfg.block:  # A plugin's subclass of Block.
+                block = build_layer(find("block", cfg.block).build, f"block {cfg.block}", f"layers.{index}", cfg, index)
+            else:
+                block = Block(cfg, index)
             if index > 0:
                 block = block.share(self.layers) or block
             self.layers.append(block)
@@ -170,7 +179,8 @@ class Transformer(LanguageModel):
         if not cfg.tie_embeddings:
             self.lm_head = nn.Linear(cfg.d_model, cfg.vocab_size, bias=False, device="meta")
             self.lm_head.weight = nn.Parameter(torch.empty(shape))  # This skips torch's own slow initialisation.
-        self.objective = build_objective(cfg)
+        self.objective = self.build_objective()  # By default this is the cross-entropy.
+        self.reads_mask = bool(cfg.block) or any(getattr(block.attn, "reads_mask", True) for block in self.layers)
         init_weights(self, cfg, {self.embed_tokens.weight, self.head_weight})
         refuse_reused_parameters(self)
 
@@ -198,40 +208,15 @@ class Transformer(LanguageModel):
         x = self.at_head(self.norm(x), context)
         return scaled(x, self.output_mult)
 
-    def forward(
-        self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, metrics: LayerMetrics | None = None
-    ) -> Tensor:
-        """The loss, summed over the scored targets. `summed_loss` applies the head too, a chunk at a time."""
-        context = self.new_context(inputs, positions)
-        targets = prepare(self, context, targets, metrics)
-        return summed_loss(self, self.hidden_states(context), self.head_weight, targets, context, metrics)
-
-    def logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
-        hidden = self.hidden_states(self.new_context(inputs, positions))
-        return final_logits(self, F.linear(hidden, self.head_weight))
-
     def next_logits(self, ids: Tensor, cache: list[KVCache] | None = None) -> tuple[Tensor, list[KVCache]]:
         start = ids.size(1) - 1 if cache else 0
         caches = cache or [KVCache(self.cfg.seq_len) for _ in self.layers]
         context = self.new_context(ids[:, start:], start=start)
         context.cache = caches[0]  # The addons outside the blocks keep their state with the first block's.
-        return final_logits(self, F.linear(self.hidden_states(context, caches)[:, -1], self.head_weight)), caches
-
-    def new_context(self, tokens: Tensor, positions: Tensor | None = None, start: int = 0) -> Context:
-        """A document starts wherever `positions` returns to 0. Without them, each row counts up from `start`."""
-        mask = None
-        if positions is None:
-            positions = torch.arange(start, start + tokens.size(1), device=tokens.device)[None]
-        elif self.cfg.block or any(getattr(block.attn, "reads_mask", True) for block in self.layers):
-            mask = self.document_mask(positions)
-        rope = rotation(positions, self.head_dim, self.cfg.rope_theta)
-        return Context(tokens, positions.expand_as(tokens).contiguous(), rope, mask, self.step)
+        return self.final_logits(F.linear(self.hidden_states(context, caches)[:, -1], self.head_weight)), caches
 
     def compile_parts(self, device: torch.device | None = None) -> None:
         """Blocks of one kind share a compiled graph, so a deep model compiles as fast as a shallow one."""
-        kinds = len(self.layers) if self.cfg.block else len(set(listed(self.cfg.mixers)))
-        limit = 8 * (2 + kinds)  # Past its limit, torch would fall back to eager mode.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, limit)
         on_cuda = (device or self.head_weight.device).type == "cuda"
         for part in {*self.layers, self.norm}:  # Only `forward` is compiled, so FSDP2's hooks stay outside the graphs.
             in_halves = on_cuda and getattr(part.forward, "__globals__", None) is globals()  # It is no plugin's.
@@ -250,7 +235,8 @@ class Addons(nn.ModuleDict):
         self.place = place
         for name in listed(cfg.addons):
             if place in find("addon", name).places:
-                self[name] = build_layer("addon", name, f"layers.{layer_index}.{place}.{name}", cfg, layer_index, place)
+                addon_class, path = find("addon", name).places[place], f"layers.{layer_index}.{place}.{name}"
+                self[name] = build_layer(addon_class, f"addon {name}", path, cfg, layer_index, place)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         for name, addon in self.items():
@@ -266,7 +252,7 @@ def compiled_in_halves(block: Any) -> Callable[[Tensor, Context], Tensor]:
 
 def build_norm(cfg: Settings, path: str) -> nn.Module:
     if cfg.norm:
-        return build_layer("norm", cfg.norm, path, cfg)
+        return build_layer(find("norm", cfg.norm).build, f"norm {cfg.norm}", path, cfg)
     return RMSNorm(cfg.d_model, NORM_EPS) if cfg.rms_norm else nn.LayerNorm(cfg.d_model, NORM_EPS, bias=False)
 
 

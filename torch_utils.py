@@ -28,8 +28,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kilnlm.cli import usable_cores
-from kilnlm.isolation import STOP_SIGNALS
+from kilnlm.isolation import STOP_SIGNALS, usable_cores
 from kilnlm.messages import Interrupted, RunError, UserError, first_line, is_rank_zero, notice
 from kilnlm.settings import Settings
 
@@ -110,9 +109,7 @@ def pytorch_setup(cfg: Settings) -> World:
 
 def destroy_ddp() -> None:
     if dist.is_initialized():
-        if dist.get_backend() == "gloo":
-            # Gloo's threads need the GIL to release their last tensor, and abort if Python is already exiting.
-            dist.barrier()
+        dist.barrier()  # Gloo's threads need the GIL to release their last tensor, and abort if Python is exiting.
         gc.collect()
         dist.destroy_process_group()
 
@@ -151,6 +148,12 @@ def best_dtype(device: torch.device) -> torch.dtype:
         # On a CPU, torch needs oneDNN for fast matrix products in bfloat16.
         native = torch.backends.mkldnn.is_available() and any(map(has.get, ("avx512_bf16", "amx_bf16", "bf16")))
     return torch.bfloat16 if native else torch.float32
+
+
+def autocast(world: World) -> contextlib.AbstractContextManager[Any]:
+    if world.dtype == torch.float32:
+        return contextlib.nullcontext()
+    return torch.autocast(world.device.type, world.dtype)
 
 
 @contextlib.contextmanager
@@ -207,17 +210,19 @@ def proc_bytes(file: str, field: str) -> int:
     return 1024 * int(rest.split(maxsplit=1)[0]) if found else 0
 
 
-def can_compile(device: torch.device) -> bool:
-    """Compile a tiny function, because a C++ compiler, Python's headers and, on a GPU, Triton must all work."""
+def can_compile(world: World) -> bool:
+    """Whether every rank can compile a tiny function. That takes a C++ compiler and, on a GPU, Triton."""
+    reason = None
     try:
-        torch.compile(lambda x: x + 1)(torch.zeros(8, device=device))
+        torch.compile(lambda x: x + 1)(torch.zeros(8, device=world.device))
     except Exception as error:
         reason = first_line(error)[:200]
+    if reason := next(filter(None, all_gather(reason, world)), None):
         notice(f"warning: running eagerly, which is slower. torch.compile needs a working C++ compiler ({reason})")
         return False
     torch._dynamo.config.optimize_ddp = False  # Blocks are compiled one by one, so DDP already overlaps with them.
     # Each kind of block needs up to two graphs, to train and to validate, as does each block that reads its index.
-    torch._dynamo.config.recompile_limit = 256
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
     return True
 
 
@@ -259,7 +264,7 @@ def derive_seed(*parts: object) -> int:
 def weights_checksum(weights: dict[str, Tensor]) -> str:
     sha256 = hashlib.sha256()
     for name in sorted(weights):
-        sha256.update(weights[name].cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        sha256.update(weights[name].detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return sha256.hexdigest()[:16]
 
 

@@ -34,25 +34,23 @@ it saved a checkpoint.
 import contextlib
 import dataclasses
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
-from checkpoint_utils import Checkpointer, maybe_load_checkpoint
+from checkpoint_utils import Checkpointer, load_checkpoint
+from engine import TorchEngine
 from kilnlm.cli import parse_train_command, run_command
+from kilnlm.flops import FlopMeter
+from kilnlm.frozen_models import collecting_frozen_models, with_frozen_models
 from kilnlm.log import RunLog
 from kilnlm.messages import notice
-from kilnlm.optim.optimizers import check_optimizer_settings
-from kilnlm.overview import (
-    memory_advice,
-    model_facts,
-    note_unused_settings,
-    parameter_table,
-    print_ending,
-    print_overview,
-)
-from kilnlm.pretraining import Pretraining, with_tokens_budget
-from kilnlm.resume import Command, plan_start
+from kilnlm.overview import memory_advice, model_facts, note_unused_settings, print_ending, print_overview
+from kilnlm.pretraining import TextData, with_tokens_budget
+from kilnlm.probes import probe_model, probe_optimizers
+from kilnlm.resume import Command, Start, plan_start
 from kilnlm.run_folder import STOP, TRACE, Job, Progress, RunFolder, UpdateStats, attempt, run_path
 from kilnlm.settings import Settings
+from kilnlm.state import Snapshot
+from models import construct_model
 from torch_utils import (
     StopFlag,
     Stopwatch,
@@ -66,66 +64,80 @@ from torch_utils import (
     pytorch_setup,
 )
 
+if TYPE_CHECKING:
+    from kilnlm.memory.training import MemoryData
+
+
+def main(argv: list[str]) -> None:
+    given, job = parse_train_command(argv)  # It also imports the plugins that the settings name.
+    train(given, job)
+
 
 def train(given: Settings, job: Job | None = None) -> None:
-    """Train with the checked settings that the user gave. `job` is the run's place in a sweep, if it has one."""
+    """Train with the settings that the user gave. `job` is the run's place in a sweep, if it has one."""
     folder = RunFolder(run_path(given))
     with (
-        attempt(folder.path),  # Tells a sweep why its job failed.
-        StopFlag(folder.path / STOP, given.max_minutes) as stop,
+        attempt(folder.path),  # It tells a sweep why its job failed.
+        StopFlag(folder.path / STOP, given.max_minutes) as stop,  # It catches the signals that ask for a stop.
         explain_failures(memory_advice(given)),
         contextlib.closing(folder),
+        Snapshot(),  # A later run in this process must find the plugins' global variables as they were.
     ):
-        run(given, pytorch_setup(given), folder, stop, job or Job())
+        world = pytorch_setup(given)  # This process's device, its rank and the number of ranks.
+        run(given, world, folder, stop, job or Job())
         destroy_ddp()  # Not after an error, because it would wait for ranks that may be gone.
 
 
 def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: Job) -> None:
-    given = check_optimizer_settings(given, world.device)  # A user's optimizer must not ignore any of them.
-    task = open_task(given)
-    if given.tokens_per_param:
-        given = with_tokens_budget(given, task.facts())
+    given = probe_optimizers(given, world)  # A user's optimizer must not ignore any of the settings.
+    data = open_data(given)
+    given = with_tokens_budget(given, data.facts)  # This only matters for a budget in tokens per parameter.
 
     # Rank 0 looks at the folder and decides for all ranks whether this is a new run, a resumed run or a branch.
-    # `start.record` describes the run (its settings, and checksums of its data and code), and is saved with it.
-    start = from_rank_zero(
-        lambda: plan_start(Command(given, task.facts(), world.size, world.dtype_name), folder, job), world
-    )
+    # `start` has the checkpoint to load, if any, and its `progress`. `start.record` describes the run (its settings,
+    # and checksums of its data and code), and is saved with it.
+    command = Command(given, data.facts, world.size, world.dtype_name)
+    start = from_rank_zero(lambda: plan_start(command, folder, job), world)
     if start.finished:
         last = start.record.settings.steps_budget
         notice(f"{folder.path} is already finished, at step {last}; over_write=true would start afresh")
         return
     note_unused_settings(given, start)
-    if given.micro_batch_size == "auto":
-        from kilnlm.cost.micro_batch import with_largest_micro_batch
+    if given.micro_batch_size == "auto" and isinstance(data, TextData):
+        from kilnlm.capacity import with_largest_micro_batch
 
-        start = with_largest_micro_batch(start, task.datasets, world)
-
+        start = with_largest_micro_batch(start, data.datasets, world)
     cfg = start.record.settings  # This is `given` with everything filled in: the budget is now in steps, for example.
-    engine = task.build(start.record, world, fresh=not start.checkpoint)
-    start = dataclasses.replace(start, record=task.record)  # `build` adds the checksum of init_from's weights.
-    progress = maybe_load_checkpoint(start, engine)
-    facts = model_facts(engine)  # its parameters, FLOPs and hardware
-    print_overview(start, facts, task.describe(progress))
-    if cfg.print_parameters:
-        notice(parameter_table(engine))
 
+    loader = data.train_loader(start.record, world)  # A TrainLoader of data.py.
+    engine, flop_meter, start = build_engine(data, start, world)
+    if start.checkpoint:
+        load_checkpoint(start.checkpoint, engine)
+    progress = start.progress
+    facts = model_facts(engine)  # The model's size and the hardware, for the log.
+    print_overview(start, engine, facts, data.describe(start.record, progress))
+
+    def validate_if_due() -> dict[str, float | None]:
+        return data.validate(engine, stop) if cfg.is_due(progress.step, cfg.eval_every_steps) else {}
+
+    on_log = engine.callbacks.on_log if engine.callbacks else None
     with (
-        RunLog(folder, start, facts, job, lambda: peak_memory(world.device), engine.callbacks) as log,
+        RunLog(folder, start, facts, job, lambda: peak_memory(world.device), on_log) as log,
         Checkpointer(engine, start.record, folder) as checkpoints,  # It also saves if an error ends the loop.
         profiler(cfg.profile_steps, folder.path / TRACE, world) as profiler_step,
     ):
         stop.conditions["its folder was moved or deleted"] = folder.is_lost
         if start.pending_log_row:  # The last process saved this step, but ended before it had logged it.
-            scores = task.validate(engine, stop) if cfg.is_due(progress.step, cfg.eval_every_steps) else {}
-            log.write(scores)
+            log.write(validate_if_due())
 
-        # last_step is steps_budget, or stop_at_step if that is earlier. `log.remember` sets stop_reason.
-        while progress.step < cfg.last_step and not log.stop_reason:
-            # Accumulate the gradients of this rank's part of the global batch.
+        stop_reason = None
+        while progress.step < cfg.last_step and not stop_reason:  # last_step is steps_budget, or stop_at_step.
+            progress = flop_meter.updated(progress)
             stopwatch = Stopwatch()
+
+            # Accumulate the gradients of this rank's part of the global batch.
             rows = cfg.rows_at(progress.step)  # This is batch_size, unless the batch size is still ramping up.
-            batches = on_all_ranks(world, task.train_data.micro_batches, progress.rows_seen, rows)
+            batches = on_all_ranks(world, loader.micro_batches, progress.rows_seen, rows)
             for batch in batches:
                 engine.step(batch, last=batch is batches[-1])
 
@@ -135,41 +147,62 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
                 stats = dataclasses.replace(stats, tokens=rows * cfg.seq_len)
             stats = dataclasses.replace(stats, **stopwatch.read())
             progress = advance(progress, rows, stats)
-            log.remember(progress, stats, stop.agreed_reason() if stats.stop else None)
+            stop_reason = stop.agreed_reason() if stats.stop else None
+            log.remember(progress, stats, stop_reason)
             profiler_step()
 
             # Save first, since validation may be slow or may fail. Then validate and log.
             checkpoints.save_if_due(progress, stats)
-            scores = task.validate(engine, stop) if cfg.is_due(progress.step, cfg.eval_every_steps) else {}
+            scores = validate_if_due()
             on_all_ranks(world, log.write, scores)
 
     if log.finished and world.rank == 0:
-        task.show(engine)
-    print_ending(given, log.progress.step, log.finished, log.stop_reason, folder.path)
+        data.show_sample(engine)
+    print_ending(given, progress.step, log.finished, log.stop_reason, folder.path)
+
+
+def open_data(given: Settings) -> "TextData | MemoryData":
+    if given.mode == "amortize":  # This trains a memory for a frozen model. See docs/memory.md.
+        from kilnlm.memory.training import MemoryData
+
+        return MemoryData(given)
+    return TextData(given)
+
+
+def build_engine(data: "TextData | MemoryData", start: Start, world: World) -> tuple[TorchEngine, FlopMeter, Start]:
+    """Build the model and its engine. The checksums of any other models that they read are added to `start.record`."""
+    record, cfg, is_new = start.record, start.record.settings, not start.checkpoint
+    if not isinstance(data, TextData):
+        engine = TorchEngine(data.model, cfg, world)  # type: ignore[arg-type]
+        return engine, FlopMeter(engine), start
+
+    with collecting_frozen_models() as frozen:  # A plugin may load one, such as a teacher.
+        is_sharded = cfg.parallel == "fsdp" and world.size > 1
+        model = construct_model(cfg, meta=is_sharded, hf_config=record.data.hf_config)
+        probe_model(model, world)  # It refuses a model that looks ahead, for example.
+        init_from = data.starting_point if is_new else None
+        engine = TorchEngine(model, cfg, world, init_from.load_weights if init_from else None)
+        flop_meter = FlopMeter(engine)
+    if is_sharded:
+        from kilnlm.optim.probes import refuse_wrong_on_shards
+
+        refuse_wrong_on_shards(model, cfg)
+    if init_from:
+        record = record.replace(init_digest=init_from.checksum)
+    record = with_frozen_models(record, frozen, data.datasets.vocabulary, world, is_new)
+    return engine, flop_meter, dataclasses.replace(start, record=record)
 
 
 def advance(progress: Progress, rows: int, stats: UpdateStats) -> Progress:
-    return Progress(
+    return dataclasses.replace(
+        progress,
         step=progress.step + 1,
         rows_seen=progress.rows_seen + rows,
         tokens_seen=progress.tokens_seen + stats.tokens,
         seconds=progress.seconds + stats.seconds,
         compile_seconds=progress.compile_seconds + stats.compile_seconds,
-        tokens_replayed=progress.tokens_replayed + stats.replays * stats.tokens,
+        flops=progress.flops + (1 + stats.replays) * stats.tokens * (progress.flops_per_token or 0),
     )
-
-
-def open_task(given: Settings) -> Any:
-    """A task opens the data, builds the model and validates it. The usual one is next-token prediction."""
-    if given.mode == "amortize":  # This trains a memory for a frozen model. See docs/memory.md.
-        from kilnlm.memory.training import Amortizing
-
-        return Amortizing(given)
-    return Pretraining(given)
-
-
-def main(argv: list[str]) -> None:
-    train(*parse_train_command(argv))
 
 
 if __name__ == "__main__":

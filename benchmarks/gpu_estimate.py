@@ -59,8 +59,8 @@ def main(argv: list[str]) -> None:
     from data import Layout
     from engine import TorchEngine
     from kilnlm.cli import parse_train_command
+    from kilnlm.flops import planned_flops
     from kilnlm.messages import UserError
-    from kilnlm.probes.flops import planned_flops
     from kilnlm.resolve import resolve_model
     from models import construct_model
     from torch_utils import pytorch_setup

@@ -26,7 +26,7 @@ from kilnlm.commands import export
 from kilnlm.inference.likelihood import Scorer
 from kilnlm.inference.tasks import read_task
 from kilnlm.tokenization import load_tokenizer
-from kilnlm.transfer.source import open_with_overrides
+from kilnlm.transfer.source import open_with_values
 from torch_utils import pytorch_setup
 
 
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--batches", type=int, nargs="+", default=[8, 32, 64])
     args = parser.parse_args()
-    source = open_with_overrides(args.run, [])
+    source = open_with_values(args.run, {})
     world, length = pytorch_setup(source.settings), source.settings.seq_len
     sides = {"kilnlm": Scorer(source.load().to(world.device), load_tokenizer(source.vocabulary.name), length, world)}
     with tempfile.TemporaryDirectory() as folder:

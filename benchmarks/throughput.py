@@ -25,11 +25,10 @@ import numpy as np
 import torch
 
 from engine import TorchEngine
-from kilnlm.layers.mlp import mlp_width
-from kilnlm.probes.flops import planned_flops
+from kilnlm.flops import planned_flops
 from kilnlm.resolve import resolve
 from kilnlm.settings import Settings
-from models import construct_model
+from models import construct_model, mlp_width
 from torch_utils import best_dtype, keep_freed_memory
 from train import train
 

@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -105,10 +104,6 @@ def parse_model_command(values: flags.FlagValues, argv: list[str], usage: str) -
     if not arguments:
         raise UserError("name a MODEL: a run folder, a checkpoint, or a Hugging Face name or folder (see --help)")
     return arguments[0], arguments[1:]
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run_command(command: Callable[[list[str]], None], argv: list[str]) -> int:

@@ -12,7 +12,8 @@ from torch import Tensor
 from kilnlm.config import from_python
 from kilnlm.identity import Record, difference
 from kilnlm.messages import UserError
-from kilnlm.tokenization import Vocabulary
+from kilnlm.state import Snapshot
+from kilnlm.vocabulary import Vocabulary
 from torch_utils import World, all_gather, seeded, weights_checksum
 
 # While a run builds its model, the frozen models that its code has asked for so far.
@@ -24,8 +25,6 @@ class Frozen:
 
     It is loaded only when it is needed, so a student can be evaluated without its teacher.
     """
-
-    __slots__ = ("model", "name", "settings", "source")  # Without a __dict__, it isn't searched for state to save.
 
     def __init__(self, name: str, settings: dict[str, Any]) -> None:
         self.name, self.settings = name, settings
@@ -47,8 +46,8 @@ class Frozen:
             from kilnlm.transfer.source import open_with_values
 
             # The caller may be building on the meta device, or drawing its initial weights. If this model was
-            # itself distilled, its own teacher is not needed.
-            with seeded(0), torch.device("cpu"), torch.autocast("cpu", enabled=False), _collecting(None):
+            # itself distilled, its own teacher is not needed. The plugins' modules keep the caller's state.
+            with Snapshot(), seeded(0), torch.device("cpu"), torch.autocast("cpu", enabled=False), _collecting(None):
                 self.source = open_with_values(self.name, from_python(self.settings))
                 self.model = self.source.load().requires_grad_(False)
         in_use = _IN_USE.get()

@@ -14,7 +14,7 @@ import tiktoken
 
 from kilnlm import files
 from kilnlm.messages import UserError, did_you_mean, first_line, import_extra
-from kilnlm.tokenization import Tokenizer, Vocabulary, byte_letters
+from kilnlm.vocabulary import Tokenizer, Vocabulary, byte_letters
 
 # Hugging Face's gpt2 and an exported `bytes` give the ids of the built-in ones, so they may be mixed.
 BUILT_IN_PIECES = {"9f8411c44d54eb39": "gpt2", "a1d7c30a2508f9f8": "bytes"}

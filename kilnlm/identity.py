@@ -22,7 +22,7 @@ from kilnlm.messages import UserError
 from kilnlm.plugins import LOADED, Plugin, code_labels, find, known, load_plugins
 from kilnlm.resolve import Resolved
 from kilnlm.settings import EXECUTION, KEYS, MODEL, Settings, Values, default_of, flat, spell
-from kilnlm.tokenization import Vocabulary
+from kilnlm.vocabulary import Vocabulary
 
 Changes = dict[str, list[Any]]  # From a name to its old and its new value.
 

@@ -27,6 +27,10 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP, si
 SERVE = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); from kilnlm.isolation import serve; serve()"
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def has_only(labels: tuple[str, ...]) -> bool:
     """Whether this process has imported these plugins, and no others."""
     return tuple(plugins.IMPORTED) == labels
@@ -76,7 +80,7 @@ class Child:
         # In a session of its own it gets each signal once, from `call`. A second Ctrl-C would abandon its save.
         command = [sys.executable, "-c", SERVE, json.dumps(path)]
         with theirs:
-            self._process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment, start_new_session=True)
+            self.process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment, start_new_session=True)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Return the function's result, or raise its exception."""
@@ -92,20 +96,20 @@ class Child:
                 self._connection.send_bytes(request)
                 result, failure = self._connection.recv()
         except (EOFError, ConnectionError):
-            raise RunError(f"a child process of kilnlm ended with exit code {self._process.wait()}") from None
+            raise RunError(f"a child process of kilnlm ended with exit code {self.process.wait()}") from None
         if failure:
             raise failure
         return result
 
     def close(self) -> None:
         self._connection.close()
-        self._process.wait()
+        self.process.wait()
 
     @contextlib.contextmanager
     def _passing_signals_on(self) -> Iterator[None]:
         with contextlib.ExitStack() as restore:
             for number in STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ():
-                previous = signal.signal(number, lambda number, _: self._process.send_signal(number))
+                previous = signal.signal(number, lambda number, _: self.process.send_signal(number))
                 restore.callback(signal.signal, number, previous)
             yield
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kilnlm import plugins, tokenization
+from kilnlm import plugins
 from kilnlm.cli import choose_job
 from kilnlm.config import Sweep, from_python, read_sweep
 from kilnlm.isolation import has_edited_code, has_only, in_new_process
 from kilnlm.messages import UserError, notice
 from kilnlm.run_folder import Run, read_summary, run_path
 from kilnlm.transfer.source import open_with_values
+from kilnlm.vocabulary import Tokenizer
 from torch_utils import pytorch_setup, seeded
 from train import train
 
@@ -22,7 +23,7 @@ from train import train
 class PromptTokenizer:
     """The tokenizer that `load` returns. `encode` puts the start token in front, if the model expects one."""
 
-    inner: tokenization.Tokenizer
+    inner: Tokenizer
 
     @property
     def eot_id(self) -> int:

@@ -61,22 +61,27 @@ class RunFacts:
     n_trainable_params: int
     n_body_params: int  # Without the embeddings and the head.
     n_active_params: int | None  # Those that a token uses, if they can be counted.
-    flops_per_token: int | None
-    peak_tokens_per_s: float | None  # At an MFU of 1.
+    peak_flops: float | None  # Of all ranks together, for a second.
 
 
 class RunLog:
     """Entering it takes over the run's folder, so every check must come before. Only rank 0 writes anything."""
 
     def __init__(
-        self, folder: RunFolder, start: Start, facts: RunFacts, job: Job, peak_memory: Callable[[], int], callbacks: Any
+        self,
+        folder: RunFolder,
+        start: Start,
+        facts: RunFacts,
+        job: Job,
+        peak_memory: Callable[[], int],
+        on_log: Callable[[Row], None] | None,
     ) -> None:
         self.folder, self.start, self.facts, self.job = folder, start, facts, job
         self.peak_memory = peak_memory
         self.cfg, self.progress = start.record.settings, start.progress
         self.stop_reason: str | None = None
         self.finished = False
-        self._listeners: list[Callable[[Row], None]] = [callbacks.on_log] if callbacks else []
+        self._listeners: list[Callable[[Row], None]] = [on_log] if on_log else []
         self._pending = start.pending_log_row  # An update that has not been validated and logged yet.
         self._latest: Row = dict.fromkeys(LOSSES) | {"scores": {}}  # For the summary.
         self._logged = self.progress  # At the last row.
@@ -95,9 +100,8 @@ class RunLog:
         rows = [row for row in read_metrics(folder.path) if row["step"] < step + (not self._pending)]
         wandb_id = self._write_first_summary(rows)
         for file in (file for plugin in code_of(cfg).values() for file in plugin.files.values()):
-            (folder.path / PLUGINS).mkdir(
-                exist_ok=True
-            )  # Each version gets a name of its own, which can't be imported.
+            (folder.path / PLUGINS).mkdir(exist_ok=True)
+            # Each version gets a name of its own, which can't be imported.
             name = f"{file.path.stem}.{hashlib.sha256(file.source).hexdigest()[:8]}.py"
             files.write_bytes(folder.path / PLUGINS / name, file.source)
         if record.data.tokenizer:  # So the run still opens after the original has moved.
@@ -168,24 +172,22 @@ class RunLog:
             row["train/ppl"] = perplexity(stats.loss)
         row |= {"grad_norm": stats.grad_norm, "tokens_per_s": tokens / seconds}
         row |= {f"train/{name}": value for name, value in stats.numbers.items()}
-        if self.facts.peak_tokens_per_s:
-            row["mfu"] = (
-                (tokens + now.tokens_replayed - before.tokens_replayed) / seconds / self.facts.peak_tokens_per_s
-            )
+        if self.facts.peak_flops and now.flops_per_token:
+            flops = now.flops - before.flops or tokens * now.flops_per_token
+            row["mfu"] = flops / seconds / self.facts.peak_flops
         row |= scores
         if "valid/loss" in scores and not self.start.record.data.objective:
             row["valid/ppl"] = perplexity(scores["valid/loss"])
         return row
 
     def _counters(self) -> Row:
-        progress, flops_per_token = self.progress, self.facts.flops_per_token
-        tokens_computed = progress.tokens_seen + progress.tokens_replayed
+        progress = self.progress
         return {
             "step": progress.step,
             "tokens": progress.tokens_seen,
             "seconds": progress.seconds,
             "compile_seconds": progress.compile_seconds,
-            "flops": float(flops_per_token * tokens_computed) if flops_per_token else None,
+            "flops": float(progress.flops) if progress.flops_per_token else None,
             "peak_memory": self.peak_memory(),
         }
 

@@ -6,10 +6,11 @@ changed, its identity says so. Shards, memory banks and the files of sweeps and 
 """
 
 import contextlib
+import json
 import math
 import statistics
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,10 @@ def run_file(content: Json, run: Path, read_metrics: Callable[[Path], list[Json]
             _from_format_2(content, run)
         if version <= 3:
             _from_format_3(content)
+            if content.get("tokens_replayed"):  # Without a closure, the FLOPs so far follow from the tokens.
+                content["flops"] = next(
+                    (round(row["flops"] or 0) for row in read_metrics(run) if row["step"] == content["step"]), 0
+                )
     except (KeyError, TypeError, AttributeError, IndexError) as error:
         raise ValueError(f"it doesn't fit format {version} ({error!r})") from None
     return content
@@ -85,6 +90,83 @@ def tensors(state: Json, record: Record, optimizers: list[Any], names: dict[Any,
             state = {key: tensor for key, tensor in state.items() if not key.startswith(f"optim.{name}.")}
     # Before format 3 the moving average had no correction for its bias, which is what a total weight of 1 gives.
     return {"ema_total_weight": next(iter(state.values())).new_ones(())} | state
+
+
+def load_state(tensors: Json, state: Any) -> None:
+    """Give a TrainingState what formats 2 and 3 kept under `buffer.`, `attributes`, `callback.` and `rest.`."""
+    import torch
+
+    from torch_utils import shard_like
+
+    device, by_shape = state.world.device, {param.shape: param for param in state.params.values()}
+
+    def read(key: str) -> Any:
+        def fetch(found: Json) -> Any:
+            if "parameter" in found:
+                return state.params[found["parameter"]]
+            tensor = tensors[found.get("key") or f"{key}.{found['number']}"]
+            if found.get("layout"):
+                tensor = torch.empty_permuted(tensor.shape, found["layout"], dtype=tensor.dtype).copy_(tensor)
+            tensor = tensor.to("cpu" if found.get("on_host") else device, copy=True)
+            return (
+                shard_like(tensor, by_shape.get(tensor.shape)) if found.get("may_shard", "number" in found) else tensor
+            )
+
+        def unpack(packed: Json) -> Any:
+            kind, content = next(iter(packed.items()))
+            makers: dict[str, Callable[[Any], Any]] = {
+                "tensor": fetch,
+                "array": lambda found: fetch(found).cpu().numpy()[() if packed["scalar"] else ...],
+                "dtype": lambda name: {str(one): one for one in vars(torch).values() if type(one) is torch.dtype}[name],
+                "device": torch.device,
+                "deque": lambda items: deque(items, packed["maxlen"]),
+                "Size": torch.Size,
+            } | {one.__name__: one for one in (dict, list, tuple, set)}
+            return makers[kind](content) if kind in makers else packed
+
+        return json.loads(tensors[key].numpy().tobytes(), object_hook=unpack)
+
+    def put(owner: Any, name: str, value: Any) -> None:
+        if isinstance(current := vars(owner).get(name), dict) and isinstance(value, dict):  # It may be a defaultdict.
+            current.clear()
+            current.update(value)
+        else:
+            setattr(owner, name, value)
+
+    owners = dict(state.model.named_modules()) | {f"optimizer.{n}": one for n, one in enumerate(state.optimizers)}
+    for key in (key for key in tensors if key.startswith("buffer.")):
+        path, _, name = key.removeprefix("buffer.").rpartition(".")
+        put(owners[path], name, tensors[key].to(device, copy=True))
+    names = {param: name for name, param in state.params.items()}
+    for optimizer in state.optimizers:
+        order = [param for group in optimizer.param_groups for param in group["params"]]
+        if f"rest.{names[order[0]]}" in tensors:
+            content = read(f"rest.{names[order[0]]}")["content"]
+            if content.keys() != {"state", "param_groups"}:  # It has a state_dict() of its own.
+                own = optimizer.state_dict()
+                for index, slots in own.get("state", {}).items():
+                    content["state"][index] = slots | content["state"].get(index, {})
+                for index, group in enumerate(own.get("param_groups", ())):
+                    content["param_groups"][index] = group | content["param_groups"][index]
+                optimizer.load_state_dict(content)
+                continue
+            for index, slots in content["state"].items():
+                if type(index) is int and isinstance(slots, dict):
+                    optimizer.state[order[index]].update(slots)
+                else:
+                    optimizer.state[index] = slots
+            for group, changed in zip(optimizer.param_groups, content["param_groups"], strict=True):
+                group.update(changed)
+    for path, name, value in read("attributes") if "attributes" in tensors else ():
+        if path in owners:
+            put(owners[path], name, value)
+    for path, callback in state.callbacks.items():
+        if (key := path.replace("callbacks.", "callback.", 1)) in tensors:
+            if hasattr(callback, "load_state_dict"):
+                callback.load_state_dict(read(key))
+            else:
+                for name, value in read(key).items():
+                    put(callback, name, value)
 
 
 def has_earlier_writer(run: Path) -> bool:

@@ -21,7 +21,7 @@ from torch_utils import full_tensor
 
 def model_facts(engine: TorchEngine) -> RunFacts:
     world, params = engine.world, engine.params
-    roles, flops, idle = parameter_roles(engine.model), engine.flops_per_token, idle_params(engine.model)
+    roles, idle = parameter_roles(engine.model), idle_params(engine.model)
     n_params = sum(param.numel() for param in params.values()) + getattr(engine.model, "n_frozen_params", 0)
     return RunFacts(
         hardware={
@@ -34,14 +34,12 @@ def model_facts(engine: TorchEngine) -> RunFacts:
         n_params=n_params,
         n_trainable_params=sum(param.numel() for param in params.values() if param.requires_grad),
         n_body_params=sum(p.numel() for name, p in params.items() if roles[name] in (Role.HIDDEN, Role.VECTOR)),
-        peak_tokens_per_s=world.peak_flops / flops if world.peak_flops and flops else None,
         n_active_params=None if idle is None else n_params - idle,
-        flops_per_token=flops,
+        peak_flops=world.peak_flops,
     )
 
 
-def parameter_table(engine: TorchEngine) -> str:
-    """Every rank must call it."""
+def _parameter_table(engine: TorchEngine) -> str:
     groups = [group for optimizer in engine.optimizers for group in optimizer.param_groups]
     peak_lrs = {param: engine.cfg.lr * group["lr_scale"] for group in groups for param in group["params"]}
     rows = [["parameter", "shape", "role", "mean", "std", "peak lr"]]
@@ -71,7 +69,8 @@ def note_unused_settings(given: Settings, start: Start) -> None:
     )
 
 
-def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, str]]) -> None:
+def print_overview(start: Start, engine: TorchEngine, facts: RunFacts, data_lines: list[tuple[str, str]]) -> None:
+    """Every rank must call it."""
     cfg, hardware = start.record.settings, facts.hardware
     parameters = (
         f"{facts.n_params:,} ({facts.n_body_params:,} without embeddings), {facts.n_trainable_params:,} trainable"
@@ -97,6 +96,8 @@ def print_overview(start: Start, facts: RunFacts, data_lines: list[tuple[str, st
         )
         lines.append(("changed", ", ".join(changes)))
     notice("\n".join(f"{label:<12}{text}" for label, text in lines if text))
+    if cfg.print_parameters:
+        notice(_parameter_table(engine))
 
 
 def print_ending(given: Settings, step: int, finished: bool, stop_reason: str | None, folder: Path) -> None:

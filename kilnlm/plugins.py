@@ -364,8 +364,9 @@ def _register_built_in_parts() -> None:
     mixer("deltanet", reads="")(Lazy("layers.deltanet", "DeltaNet"))
     mixer("mom", reads="n_memories memories_per_token balance_weight")(Lazy("layers.mom", "MixtureOfMemories"))
     mixer("window", reads=f"{attention} attention_window")(Lazy("layers.window", "Window"))
-    for name in ("glu", "mlp", "mlp_relu_sq"):
-        mlp(name, reads=width)(Lazy("layers.mlp", "feed_forward", name))
+    mlp("glu", reads=width)(Lazy("models", "GLU"))
+    mlp("mlp", reads=width)(Lazy("layers.mlp", "MLP"))
+    mlp("mlp_relu_sq", reads=width)(Lazy("layers.mlp", "ReluSquaredMLP"))
     experts = f"{width} n_experts experts_per_token expert_width balance_weight"
     mlp("moe", reads=experts)(Lazy("layers.moe", "MixtureOfExperts"))
     addon("bigrams", "embedding", reads="bigram_rows table_lr")(Lazy("layers.bigrams", "BigramTable"))
@@ -378,7 +379,7 @@ def _register_built_in_parts() -> None:
     objective("cross_entropy", reads="logit_softcap z_loss")(Lazy("layers.loss", "CrossEntropy"))
 
     ours, adam, momentum = functools.partial(Lazy, "optim.optimizers"), "beta1 beta2 eps", "beta1 dampening"
-    optimizer("adamw", mup="adam", sharded=True, reads=adam)(ours("adamw"))
+    optimizer("adamw", mup="adam", sharded=True, reads=adam)(Lazy("engine", "adamw"))
     optimizer("nadamw", mup="adam", sharded=True, reads=adam)(ours("nadamw"))
     optimizer("muon", matrices_only=True, mup="spectral", sharded=True, reads="muon_momentum")(ours("muon"))
     optimizer("sgd", sharded=True, reads=momentum)(ours("sgd"))
@@ -386,15 +387,15 @@ def _register_built_in_parts() -> None:
     optimizer("adafactor", sharded=False, reads="")(ours("adafactor"))  # It averages over whole matrices.
     optimizer("sfo_adamw", mup="adam", sharded=True, reads=adam)(ours("sfo_adamw"))
 
-    ours, start, end = functools.partial(Lazy, "optim.schedules"), "warmup_steps lr_start", "lr_end lr_end_pct"
+    ours, start, end = functools.partial(Lazy, "engine"), "warmup_steps lr_start", "lr_end lr_end_pct"
     cooldown = f"{end} cooldown_steps cooldown_ratio cooldown_shape"
-    schedule("warmup_cosine", warm_up=True, reads=f"{start} {end}")(ours("cosine"))
+    schedule("warmup_cosine", warm_up=True, reads=f"{start} {end}")(ours("warmup_cosine"))
     schedule("wsd", warm_up=True, extends=True, reads=f"{start} {cooldown}")(ours("wsd"))
-    schedule("warmup_constant", warm_up=True, extends=True, reads=start)(ours("constant"))
-    schedule("warmup_linear", warm_up=True, reads=f"{start} {end}")(ours("linear"))
+    schedule("warmup_constant", warm_up=True, extends=True, reads=start)(ours("warmup_constant"))
+    schedule("warmup_linear", warm_up=True, reads=f"{start} {end}")(ours("warmup_linear"))
     schedule("inverse_sqrt", warm_up=True, extends=True, reads=f"{start} {end}")(ours("inverse_sqrt"))
-    schedule(COOLDOWN, reads=cooldown)(ours("branch_cooldown"))
-    REGISTRY["schedule", None] = Part(ours("constant"), "", extends=True)
+    schedule(COOLDOWN, reads=cooldown)(ours("linear_cooldown"))
+    REGISTRY["schedule", None] = Part(ours("warmup_constant"), "", extends=True)
     BUILT_IN.update(REGISTRY)
 
 

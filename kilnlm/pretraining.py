@@ -1,4 +1,4 @@
-"""The usual task of train.py, next-token prediction: it opens the data, builds the model, and validates it."""
+"""The data of next-token prediction, and how a model is scored on it."""
 
 import dataclasses
 import sys
@@ -10,21 +10,17 @@ import torch
 from data import TrainLoader
 from engine import TorchEngine
 from kilnlm.corpus.datasets import open_datasets
-from kilnlm.frozen_models import collecting_frozen_models, with_frozen_models
 from kilnlm.identity import DataFacts, Record
 from kilnlm.inference.validation import validation_metrics
 from kilnlm.layers.language_model import LanguageModel
 from kilnlm.layers.roles import idle_params
 from kilnlm.messages import UserError, notice, say
-from kilnlm.plugins import listed
-from kilnlm.probes.leaks import refuse_leaks
-from kilnlm.probes.roles import find_roles
-from kilnlm.resolve import Resolved, resolve_model, with_budget_for
+from kilnlm.resolve import resolve_model, with_budget_for
 from kilnlm.run_folder import TOKENIZER, Progress, earlier_runs, read_summary
 from kilnlm.settings import Settings, is_whole_model
 from kilnlm.settings_checks import refuse_layers_for_hugging_face
 from kilnlm.tokenization import load_tokenizer, located
-from models import Transformer, construct_model
+from models import construct_model
 from torch_utils import StopFlag, World
 
 
@@ -42,29 +38,8 @@ def active_params(model: LanguageModel) -> int | None:
     return None if idle is None else sum(param.numel() for param in model.parameters()) - idle
 
 
-def build_engine(cfg: Resolved, hf_config: dict[str, Any] | None, world: World, probe: bool = True) -> TorchEngine:
-    """Build the model and its optimizers. With `probe`, a faulty model is refused and the FLOPs are counted."""
-    sharded = cfg.parallel == "fsdp" and world.size > 1
-    model = construct_model(cfg, meta=sharded, hf_config=hf_config)
-    if not hf_config:  # A Hugging Face model has probed itself.
-        probed = model
-        if sharded and isinstance(model, Transformer):  # It may not fit on one device, so probe its first blocks.
-            probed = Transformer(cfg.replace(n_layers=min(cfg.n_layers, 2 * len(listed(cfg.mixers)))))
-        if probe:
-            refuse_leaks(probed, world)
-        find_roles(model, probed, world)
-    elif getattr(model, "has_unbalanced_experts", False):
-        notice("warning: nothing balances this model's experts: it has no balance loss, and no bias is moved")
-    engine = TorchEngine(model, cfg, world, count_flops=probe)
-    if sharded and probe:
-        from kilnlm.probes.shards import refuse_wrong_on_shards
-
-        refuse_wrong_on_shards(model, cfg)
-    return engine
-
-
-class Pretraining:
-    record: Record  # `build` sets it.
+class TextData:
+    """The training and validation tokens, the tasks, and the model of `init_from`, whose tokenizer they need."""
 
     def __init__(self, given: Settings) -> None:
         self.given, self.starting_point = given, None
@@ -82,6 +57,9 @@ class Pretraining:
             if not self.datasets.vocabulary:
                 raise UserError("eval_tasks needs to tokenize, and the data doesn't name its tokenizer: set tokenizer")
             self.tokenizer = load_tokenizer(located(self.datasets.vocabulary, *self._tokenizer_copies).name)
+        facts = self.starting_point.data_facts(self.datasets) if self.starting_point else self.datasets.facts
+        scored = {f"task/{name}": checksum for task in self.tasks for name, checksum in task.checksums.items()}
+        self.facts = self.datasets.with_checksums(dataclasses.replace(facts, scored=scored))
 
     def _tokenizer_for_raw_text(self) -> str | None:
         """That of the run which this one continues or branches from, or else that of the model which it starts from."""
@@ -91,34 +69,18 @@ class Pretraining:
                 return located(recorded, copy).name
         return self.starting_point.tokenizer_name() if self.starting_point else None
 
-    def facts(self) -> DataFacts:
-        facts = self.starting_point.data_facts(self.datasets) if self.starting_point else self.datasets.facts
-        scored = {f"task/{name}": checksum for task in self.tasks for name, checksum in task.checksums.items()}
-        return self.datasets.with_checksums(dataclasses.replace(facts, scored=scored))
-
-    def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
-        """Build and probe the model. `fresh` means that no checkpoint will be loaded, so init_from applies."""
-        with collecting_frozen_models() as frozen:
-            engine = self._build(record, world, fresh)
-        self.record = with_frozen_models(self.record, frozen, self.datasets.vocabulary, world, fresh)
-        return engine
-
-    def _build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
-        self.record, cfg = record, record.settings
+    def train_loader(self, record: Record, world: World) -> TrainLoader:
+        """It also refuses what doesn't suit the run's final settings."""
         if record.data.hf_config:
-            refuse_layers_for_hugging_face(cfg)
+            refuse_layers_for_hugging_face(record.settings)
         if self.tasks:
             from kilnlm.inference.tasks import check_scorable
 
-            check_scorable(self.tasks, self.tokenizer, cfg)
-        self.train_data = TrainLoader(self.datasets, record, world)
-        engine = build_engine(cfg, record.data.hf_config, world)
-        if fresh and self.starting_point:
-            self.record = dataclasses.replace(record, init_digest=self.starting_point.load_weights(engine))
-        return engine
+            check_scorable(self.tasks, self.tokenizer, record.settings)
+        return TrainLoader(self.datasets, record, world)
 
-    def describe(self, progress: Progress) -> list[tuple[str, str]]:
-        return self.datasets.describe(self.record, progress)
+    def describe(self, record: Record, progress: Progress) -> list[tuple[str, str]]:
+        return self.datasets.describe(record, progress)
 
     def validate(self, engine: TorchEngine, stop: StopFlag | None = None) -> dict[str, float | None]:
         def watching(items: Iterable[Any]) -> Iterable[Any]:
@@ -140,7 +102,7 @@ class Pretraining:
                 metrics |= task.score(Scorer(engine.model, self.tokenizer, engine.cfg.seq_len, engine.world, watching))
         return metrics
 
-    def show(self, engine: TorchEngine) -> None:
+    def show_sample(self, engine: TorchEngine) -> None:
         """Print a sample from the finished model."""
         vocabulary, cfg = self.datasets.vocabulary, engine.cfg
         if not cfg.sample_tokens or not vocabulary or engine.sharded or not engine.model.causal:

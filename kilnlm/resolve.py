@@ -107,7 +107,7 @@ def resolve(
         "n_kv_heads": cfg.n_kv_heads or cfg.n_heads,
         "steps_budget": budget,
         "batch_size": batch_size,
-        # For auto this is only an upper limit, which kilnlm/cost/micro_batch.py lowers to what fits.
+        # For auto this is only an upper limit, which kilnlm/capacity.py lowers to what fits.
         "micro_batch_size": batch_size if cfg.micro_batch_size == "auto" else cfg.micro_batch_size,
         "batch_ramp_steps": ramp,
         "warmup_steps": warmup,

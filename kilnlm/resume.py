@@ -233,7 +233,10 @@ def _continue_run(command: Command, folder: RunFolder) -> Start:
         return Start(command.record(cfg), changes=changes)
     # A run whose code changes on its way is like no other, so the place of the change goes into its identity.
     record = _going_on_from(checkpoint, record, checkpoint.checksum[:16])
-    return Start(record, checkpoint, checkpoint.progress, changes, pending_log_row=_pending_log_row(checkpoint, cfg))
+    progress = checkpoint.progress
+    if not all(map(is_execution, changes)):  # The model's cost may have changed too.
+        progress = dataclasses.replace(progress, measure_flops_at=0)
+    return Start(record, checkpoint, progress, changes, pending_log_row=_pending_log_row(checkpoint, cfg))
 
 
 def _resumable_checkpoint(run: Path, at: int | None = None, last_step: int | None = None) -> Checkpoint:
@@ -294,7 +297,7 @@ def _start_branch(command: Command, wanted: Parent, digest: str | None = None) -
             f"{parent_run} is no longer the run that this one branched from: point resume_exp_name at that, "
             "or choose another exp_name"
         )
-    parent, progress = checkpoint.record, checkpoint.progress
+    parent, progress = checkpoint.record, dataclasses.replace(checkpoint.progress, measure_flops_at=0)
     step = progress.step
 
     # A budget counts what the ancestors have read: in tokens all of it, and in epochs what came from these sources.

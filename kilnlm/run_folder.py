@@ -39,14 +39,16 @@ Summary = dict[str, Any]
 
 @dataclass(frozen=True)
 class Progress:
-    """With the weights and the optimizer's moments, these integers are a run's whole state."""
+    """With the weights and the optimizer's moments, the first three integers are a run's whole state."""
 
     step: int = 0
     rows_seen: int = 0
     tokens_seen: int = 0
     seconds: float = field(default=0.0, compare=False)  # Of training so far. It is only reported.
     compile_seconds: float = field(default=0.0, compare=False)  # `seconds` leaves these out.
-    tokens_replayed: int = 0  # By an optimizer's closure, which costs FLOPs too.
+    flops: int = field(default=0, compare=False)  # Of training so far. FlopMeter sets the next two.
+    flops_per_token: int | None = field(default=None, compare=False)
+    measure_flops_at: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)

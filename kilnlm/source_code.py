@@ -18,7 +18,7 @@ from kilnlm import files
 from kilnlm.files import IN_CHECKOUT, MAIN_MODULES, PACKAGE, ROOT
 
 # These parts of the package start runs or read their results, and compute none of a run's numbers.
-NOT_TRAINING = ("commands", "compare", "cost", "report", "sweeps")
+NOT_TRAINING = ("commands", "compare", "report", "sweeps")
 # Fields of the syntax tree that follow from the others, or from how the text is written.
 IGNORED_FIELDS = ("ctx", "kind", "type_comment", "type_ignores")
 

@@ -14,14 +14,12 @@ from engine import TorchEngine
 from kilnlm.cli import run_command
 
 fault, at = sys.argv[1].split(":")
-update, seal = TorchEngine.update, checkpoint_utils.seal
+accumulate, update, seal = TorchEngine.step, TorchEngine.update, checkpoint_utils.seal
 
 
 def faulty_update(engine, step, **requests):
     """`step` updates are done, and the gradients of the next are made."""
     last_rank = engine.world.rank == engine.world.size - 1
-    if fault == "nan" and step + 2 == int(at) and last_rank:
-        engine.params["layers.0.mlp.up_proj.weight"].register_hook(lambda grad: grad * float("nan"))
     if fault == "die" and step == int(at) and last_rank:
         while list(Path(engine.cfg.out_dir).glob("*/.ckpt_step_*")):
             pass
@@ -31,11 +29,17 @@ def faulty_update(engine, step, **requests):
     return update(engine, step, **requests)
 
 
+def faulty_step(engine, batch, last):
+    if fault == "nan" and engine.model.step + 1 == int(at) and engine.world.rank == engine.world.size - 1:
+        engine.params["layers.0.mlp.up_proj.weight"].register_hook(lambda grad: grad * float("nan"))
+    accumulate(engine, batch, last)
+
+
 def faulty_seal(partial, checkpoint):
     if fault == "die_saving" and checkpoint.progress.step == int(at):
         os.kill(os.getpid(), signal.SIGKILL)
     seal(partial, checkpoint)
 
 
-TorchEngine.update, checkpoint_utils.seal = faulty_update, faulty_seal
+TorchEngine.step, TorchEngine.update, checkpoint_utils.seal = faulty_step, faulty_update, faulty_seal
 sys.exit(run_command(train.main, sys.argv[2:]))

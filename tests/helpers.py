@@ -1,4 +1,5 @@
 import atexit
+import copy
 import functools
 import json
 import os
@@ -17,14 +18,14 @@ import torch
 
 import train
 from data import TrainLoader, ValidLoader
-from kilnlm import isolation, plugins
+from kilnlm import isolation, plugins, probes
 from kilnlm.cli import run_command
 from kilnlm.corpus.datasets import open_datasets
 from kilnlm.corpus.shards import Counts, ShardWriter
 from kilnlm.identity import Record
 from kilnlm.resolve import resolve
 from kilnlm.settings import Settings
-from kilnlm.tokenization import Vocabulary
+from kilnlm.vocabulary import Vocabulary
 from torch_utils import World
 
 ROOT = Path(__file__).parent.parent
@@ -70,6 +71,12 @@ def command(main, arguments):
 def tiny(vocab_size=64, train_rows=1000, world_size=1, **changes):
     """Resolved settings for tests that need no files."""
     return resolve(Settings.from_dict(TINY | changes), vocab_size, train_rows, world_size)
+
+
+def without_zeros(model):
+    """A copy with random weights in place of zeros, behind which a fault could hide."""
+    with probes.without_zeros(model):
+        return copy.deepcopy(model)
 
 
 def open_loaders(cfg, rank=0, size=1):
@@ -205,4 +212,8 @@ class Lab:
 
 
 def snapshot(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        str(path.relative_to(folder)): path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.name != ".lease"
+    }

@@ -8,9 +8,9 @@ MAX_FILES = 18
 OPTIONAL = (
     *("kilnlm.memory", "kilnlm.report", "kilnlm.transfer", "kilnlm.sweeps", "kilnlm.inference.tasks"),
     *("kilnlm.layers.huggingface", "kilnlm.layers.hf_", "transformers"),
-    *("kilnlm.experiment.plainlm", "kilnlm.parallel.sharding", "kilnlm.optim.trials"),
+    *("kilnlm.plainlm", "kilnlm.parallel", "kilnlm.optim.probes", "kilnlm.optim.optimizers"),
     *("kilnlm.callbacks", "kilnlm.closure", "kilnlm.optim.ema", "kilnlm.optim.norms"),
-    *("kilnlm.compare", "kilnlm.cost", "scipy"),
+    *("kilnlm.compare", "kilnlm.check", "kilnlm.capacity", "kilnlm.training_probes", "scipy"),
 )
 # It records the calls of all threads from the start of the third update to the start of the sixth.
 PROFILED_RUN = """
@@ -43,5 +43,5 @@ def test_a_default_step_calls_into_few_files_and_a_run_imports_no_optional_featu
     files = [name.removeprefix(f"{ROOT.resolve()}/") for name in found["files"]]
     ours = {name for name in files if name.startswith("kilnlm/") or ("/" not in name and name.endswith(".py"))}
     assert {"data.py", "models.py", "engine.py", "checkpoint_utils.py", "kilnlm/corpus/stream.py"} <= ours
-    assert len(ours) <= MAX_FILES, sorted(ours)
+    assert len(ours) <= MAX_FILES, " ".join(sorted(ours))
     assert [name for name in found["modules"] if name.startswith(OPTIONAL)] == []

@@ -13,13 +13,12 @@ import re
 import fla_stand_in
 import pytest
 import torch
-from helpers import ROOT, call, random_ids, tiny
+from helpers import ROOT, call, random_ids, tiny, without_zeros
 from rounding import assert_close
 from torch.nn.utils import get_total_norm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kilnlm.inference.decoding import cache_problem
-from kilnlm.probes.runner import without_zeros
 from models import construct_model
 
 GPUS = torch.cuda.device_count()

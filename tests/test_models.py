@@ -3,10 +3,10 @@ import torch
 from helpers import random_ids, tiny
 from rounding import assert_close, in_float64, tolerance
 
+from kilnlm.flops import flops_per_token
 from kilnlm.layers.attention_kernels import banded_attention, document_mask
 from kilnlm.layers.mlp import mlp_width
 from kilnlm.layers.roles import Role, parameter_roles
-from kilnlm.probes.flops import flops_per_token
 from models import construct_model
 
 IDS = torch.tensor(random_ids(32)).view(2, 16)

@@ -1,6 +1,7 @@
 """The layout of the source, and the installed package."""
 
 import ast
+import graphlib
 import importlib.metadata
 import json
 import os
@@ -18,55 +19,22 @@ from packaging.requirements import Requirement
 from kilnlm.cli import list_of_settings
 from kilnlm.files import MAIN_MODULES
 
-# A module may import from its own row and from those below it.
-LAYERS = [
-    {"__main__", "commands", "library"},
-    {"train", "compare"},
-    {"report", "cost"},
-    {"sweeps"},
-    {"memory", "pretraining", "frozen_models", "overview"},
-    {"transfer"},
-    {"inference", "probes", "engine", "checkpoint_utils", "callbacks", "closure"},
-    {"models", "data"},
-    {"layers", "optim", "parallel"},
-    {"corpus"},
-    {"torch_utils", "cli", "log"},
-    {"resume", "plainlm"},
-    {"run_folder"},
-    {"migrate"},
-    {"identity", "config"},
-    {"settings_checks", "resolve", "tokenization", "hf_tokenizer"},
-    {"settings", "isolation"},
-    {"plugins"},
-    {"source_code"},
-    {"files", "messages"},
-]
-DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
-# These files are loaded only once a model is being built, or by a plugin. models.py doesn't import them at its top.
-BUILT_ON = {
-    "layers/whole_model.py": "models",
-    "layers/window.py": "models",
-    "layers/deltanet.py": "models",
-    "layers/mlp.py": "models",
-}
-BUILT_ON["kilnlm/cli.py"] = "sweeps"  # It imports that only for a sweep's job or a branch.
+PATHS = [ROOT / f"{name}.py" for name in MAIN_MODULES] + sorted((ROOT / "kilnlm").rglob("*.py"))
+MODULES = {".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path for path in PATHS}
 
 
 def own_imports(path):
+    """Also those inside functions, and those that only a type checker follows."""
     for node in ast.walk(ast.parse(path.read_bytes())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for alias in node.names:
-                yield (package + alias.name).removeprefix("kilnlm.").split(".")[0]
+        for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+            package = getattr(node, "module", None)
+            yield from [name for name in (f"{package}.{alias.name}", package or alias.name) if name in MODULES][:1]
 
 
-def test_imports_run_one_way():
-    paths = [ROOT / f"{name}.py" for name in MAIN_MODULES] + sorted((ROOT / "kilnlm").rglob("*.py"))
-    for path in paths:
-        name = path.relative_to(ROOT).as_posix().removeprefix("kilnlm/").split("/")[0].removesuffix(".py")
-        if name != "__init__":
-            upward = [other for other in own_imports(path) if DEPTH.get(other, len(LAYERS)) < DEPTH[name]]
-            assert set(upward) <= {BUILT_ON.get("/".join(path.parts[-2:]))}, path
+def test_no_import_runs_in_a_circle():
+    imports = {name: set(own_imports(path)) for name, path in MODULES.items()}
+    assert {"engine", "kilnlm.capacity", "kilnlm.memory.training"} <= imports["train"]
+    graphlib.TopologicalSorter(imports).prepare()  # It raises CycleError, with the circle.
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,6 @@
 """usage: kilnlm check --config FILE [--job_idx K] [--json] [key=value ...]
 
-Estimate a config's peak memory and time on this device, try its model and optimizer on a few rows,
+Measure a config's peak memory and time on this device, try its model and optimizer on a few rows,
 and write no run. Given vocab_size, it works before the data exists. With --json it prints one object.
 The exit code is 2 if a probe fails that would make this config's results wrong."""
 
@@ -19,6 +19,6 @@ def main(argv: list[str]) -> None:
         raise UserError(f"check probes language models, and this is mode={given.mode}")
 
     # Imported only now, so that --help and mistakes in the settings don't wait for torch.
-    from kilnlm.cost.checking import check_config
+    from kilnlm.check import check_config
 
     check_config(given, as_json="--json" in argv)

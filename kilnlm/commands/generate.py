@@ -17,7 +17,7 @@ from kilnlm.config import read_arguments
 from kilnlm.corpus.jsonl import checked_text, json_object
 from kilnlm.inference.scores import score
 from kilnlm.messages import UserError, notice
-from kilnlm.tokenization import printable
+from kilnlm.vocabulary import printable
 
 REFERENCE_FIELDS = ("reference", "references", "answer", "answers")
 MAX_INPUT_BYTES = 1 << 30

@@ -9,11 +9,12 @@ import dataclasses
 from absl import flags
 
 from kilnlm import files
-from kilnlm.cli import parse_flags, take_plugins, usable_cores
+from kilnlm.cli import parse_flags, take_plugins
 from kilnlm.corpus.prepare.bpe import LARGEST, SMALLEST, train_tokenizer
 from kilnlm.corpus.prepare.inputs import find_inputs
 from kilnlm.corpus.prepare.preparation import Recipe, prepare
 from kilnlm.corpus.shards import MANIFEST, read_manifest
+from kilnlm.isolation import usable_cores
 from kilnlm.messages import UserError
 from kilnlm.settings import number
 

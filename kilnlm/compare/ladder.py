@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from kilnlm.flops import planned_flops
 from kilnlm.identity import DataFacts
-from kilnlm.layers.mlp import mlp_width
 from kilnlm.messages import UserError
 from kilnlm.plugins import listed
 from kilnlm.pretraining import active_params, model_for_counting, with_tokens_budget
-from kilnlm.probes.flops import planned_flops
 from kilnlm.resolve import resolve
 from kilnlm.settings import Settings
+from models import mlp_width
 
 GROWTH = 2.5  # From one size to the next, in parameters without embeddings.
 MLP_TOLERANCE = 0.1  # How far rounding may move the MLP's width from its proportion at the smallest size.

@@ -20,7 +20,7 @@ from kilnlm.identity import CHECKSUM, DataFacts, Record, difference, is_executio
 from kilnlm.isolation import with_plugins
 from kilnlm.messages import UserError, collect_notices, did_you_mean, notice
 from kilnlm.plugins import code_labels, find, listed
-from kilnlm.pretraining import Pretraining, model_for_counting
+from kilnlm.pretraining import TextData, model_for_counting
 from kilnlm.report.study import BASELINE, read_study as read_listing
 from kilnlm.resolve import global_batch, resolve, resolve_model
 from kilnlm.run_folder import MANIFEST, job_folders, read_summary, run_path, runs_below
@@ -162,7 +162,7 @@ def read_study(
 
 
 def _data_of(cfg: Settings) -> DataFacts:
-    return Pretraining(cfg).facts()
+    return TextData(cfg).facts
 
 
 def _with_folder(variant: Variant, study_folder: Path) -> Variant:
@@ -201,8 +201,8 @@ def _inputs(record: Record) -> Values:
 
 def _inputs_of(cfg: Settings) -> Values:
     """The `_inputs` of a run that would start now."""
-    task = Pretraining(cfg)
-    data = task.facts()
+    task = TextData(cfg)
+    data = task.facts
     record = Record.new(cfg, resolve_model(cfg, data.vocab_size, data.n_rows), data)
     with collecting_frozen_models() as frozen, contextlib.suppress(Exception):  # Its first run will show the error.
         model_for_counting(cfg, data)

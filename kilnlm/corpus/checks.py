@@ -8,7 +8,8 @@ import numpy as np
 from kilnlm.corpus.stream import BLOCK_TOKENS, SAMPLE_WINDOWS, TokenStream
 from kilnlm.messages import UserError
 from kilnlm.settings import Settings
-from kilnlm.tokenization import Vocabulary, load_vocabulary
+from kilnlm.tokenization import load_vocabulary
+from kilnlm.vocabulary import Vocabulary
 
 SEPARATOR_SEARCH_TOKENS = 1 << 28
 VOCABULARY_PADDING = 257  # A model may have this many more ids than its token files can hold.

@@ -16,7 +16,8 @@ from kilnlm.messages import UserError, notice
 from kilnlm.resolve import Resolved
 from kilnlm.run_folder import Progress
 from kilnlm.settings import Settings
-from kilnlm.tokenization import Vocabulary, load_tokenizer, located
+from kilnlm.tokenization import load_tokenizer, located
+from kilnlm.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from kilnlm import files
 from kilnlm.corpus.stream import VERIFY_BYTES, Shard, TokenStream
 from kilnlm.messages import UserError
-from kilnlm.tokenization import StoredVocabulary, Vocabulary
+from kilnlm.vocabulary import StoredVocabulary, Vocabulary
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -16,7 +16,7 @@ import numpy as np
 
 from kilnlm import files
 from kilnlm.messages import UserError, notice
-from kilnlm.tokenization import Vocabulary
+from kilnlm.vocabulary import Vocabulary
 
 MAX_OPEN_SHARDS = 128
 SAMPLE_WINDOWS, WINDOW_TOKENS = 64, 1024

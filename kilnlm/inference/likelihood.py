@@ -17,7 +17,7 @@ from kilnlm.inference.sharded import unrounded_weights
 from kilnlm.layers.loss import IGNORE
 from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.messages import Diverged
-from kilnlm.tokenization import Tokenizer
+from kilnlm.vocabulary import Tokenizer
 from torch_utils import World, all_gather, reseed
 
 BATCH_TOKENS = 2048

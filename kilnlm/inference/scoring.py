@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from kilnlm.tokenization import Tokenizer
+from kilnlm.vocabulary import Tokenizer
 
 Request = tuple[str, str]  # a context and its continuation
 Answer = tuple[float, bool]  # the continuation's log-probability, and whether it is the greedy one

@@ -15,7 +15,7 @@ from kilnlm.inference.scoring import Answer, Request, Scores, checksum, tokenize
 from kilnlm.messages import UserError
 from kilnlm.plugins import find, listed
 from kilnlm.resolve import Resolved
-from kilnlm.tokenization import Tokenizer
+from kilnlm.vocabulary import Tokenizer
 
 MAX_CHARS = 1 << 28
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".gz")

@@ -52,6 +52,7 @@ class Context:
         self.positions = positions  # [B, T]; a document starts wherever they return to 0
         self.rope: Rotation = rope  # None in a Hugging Face model
         self.mask = mask
+        self.packed = False  # whether a Hugging Face model is to be given the positions
         # The number of updates that are done. It is a tensor, so that compiled code needn't be compiled again.
         self.step = torch.full((), step, device=tokens.device)
         self.cache: Any = None  # while decoding, this layer's own dict

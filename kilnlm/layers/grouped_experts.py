@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kilnlm.layers.mlp import GLU
+from models import GLU
 
 # The limits of torch's kernel. On other cards and in other dtypes, torch loops and makes the host wait in each product.
 CAPABILITIES = (9, 10)  # Hopper and the data centre's Blackwell

@@ -12,9 +12,9 @@ from kilnlm.layers.context import Context
 from kilnlm.layers.hf_config import build_config, load_transformers, read_config
 from kilnlm.layers.hf_experts import has_experts, idle_expert_params
 from kilnlm.layers.language_model import LanguageModel
-from kilnlm.layers.loss import IGNORE, build_objective, final_logits, prepare, summed_loss
+from kilnlm.layers.loss import IGNORE
 from kilnlm.layers.metrics import LayerMetrics
-from kilnlm.layers.uses import elementwise_slots
+from kilnlm.layers.uses import elementwise_slots, used_parameters
 from kilnlm.messages import UserError, first_line
 from kilnlm.resolve import Resolved
 from torch_utils import derive_seed
@@ -37,8 +37,7 @@ class CausalLM(LanguageModel):
         except ValueError as error:
             raise UserError(f"cannot build {self.family} as a causal LM: {first_line(error)}") from None
         self.lm.get_input_embeddings().padding_idx = None  # It is often the end-of-text id, whose row must train.
-        self.objective = build_objective(cfg)
-        self.idle_params = idle_expert_params(self.lm)
+        self.objective = self.build_objective()
         self._state_costs()
 
         text = config.get_text_config()
@@ -57,42 +56,35 @@ class CausalLM(LanguageModel):
     def forward(
         self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, metrics: LayerMetrics | None = None
     ) -> Tensor:
-        """The experts' balance loss adds its gradient but not its value, so the result is the cross-entropy."""
-        balancing = self.aux_weight and self.training
-        if balancing:  # Rows that only fill up the micro-batch come last. They must not count in the experts' load.
-            rows = max(int((targets != IGNORE).any(1).sum()), 1)
-            inputs, targets = inputs[:rows], targets[:rows]
-            positions = None if positions is None else positions[:rows]
+        if self.aux_weight and self.training:  # Rows that only fill up the micro-batch must not count in the load.
+            rows = max(int((targets != IGNORE).any(1).sum()), 1)  # They come last.
+            inputs, targets, positions = inputs[:rows], targets[:rows], None if positions is None else positions[:rows]
+        return super().forward(inputs, targets, positions, metrics)
 
-        counting_up = torch.arange(inputs.size(1), device=inputs.device).expand_as(inputs)
-        context = Context(inputs, counting_up if positions is None else positions, None, None, self.step)
-        targets = prepare(self, context, targets, metrics)
-
+    def hidden_states(self, context: Context) -> Tensor:
         def capture(_: nn.Module, arguments: tuple[Tensor]) -> Tensor | None:
             """If the loss is to apply the head, the model's own head runs on a single token, which costs little."""
             context.hidden, context.head = arguments[0], self.head_weight
-            return arguments[0][:, -1:] if self.fused else None
+            return None if self.applies_head else arguments[0][:, -1:]
 
-        options = self._router_options if balancing else {}
+        options = self._router_options if self.aux_weight and self.training else {}
         with self.lm.get_output_embeddings().register_forward_pre_hook(capture):
-            output = self._run(context.tokens, positions, **options)
-        if self.fused:
-            loss = summed_loss(self, context.hidden, context.head, targets, context, metrics)
-        else:
-            loss = summed_loss(self, output.logits, None, targets, context, metrics)
-        aux = output.get("aux_loss")
-        if balancing and isinstance(aux, Tensor):
-            loss = loss + self.aux_weight * (aux - aux.detach()) * (targets != IGNORE).sum()
-        return loss
+            output = self._run(context.tokens, context.positions if context.packed else None, **options)
+        if options and isinstance(output.get("aux_loss"), Tensor):
+            context.add_loss("expert_balance", output.aux_loss.expand(len(context.tokens)), self.aux_weight)
+        return output.logits if self.applies_head else context.hidden
 
-    def logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
-        return final_logits(self, self._run(inputs, positions).logits)
+    def new_context(self, tokens: Tensor, positions: Tensor | None = None, start: int = 0) -> Context:
+        counting_up = torch.arange(tokens.size(1), device=tokens.device).expand_as(tokens)
+        context = Context(tokens, counting_up if positions is None else positions, None, None, self.step)
+        context.packed = positions is not None
+        return context
 
     def next_logits(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
         with self.lm.get_output_embeddings().register_forward_pre_hook(lambda _, arguments: arguments[0][:, -1:]):
             output = self.lm(input_ids=ids[:, -1:] if cache else ids, use_cache=True, **cache or {})
         name = next((name for name in CACHE_NAMES if name in output), None)
-        return final_logits(self, output.logits[:, -1]), name and {name: output[name]}
+        return self.final_logits(output.logits[:, -1]), name and {name: output[name]}
 
     @property
     def head_weight(self) -> Tensor:
@@ -100,9 +92,13 @@ class CausalLM(LanguageModel):
 
     @property
     def layers(self) -> nn.ModuleList:
-        """Each family has its own name for the blocks, so take the list that holds the most parameters."""
-        stacks = (module for module in self.lm.modules() if isinstance(module, nn.ModuleList))
-        return max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=nn.ModuleList())
+        """Each family has its own name for the blocks, so take the list that holds the most parameters in use."""
+
+        def size(stack: tuple[str, nn.Module]) -> int:
+            return sum(param.numel() for name, param in stack[1].named_parameters(stack[0]) if name not in self.unused)
+
+        stacks = ((path, module) for path, module in self.named_modules() if isinstance(module, nn.ModuleList))
+        return max(stacks, key=size, default=("", nn.ModuleList()))[1]
 
     def compile_parts(self, device: torch.device | None = None) -> None:
         for block in self.layers:
@@ -113,7 +109,7 @@ class CausalLM(LanguageModel):
     def has_unbalanced_experts(self) -> bool:
         return has_experts(self.lm) and not self.aux_weight
 
-    # kilnlm/probes/leaks.py hooks into kilnlm's own layers. These two follow gradients instead.
+    # kilnlm/probes.py hooks into kilnlm's own layers. These two follow gradients instead.
     def looks_ahead(self) -> str | None:
         leaks = self._depends(logits_at=slice(0, 2), inputs_at=slice(2, 4))
         return f"this {self.family} looks ahead" if leaks else None
@@ -138,8 +134,11 @@ class CausalLM(LanguageModel):
         """
         try:
             self.eval()
-            self.fused = self._logits_are_a_plain_product()  # Only then can the loss apply the head.
+            self.applies_head = not self._logits_are_a_plain_product()
             self.aux_weight = self._balance_loss_weight()
+            self.unused = self._unused_parameters()
+            idle = idle_expert_params(self.lm)
+            self.idle_params = None if idle is None else idle + sum(self.get_parameter(n).numel() for n in self.unused)
             self.elementwise = elementwise_slots(self, lambda: self.logits(self._four_tokens()))
             if self.causal and (problem := self.looks_ahead()):
                 raise UserError(f"{problem}, so it is not a causal language model")
@@ -171,6 +170,12 @@ class CausalLM(LanguageModel):
         if not isinstance(aux, Tensor) or not aux.requires_grad:
             return 0.0
         return torch.autograd.grad(output.loss, aux, allow_unused=True, materialize_grads=True)[0].item()
+
+    def _unused_parameters(self) -> set[str]:
+        """The names of those that no text reaches, such as a vision tower's. Four tokens don't reach every expert."""
+        used = used_parameters(lambda: self.logits(self._four_tokens()))
+        trained = ((name, param) for name, param in self.named_parameters() if param.requires_grad)
+        return {name for name, param in trained if param not in used and "expert" not in name and name[:3] == "lm."}
 
     @torch.no_grad()
     def _logits_are_a_plain_product(self) -> bool:

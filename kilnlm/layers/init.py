@@ -6,7 +6,6 @@ number of ranks, and adding a layer doesn't change the others.
 
 import inspect
 import math
-import resource
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 
 from kilnlm.layers.roles import Linear, ResidualOutput, Role, parameter_roles
 from kilnlm.messages import UserError
-from kilnlm.plugins import find
+from kilnlm.plugins import accepts
 from kilnlm.settings import Settings
 from torch_utils import derive_seed, seeded
 
@@ -26,20 +25,25 @@ FORWARD_ARGUMENTS = {"norm": ("x",), "model": ("tokens", "context"), "objective"
 
 
 def build_layer(
-    kind: str, name: str, path: str, cfg: Settings, layer_index: int | None = None, place: str | None = None
+    constructor: Callable[..., Any],
+    label: str,
+    path: str,
+    cfg: Settings,
+    layer_index: int | None = None,
+    place: str = "",
 ) -> Any:
-    """Construct a registered module under a seed made from its `path` in the model. `place` is an addon's.
+    """Call `constructor(cfg, layer_index)` under a seed made from the layer's `path` in the model, and check it.
 
     Its `kilnlm.Linear` matrices are initialised. Every other parameter keeps the value that the constructor gave it.
+    `label` is its kind and name, such as "mixer attention", and `place` is an addon's.
     """
-    part = find(kind, name)
-    constructor = part.places[place] if place else part.build
+    kind = label.partition(" ")[0]
     arguments = {"cfg": cfg} if layer_index is None else {"cfg": cfg, "layer_index": layer_index}
-    label = f"the {kind} {name}"
+    label = f"the {label}"
     origin = f"{label} of {_file_of(constructor)}"
     if isinstance(constructor, type) and not issubclass(constructor, nn.Module):
         raise UserError(f"{origin} must be an nn.Module")
-    if not accepts(constructor, arguments):
+    if not accepts(constructor, len(arguments)):
         raise UserError(f"{origin} must have __init__(self, {', '.join(arguments)})")
     with seeded(derive_seed(cfg.seed, path)):
         try:
@@ -55,7 +59,7 @@ def build_layer(
         raise UserError(f"{origin} must be an nn.Module, not a {type(layer).__name__}")
     if kind == "block" and not hasattr(layer, "share"):
         raise UserError(f"{origin} must be a subclass of kilnlm.Block")
-    if getattr(layer.forward, "__func__", None) is nn.Module.forward or not accepts(layer.forward, inputs):
+    if getattr(layer.forward, "__func__", None) is nn.Module.forward or not accepts(layer.forward, len(inputs)):
         raise UserError(f"{origin} must have forward(self, {', '.join(inputs)})")
     if place:
         label += f" at {place}"
@@ -66,14 +70,6 @@ def build_layer(
     matrices = {module.weight for module in layer.modules() if isinstance(module, Linear) and module.untouched}
     init_weights(layer, cfg, matrices, prefix=f"{path}.")
     return layer
-
-
-def accepts(function: Callable[..., Any], arguments: Collection[str]) -> bool:
-    try:
-        inspect.signature(function).bind(*arguments)
-    except TypeError:
-        return False
-    return True
 
 
 def _file_of(constructor: Any) -> str:
@@ -110,9 +106,5 @@ def init_weights(module: nn.Module, cfg: Settings, matrices: Collection[Tensor],
             param.copy_(torch.empty(param.shape).normal_(std=std, generator=generator))
 
     chosen = {name: param for name, param in module.named_parameters() if param in matrices and not param.is_meta}
-    if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # torch uses only one core to draw a tensor.
-            list(pool.map(draw, chosen, chosen.values()))
-    else:  # Each thread's stack would count towards the limit, and make a model that fits run out of memory.
-        for name, param in chosen.items():
-            draw(name, param)
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # torch uses only one core to draw a tensor.
+        list(pool.map(draw, chosen, chosen.values()))

@@ -1,7 +1,4 @@
-"""From a model's hidden states to its loss. Every model's forward pass calls `prepare` and then `summed_loss`.
-
-The default objective is the plain cross-entropy. It is fused with the head into one operation that never holds all
-the logits, and any other objective goes through objective.py.
+"""The default objective, the plain cross-entropy. It is fused with the head, and never holds all the logits.
 
 Tokens go through in chunks. Each chunk's logits are turned, in place, into their own gradient, which at once gives
 the gradients of the hidden states and of the head. The backward pass therefore only has to scale those.
@@ -9,7 +6,7 @@ N is the number of tokens and C that of one chunk; the other shape letters are i
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +15,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from kilnlm.layers.context import Context
-from kilnlm.layers.metrics import LayerMetrics, add_auxiliary_losses
 from kilnlm.settings import Settings
 
 IGNORE = -100  # a target that is not scored
@@ -28,8 +24,6 @@ CHUNK_LOGITS = {"cuda": 1 << 28, "cpu": 1 << 25}
 LARGE_CARD_BYTES = 64 << 30  # From this memory on, compiled code in bfloat16 takes chunks of four times that size.
 # Tensor cores are several times slower on a vocabulary such as 50,257, so it is padded with ids of no probability.
 VOCABULARY_MULTIPLE = {"cuda": 64}
-
-SCORED_AT_A_TIME = 256  # the tokens in one chunk of an evaluation that looks at the logits themselves
 
 
 class CrossEntropy(nn.Module):
@@ -50,80 +44,6 @@ class CrossEntropy(nn.Module):
 
 def soft_cap(cap: float, logits: Tensor) -> Tensor:
     return cap * torch.tanh(logits / cap)
-
-
-def build_objective(cfg: Settings) -> nn.Module:
-    if cfg.objective == "cross_entropy":
-        return CrossEntropy(cfg)
-    from kilnlm.layers.objective import build
-
-    return build(cfg)
-
-
-def prepare(model: Any, context: Context, targets: Tensor, metrics: LayerMetrics | None) -> Tensor:
-    """Let the objective replace `context.tokens`, and return the targets to score."""
-    if not hasattr(model.objective, "prepare") or not _uses_objective(model):
-        return targets
-    from kilnlm.layers.objective import prepare_rows
-
-    return prepare_rows(model.objective, context, targets, metrics)
-
-
-def summed_loss(
-    model: Any, hidden: Tensor, head: Tensor | None, targets: Tensor, context: Context, metrics: LayerMetrics | None
-) -> Tensor:
-    """The loss of the logits `hidden @ head.T`, summed over the scored targets. Without a head, `hidden` is the logits.
-
-    The layers' auxiliary losses add their gradients, and what the layers logged is added to `metrics`.
-    """
-    objective = model.objective
-    if metrics and metrics.observer:
-        for logits, wanted in _scored_logits(model, hidden, head, targets):
-            metrics.observer(logits, wanted)
-        if not metrics.batch:  # A task only wants to see the logits.
-            return hidden.new_zeros(())
-
-    is_plain = type(objective) is CrossEntropy and not objective.z_loss and not hasattr(objective, "logits")
-    if _uses_objective(model) and not is_plain:
-        from kilnlm.layers.objective import objective_loss
-
-        loss = objective_loss(model, hidden, head, targets, context, metrics)
-    elif hasattr(objective, "logits"):
-        chunks = _scored_logits(model, hidden, head, targets)
-        loss = torch.stack([F.cross_entropy(logits, wanted, reduction="sum") for logits, wanted in chunks]).sum()
-    elif head is None:
-        loss = F.cross_entropy(hidden.float().flatten(0, 1), targets.flatten(), reduction="sum")
-    elif metrics and metrics.batch and metrics.batch.targets_per_row is not None:
-        # Labels may leave most tokens unscored. The number of the others varies, so this is not compiled.
-        loss = head_loss(hidden[targets != IGNORE], head, targets[targets != IGNORE])
-    else:
-        loss = head_loss(hidden, head, targets, model.compiled)
-
-    if context.metrics:
-        loss = add_auxiliary_losses(loss, context.metrics, targets != IGNORE, objective, metrics)
-    return loss
-
-
-def final_logits(model: Any, logits: Tensor) -> Tensor:
-    """The head's output after the objective's `logits` method, if it has one."""
-    if not hasattr(model.objective, "logits"):
-        return logits
-    from kilnlm.layers.objective import changed_logits
-
-    return changed_logits(model.objective, logits)
-
-
-def _uses_objective(model: Any) -> bool:
-    """A causal model is always validated on the plain cross-entropy, so that any two can be compared."""
-    return model.training or not model.causal
-
-
-def _scored_logits(model: Any, hidden: Tensor, head: Tensor | None, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The final logits of the scored tokens, [C, V], and their targets, a chunk at a time."""
-    hidden, targets = hidden.flatten(0, 1), targets.flatten()
-    for tokens in (targets != IGNORE).nonzero()[:, 0].split(SCORED_AT_A_TIME):
-        logits = hidden[tokens] if head is None else F.linear(hidden[tokens], head)
-        yield final_logits(model, logits.float()), targets[tokens]
 
 
 def product_dtype(x: Tensor) -> torch.dtype:

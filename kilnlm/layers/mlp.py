@@ -1,8 +1,4 @@
-"""The dense MLPs that `mlp_class` chooses from, and their width. The default one, `GLU`, is in models.py."""
-
-import math
-from collections.abc import Callable
-from fractions import Fraction
+"""The dense MLPs without a gate. The default one, `GLU`, is in models.py."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,36 +6,19 @@ from torch import Tensor, nn
 from kilnlm.layers.context import Context
 from kilnlm.layers.roles import Linear, ResidualOutput
 from kilnlm.settings import Settings
-from models import GLU
+from models import mlp_width
 
 
 class MLP(nn.Module):
-    def __init__(self, d_model: int, width: int, activation: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, cfg: Settings, layer_index: int = 0) -> None:
         super().__init__()
-        self.up_proj = Linear(d_model, width)
-        self.down_proj = ResidualOutput(width, d_model)
-        self.activation = activation
+        self.up_proj = Linear(cfg.d_model, mlp_width(cfg))
+        self.down_proj = ResidualOutput(mlp_width(cfg), cfg.d_model)
 
     def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
-        return self.down_proj(self.activation(self.up_proj(x)))
+        return self.down_proj(F.silu(self.up_proj(x)))
 
 
-def relu_squared(x: Tensor) -> Tensor:
-    return F.relu(x).square()
-
-
-MLPS: dict[str, Callable[[int, int], nn.Module]] = {
-    "glu": GLU,
-    "mlp": lambda d_model, width: MLP(d_model, width, F.silu),
-    "mlp_relu_sq": lambda d_model, width: MLP(d_model, width, relu_squared),
-}
-
-
-def feed_forward(name: str, cfg: Settings, layer_index: int) -> nn.Module:
-    return MLPS[name](cfg.d_model, mlp_width(cfg))
-
-
-def mlp_width(cfg: Settings) -> int:
-    """`expand` times `d_model`, rounded up to a multiple of `mlp_multiple`."""
-    width = int(Fraction(cfg.expand) * cfg.d_model)  # Rounding down first makes 2.6667 give the same width as 8/3.
-    return cfg.mlp_multiple * math.ceil(width / cfg.mlp_multiple)
+class ReluSquaredMLP(MLP):
+    def forward(self, x: Tensor, context: Context | None = None) -> Tensor:
+        return self.down_proj(F.relu(self.up_proj(x)).square())

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from kilnlm.layers.context import Context
 from kilnlm.layers.grouped_experts import can_group, grouped_mixture
-from kilnlm.layers.mlp import GLU, mlp_width
 from kilnlm.layers.router import Router
 from kilnlm.settings import Settings
+from models import GLU, mlp_width
 
 Z_WEIGHT = 0.001  # of the router's z-loss
 ROW_MULTIPLE = 32  # In 16 bits a CPU builds a kernel for each new shape, so an expert's rows are rounded up.
@@ -22,7 +22,7 @@ class MixtureOfExperts(nn.Module):
         super().__init__()
         width = cfg.expert_width or mlp_width(cfg)
         self.router = Router(cfg, "expert", cfg.n_experts, cfg.experts_per_token, cfg.n_layers, Z_WEIGHT)
-        self.experts = nn.ModuleList(GLU(cfg.d_model, width) for _ in range(cfg.n_experts))
+        self.experts = nn.ModuleList(GLU(cfg, width=width) for _ in range(cfg.n_experts))
         self.idle_params = (cfg.n_experts - cfg.experts_per_token) * 3 * cfg.d_model * width
 
     def forward(self, x: Tensor, context: Context) -> Tensor:

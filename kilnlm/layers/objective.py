@@ -20,11 +20,11 @@ from torch.nn.attention.flex_attention import BlockMask
 from kilnlm.layers import loss as fused
 from kilnlm.layers.attention_kernels import document_mask
 from kilnlm.layers.context import Context, describe_value
-from kilnlm.layers.init import accepts, build_layer
+from kilnlm.layers.init import build_layer
 from kilnlm.layers.loss import IGNORE
 from kilnlm.layers.metrics import LayerMetrics, add_auxiliary_losses
 from kilnlm.messages import UserError, first_line
-from kilnlm.plugins import find
+from kilnlm.plugins import accepts, find
 from kilnlm.settings import Settings
 from torch_utils import reseed, seeded
 
@@ -40,11 +40,11 @@ def build(cfg: Settings) -> nn.Module:
                 f"{key} is part of objective=cross_entropy, and objective={cfg.objective} would ignore it. "
                 f'If that objective applies it itself, register it with reads="{key}".'
             )
-    objective = build_layer("objective", cfg.objective, "objective", cfg)
+    objective = build_layer(part.build, f"objective {cfg.objective}", "objective", cfg)
 
     methods = {"prepare": "inputs, targets, context", "logits": "z"}
     for name, arguments in methods.items():
-        if hasattr(objective, name) and not accepts(getattr(objective, name), arguments.split(", ")):
+        if hasattr(objective, name) and not accepts(getattr(objective, name), len(arguments.split(", "))):
             raise _broken(objective, f"must have {name}(self, {arguments})")
     return objective
 
@@ -113,7 +113,7 @@ def _prepare_row(objective: Any, row: Context, targets: Tensor) -> Tensor:
 def objective_loss(
     model: Any, hidden: Tensor, head: Tensor | None, targets: Tensor, context: Context, metrics: LayerMetrics | None
 ) -> Tensor:
-    """The objective's losses, summed over the scored targets. The arguments are those of `summed_loss`."""
+    """The objective's losses, summed over the scored targets. Without a head, `hidden` is the logits."""
     objective, device = model.objective, hidden.device.type
     if head is not None:
         context.hidden, context.head = hidden, head

@@ -29,6 +29,10 @@ class Uses:
     looked_up: set[Tensor] = field(default_factory=set)
 
 
+def used_parameters(forward: Callable[[], Tensor]) -> set[Tensor]:
+    return _find_uses(forward).used
+
+
 def elementwise_slots(model: Any, forward: Callable[[], Tensor]) -> set[Slot]:
     """The parameters with several dimensions that `forward` uses only to scale or to shift."""
     has_matrices = nn.Linear | nn.Embedding | nn.modules.conv._ConvNd | nn.RNNBase

@@ -11,27 +11,25 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import models
-from kilnlm.layers.attention_kernels import document_mask
 from kilnlm.layers.context import Context, describe_value
 from kilnlm.layers.init import build_layer, refuse_reused_parameters
 from kilnlm.layers.language_model import LanguageModel
-from kilnlm.layers.loss import build_objective, final_logits, prepare, summed_loss
-from kilnlm.layers.metrics import LayerMetrics
 from kilnlm.layers.roles import Role
-from kilnlm.layers.snapshot import checkpointed
 from kilnlm.messages import UserError
+from kilnlm.plugins import find
 from kilnlm.resolve import Resolved
+from kilnlm.state import checkpointed
 
 
 class WholeModel(LanguageModel):
-    head_weight: Any = None  # The plugin's module applies its head itself.
+    head_weight, applies_head = None, True
 
     def __init__(self, cfg: Resolved) -> None:
         super().__init__(cfg)
-        self.lm = build_layer("model", cfg.model, "lm", cfg)
-        self.objective = build_objective(cfg)
-        self.found_roles: dict[str, Role] = {}  # kilnlm/probes/roles.py fills it.
+        self.lm = build_layer(find("model", cfg.model).build, f"model {cfg.model}", "lm", cfg)
+        self.reads_mask = getattr(self.lm, "reads_mask", True)
+        self.objective = self.build_objective()
+        self.found_roles: dict[str, Role] = {}  # kilnlm/probes.py fills it.
         refuse_reused_parameters(self)
 
         origin, blocks, modules = self.lm.kilnlm_origin, getattr(self.lm, "blocks", ()), set(self.lm.modules())
@@ -64,34 +62,9 @@ class WholeModel(LanguageModel):
                 f"[B, T, cfg.vocab_size], here {list(shape)}"
             )
 
-    def forward(
-        self, inputs: Tensor, targets: Tensor, positions: Tensor | None = None, metrics: LayerMetrics | None = None
-    ) -> Tensor:
-        context = self.new_context(inputs, positions)
-        targets = prepare(self, context, targets, metrics)
-        return summed_loss(self, self.hidden_states(context), None, targets, context, metrics)
-
-    def logits(self, inputs: Tensor, positions: Tensor | None = None) -> Tensor:
-        return final_logits(self, self.hidden_states(self.new_context(inputs, positions)))
-
-    def next_logits(self, ids: Tensor, cache: Any = None) -> tuple[Tensor, None]:
-        return self.logits(ids)[:, -1], None
-
-    def new_context(self, tokens: Tensor, positions: Tensor | None = None) -> Context:
-        """It has RoPE and the document mask too, so that the model can be made of kilnlm.Block or kilnlm.Attention."""
-        cfg, mask = self.cfg, None
-        if positions is None:
-            positions = torch.arange(tokens.size(1), device=tokens.device)[None]
-        elif getattr(self.lm, "reads_mask", True):
-            mask = document_mask(positions, block_sparse=False)
-        rope = models.rotation(positions, cfg.d_model // cfg.n_heads, cfg.rope_theta)
-        return Context(tokens, positions.expand_as(tokens).contiguous(), rope, mask, self.step)
-
     def compile_parts(self, device: torch.device | None = None) -> None:
         """The model is compiled as one graph, unless FSDP2 or activation checkpointing must act between its blocks."""
         if self.layers and (self.cfg.activation_checkpointing or hasattr(self, "reshard")):
-            limit = 8 * (2 + len(self.layers))  # Past its limit, torch would fall back to eager mode.
-            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, limit)
             for block in self.layers:
                 if self.cfg.activation_checkpointing:  # It must stay outside the compiled graph.
                     _add_checkpointing(block, torch.compile(vars(block.forward)["__wrapped__"], dynamic=False))

@@ -12,7 +12,7 @@ from kilnlm.inference.decoding import Sampling, decode
 from kilnlm.layers.hf_config import load_transformers
 from kilnlm.layers.huggingface import CACHE_NAMES
 from kilnlm.messages import UserError
-from kilnlm.optim.state import own_tensors
+from kilnlm.saved_state import own_tensors
 from kilnlm.settings import Settings
 from kilnlm.transfer.source import open_source
 from kilnlm.transfer.stock import stock_model
@@ -31,7 +31,7 @@ class FrozenBase:
         self.tokenizer, self.eot_id = source.tokenizer(), source.vocabulary.eot_id
         model, hasher = source.load(), hashlib.sha256()
         for tensor in own_tensors(model).values():
-            hasher.update(tensor.contiguous().numpy().data)
+            hasher.update(tensor.detach().contiguous().numpy().data)
         self.checksum = hasher.hexdigest()[:16]
         self.lm = stock_model(model, self.eot_id).eval().requires_grad_(False)
         self.context = source.settings.seq_len

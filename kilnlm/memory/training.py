@@ -1,4 +1,4 @@
-"""Train a memory: the task that train.py runs under `mode: amortize`.
+"""Train a memory: what train.py trains under `mode: amortize`.
 
 A row of a batch is an episode: a bank of `bank_size` documents, and questions about them. An episode depends only on
 the seed and its position in the run, so resuming and dividing a batch among ranks work as they do in data.py.
@@ -8,7 +8,7 @@ import functools
 import math
 import random
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -25,7 +25,7 @@ from kilnlm.memory.records import SCORES, Document, documents_checksum, read_doc
 from kilnlm.messages import UserError, notice
 from kilnlm.run_folder import Progress
 from kilnlm.settings import Settings
-from torch_utils import StopFlag, World, all_sum, derive_seed
+from torch_utils import StopFlag, World, all_sum, autocast, derive_seed
 
 Question = tuple[str, list[str]]  # with its accepted answers
 
@@ -38,7 +38,9 @@ class EpisodeBatch(Batch):
         return [list(self.episodes)]
 
 
-class Amortizing:
+class MemoryData:
+    """What TextData is for pretraining. It also holds the model, whose tokenizers it needs, and is its own loader."""
+
     def __init__(self, given: Settings) -> None:
         assert isinstance(given.trainset_path, str)
         self.train = read_documents(given.trainset_path)
@@ -55,10 +57,8 @@ class Amortizing:
             notice("warning: validation has no wrong-bank control: the data has too few articles to make one")
         self.given, self.model = given, MemoryModel(given)
         self.checksum = documents_checksum(self.train)
-
-    def facts(self) -> DataFacts:
         base = self.model.base
-        return DataFacts(
+        self.facts = DataFacts(
             weights={self.checksum: 1.0},
             n_rows=len(self.train) // self.given.bank_size,
             vocab_size=base.tokenizer.vocabulary.size,
@@ -67,13 +67,12 @@ class Amortizing:
             valid_digest=documents_checksum(self.valid) if self.valid else None,
         )
 
-    def build(self, record: Record, world: World, fresh: bool) -> TorchEngine:
+    def train_loader(self, record: Record, world: World) -> Self:
         self.record, self.cfg, self.layout = record, record.settings, Layout(record.settings, world)
-        self.train_data = self
         self._inherited = rows_read(record, 0)[self.checksum]  # the episodes that a branch's ancestors have read
-        return TorchEngine(self.model, self.cfg, world)  # type: ignore[arg-type]
+        return self
 
-    def describe(self, progress: Progress) -> list[tuple[str, str]]:
+    def describe(self, record: Record, progress: Progress) -> list[tuple[str, str]]:
         """Lines for the start-up summary."""
         cfg = self.cfg
         rows = self._inherited + progress.rows_seen + (cfg.steps_budget - progress.step) * cfg.batch_size
@@ -116,7 +115,7 @@ class Amortizing:
         cases = list(zip(banks, map(_questions, self.banks), strict=True))[world.rank :: world.size]
         loss = engine.evaluate(_batch([self._episode(bank, len(bank), asked)]) for bank, asked in watching(cases))
         scores: list[dict[str, float]] = []
-        with engine.evaluating(), engine.autocast():
+        with engine.evaluating(), autocast(world):
             for bank, asked in watching(cases):
                 encoded = model.document_encoder([model.encoder_ids(one.text) for one in bank])
                 answers = model.answer([question for question, _ in asked], encoded)
@@ -124,7 +123,7 @@ class Amortizing:
         *sums, count = all_sum([*(sum(one[key] for one in scores) for key in SCORES), len(scores)], world)
         return {"valid/loss": loss} | {f"valid/{key}": total / count for key, total in zip(SCORES, sums, strict=True)}
 
-    def show(self, engine: TorchEngine) -> None:
+    def show_sample(self, engine: TorchEngine) -> None:
         notice("`kilnlm memory` adds documents to a bank with this model, and answers from it.")
 
     def _draw(self, position: int, scored: bool = True) -> Episode:

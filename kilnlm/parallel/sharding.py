@@ -11,7 +11,7 @@ from torch import nn
 
 from kilnlm.layers.roles import Linear, RMSNorm
 from kilnlm.messages import UserError, first_line
-from torch_utils import World
+from torch_utils import COLLECTIVE_TIMEOUT, World
 
 
 def shard(model: nn.Module, blocks: Iterable[nn.Module], world: World, within_node: bool, keep: bool = False) -> int:
@@ -21,6 +21,8 @@ def shard(model: nn.Module, blocks: Iterable[nn.Module], world: World, within_no
 
     size = int(os.environ.get("LOCAL_WORLD_SIZE", world.size)) if within_node else world.size
     mesh = init_device_mesh(world.device.type, (world.size // size, size), mesh_dim_names=("replicate", "shard"))
+    for group in mesh.get_all_groups():  # They would have the backend's default, which is 10 minutes under NCCL.
+        torch.distributed.distributed_c10d._set_pg_timeout(COLLECTIVE_TIMEOUT, group)
     separate = (block for block, alone in zip(blocks, _can_stand_alone(model), strict=True) if alone)
     for module in itertools.chain(separate, [model]):
         if hasattr(module, "reshard"):  # This block runs several times, and has been sharded already.

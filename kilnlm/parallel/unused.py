@@ -14,12 +14,10 @@ from torch import Tensor, nn
 
 class UnusedParameters:
     def __init__(self, model: nn.Module, sharded_blocks: Iterable[nn.Module] | None) -> None:
-        self.params = {name: param for name, param in model.named_parameters() if param.requires_grad}
+        self.params = dict(model.named_parameters())
         self.model, self.sharded = model, sharded_blocks is not None
         self._watched: dict[str, Tensor] = {}
         self._reached: set[str] = set()
-        if sharded_blocks is None:
-            self._watch(self.params)
         prefixes = {module: name for name, module in model.named_modules()}
         # These two are the largest parameters outside the blocks, and every batch uses them.
         self._outside_blocks = self.params.keys() - {"embed_tokens.weight", "lm_head.weight"}
@@ -34,6 +32,12 @@ class UnusedParameters:
         # FSDP2 keeps these gathered from the forward pass to the end of the backward pass.
         self._give_zeros_at(loss, {name: self.model.get_parameter(name) for name in self._outside_blocks})
         return loss
+
+    def reset(self) -> None:
+        """Call it before an update's first micro-batch."""
+        self._reached.clear()
+        if not self.sharded:
+            self._watch(self.params)
 
     def count(self) -> int:
         """How many parameters this rank has not used since the last update."""
@@ -52,14 +56,14 @@ class UnusedParameters:
 
     def _watch(self, params: dict[str, Any]) -> None:
         for name, param in params.items():
-            if self._watched.get(name) is not param:
+            if param.requires_grad and self._watched.get(name) is not param:
                 self._watched[name] = param
                 param.register_hook(lambda grad, name=name: None if grad is None else self._reached.add(name))
 
     def _before_block(self, block: nn.Module, prefix: str, arguments: tuple[Any, ...]) -> None:
         """FSDP2 has just gathered the block's parameters, and will scatter their gradients right after its input's."""
         if arguments and torch.is_grad_enabled() and getattr(arguments[0], "requires_grad", False):
-            whole = {name: param for name, param in block.named_parameters(prefix) if name in self.params}
+            whole = dict(block.named_parameters(prefix))
             self._give_zeros_at(arguments[0], whole)
 
     def _give_zeros_at(self, tensor: Tensor, whole: dict[str, Any]) -> None:
@@ -68,7 +72,7 @@ class UnusedParameters:
 
         def fill(_: Tensor) -> None:
             for param in whole.values():
-                if param.grad is None:
+                if param.requires_grad and param.grad is None:
                     param.grad = torch.zeros_like(param)
 
         tensor.register_hook(fill)

@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
-from kilnlm.cli import usable_cores
 from kilnlm.files import ROOT
+from kilnlm.isolation import usable_cores
 from kilnlm.messages import RunError, notice
 from kilnlm.run_folder import failure_cause, is_running, read_summary, recorded_cause, run_path
 from kilnlm.settings import Settings

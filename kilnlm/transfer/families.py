@@ -5,11 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kilnlm.layers.mlp import mlp_width
 from kilnlm.messages import UserError
 from kilnlm.resolve import Resolved
 from kilnlm.settings import mixer_of_each_layer
-from models import NORM_EPS
+from models import NORM_EPS, mlp_width
 
 Weights = dict[str, Tensor]
 

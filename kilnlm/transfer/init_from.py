@@ -12,23 +12,25 @@ import torch
 from torch import Tensor
 
 from checkpoint_utils import load_weights
-from engine import TorchEngine
 from kilnlm.corpus.datasets import Datasets
 from kilnlm.identity import DataFacts, Record, difference
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, read_config
 from kilnlm.messages import UserError, did_you_mean, notice
-from kilnlm.optim.state import own_tensors
 from kilnlm.plugins import known
 from kilnlm.resolve import resolve_model
 from kilnlm.run_folder import read_summary, run_path
+from kilnlm.saved_state import own_tensors
 from kilnlm.settings import MODEL, TRANSFORMER_KEYS, Settings, describe_values, is_whole_model
 from kilnlm.tokenization import located
 from kilnlm.transfer.source import Source, open_source
-from torch_utils import all_gather, derive_seed, full_tensor, weights_checksum
+from models import LanguageModel
+from torch_utils import World, all_gather, derive_seed, full_tensor, weights_checksum
 
 
 class StartingPoint:
     """The other model that a run takes its architecture or its first weights from."""
+
+    checksum: str | None = None  # of the weights that were loaded
 
     def __init__(self, given: Settings) -> None:
         self.given = given
@@ -62,18 +64,17 @@ class StartingPoint:
             raise UserError("muP is only for model=transformer: set mup_base_width=null")
         return dataclasses.replace(datasets.facts, vocab_size=vocab_size, hf_config=hf_config)
 
-    def load_weights(self, engine: TorchEngine) -> str | None:
-        """Give the model the weights of init_from, except those that reinit names, and return their checksum."""
+    def load_weights(self, model: LanguageModel, world: World) -> None:
+        """Give the model the weights of init_from, except those that reinit names, and keep their checksum."""
         if not self.given.init_from:
-            return None
+            return
         weights = self.source.weights()
-        checksum = weights_checksum(weights)
-        if len(set(all_gather(checksum, engine.world))) > 1:
+        self.checksum = weights_checksum(weights)
+        if len(set(all_gather(self.checksum, world))) > 1:
             raise UserError(
                 f"{self.source.name} got a newer checkpoint while the ranks read it: name one of its checkpoints"
             )
-        load_weights(engine.model, _with_own_objective(weights, engine) | _reinitialized(engine), self.source.name)
-        return checksum
+        load_weights(model, _with_own_objective(weights, model) | _reinitialized(model), self.source.name)
 
     def _run_to_continue(self) -> Record | None:
         """A run that has already trained, or a branch of one, no longer needs the model that it started from."""
@@ -113,22 +114,20 @@ class StartingPoint:
         return vocab_size, own_config or source.hf_config
 
 
-def _with_own_objective(weights: dict[str, Tensor], engine: TorchEngine) -> dict[str, Tensor]:
+def _with_own_objective(weights: dict[str, Tensor], model: LanguageModel) -> dict[str, Tensor]:
     """The run may have another objective than init_from had. Its parameters are taken over only if all of them fit."""
     theirs = {key: tensor for key, tensor in weights.items() if key.startswith("model.objective.")}
-    ours = {
-        f"model.{name}": tensor for name, tensor in own_tensors(engine.model).items() if name.startswith("objective.")
-    }
+    ours = {f"model.{name}": tensor for name, tensor in own_tensors(model).items() if name.startswith("objective.")}
     if {key: tensor.shape for key, tensor in theirs.items()} == {key: tensor.shape for key, tensor in ours.items()}:
         return weights
     kept = {key: tensor for key, tensor in weights.items() if key not in theirs}
     return kept | {key: full_tensor(tensor) for key, tensor in ours.items()}
 
 
-def _reinitialized(engine: TorchEngine) -> dict[str, Tensor]:
+def _reinitialized(model: LanguageModel) -> dict[str, Tensor]:
     """New values for the parameters that the patterns in `reinit` match, under a checkpoint's keys."""
-    cfg, weights = engine.cfg, {}
-    full_names = {name.removeprefix("lm."): name for name, _ in engine.model.named_parameters()}
+    cfg, weights = model.cfg, {}
+    full_names = {name.removeprefix("lm."): name for name, _ in model.named_parameters()}
     for pattern in filter(None, map(str.strip, (cfg.reinit or "").split(","))):
         matched = [name for name in full_names if fnmatch.fnmatchcase(name, pattern)]
         if not matched:
@@ -137,7 +136,7 @@ def _reinitialized(engine: TorchEngine) -> dict[str, Tensor]:
         notice(f"reinit {pattern}: {', '.join(matched)}")
         for name in (full_names[short] for short in matched):
             # Xavier initialization is only defined for matrices, so a vector keeps the value of the new model.
-            value = full_tensor(engine.model.get_parameter(name).detach())
+            value = full_tensor(model.get_parameter(name).detach())
             if value.ndim > 1:
                 generator = torch.Generator().manual_seed(derive_seed(cfg.seed, "reinit", name))
                 value = torch.nn.init.xavier_normal_(torch.empty(value.shape), generator=generator)

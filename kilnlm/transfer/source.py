@@ -18,7 +18,6 @@ from kilnlm.identity import Record, code_of
 from kilnlm.isolation import has_edited_code, has_only, in_new_process
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, build_config, load_transformers, read_config, read_generation
 from kilnlm.messages import UserError, collect_notices, first_line, is_rank_zero, notice
-from kilnlm.optim.state import own_tensors, under
 from kilnlm.plugins import known
 from kilnlm.resolve import Resolved
 from kilnlm.run_folder import (
@@ -33,8 +32,10 @@ from kilnlm.run_folder import (
     open_own_checkpoint,
     read_summary,
 )
+from kilnlm.saved_state import has_plugin_state, own_tensors, under
 from kilnlm.settings import KEYS, LAYER_KEYS, MODEL, Settings, Values, selected_parts
-from kilnlm.tokenization import Tokenizer, Vocabulary, load_tokenizer, load_vocabulary, located, located_if_possible
+from kilnlm.tokenization import load_tokenizer, load_vocabulary, located, located_if_possible
+from kilnlm.vocabulary import Tokenizer, Vocabulary
 from models import LanguageModel, construct_model
 from torch_utils import seeded
 
@@ -91,7 +92,7 @@ class Source:
         if self.ema and not average:
             raise UserError(f"weights=ema needs a checkpoint of a run with ema_decay, and {self.name} holds no average")
         if not self.checkpoint:
-            return {f"model.lm.{name}": tensor for name, tensor in own_tensors(self._pretrained()).items()}
+            return {f"model.lm.{name}": tensor.detach() for name, tensor in own_tensors(self._pretrained()).items()}
         return {f"model.{name}": tensor for name, tensor in (under(saved, "model.") | average).items()}
 
     def untied_if_saved_so(self) -> "Source":
@@ -140,6 +141,8 @@ class Source:
                     f"{self.name} gives other logits in this process than with only its own plugins, because another "
                     "plugin has replaced a part of it: leave that out, or start a new process"
                 )
+        if self.checkpoint and has_plugin_state(read_tensors(self.checkpoint)):
+            plugins.IMPORTED.append(self.name)  # Their modules now hold this run's state, which no other may find.
         return model
 
     def _build(self) -> LanguageModel:

@@ -8,8 +8,9 @@ from kilnlm.layers.hf_config import load_transformers
 from kilnlm.layers.huggingface import CausalLM
 from kilnlm.messages import UserError, first_line, import_extra
 from kilnlm.plugins import listed
-from kilnlm.tokenization import GPT2_NAME, Vocabulary, byte_letters, located
+from kilnlm.tokenization import GPT2_NAME, located
 from kilnlm.transfer.families import config_of, family_of, weights_of
+from kilnlm.vocabulary import Vocabulary, byte_letters
 from models import LanguageModel, Transformer
 
 

@@ -11,7 +11,8 @@ from kilnlm.corpus.prepare.inputs import find_inputs
 from kilnlm.corpus.prepare.text_cache import open_text
 from kilnlm.corpus.shards import open_shards
 from kilnlm.messages import UserError
-from kilnlm.tokenization import byte_letters, keep_copy, load_tokenizer, load_vocabulary, located
+from kilnlm.tokenization import keep_copy, load_tokenizer, load_vocabulary, located
+from kilnlm.vocabulary import byte_letters
 
 tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
 MERGES = [("a", "b"), ("b", "c")]

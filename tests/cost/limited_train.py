@@ -15,7 +15,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 for module in ("train", "torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg"):
     importlib.import_module(module)
 torch.set_num_threads(1)  # Each thread's stack would count against the limit.
-importlib.import_module("kilnlm.experiment.run_log").plot_losses = lambda *_: None
+importlib.import_module("kilnlm.log").plot_losses = lambda *_: None
 
 mib, status = int(sys.argv.pop(1)), Path("/proc/self/status").read_text()
 data, resident = (int(status.partition(field)[2].split()[0]) >> 10 for field in ("VmData:", "VmRSS:"))

@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import sys
-from types import SimpleNamespace
+import time
 
 import pytest
 import torch
@@ -12,8 +12,7 @@ from helpers import ROOT, TINY, call, tiny
 
 from data import Layout
 from engine import TorchEngine
-from kilnlm.cost import limits
-from kilnlm.cost.micro_batch import micro_batch_sizes
+from kilnlm import capacity
 from kilnlm.overview import memory_advice
 from kilnlm.settings import Settings
 from torch_utils import World
@@ -23,6 +22,18 @@ MIB = 1 << 20
 ROW_BYTES = 8 * MIB  # what the hungry MLP holds for each row
 HUNGRY = {"plugins": ROOT / "tests" / "plugins" / "hungry.py", "mlp_class": "hungry", "steps_budget": 2}
 AUTO = {"micro_batch_size": "auto", "batch_size": 32}
+
+
+CLOCK = """
+import os, time, engine
+forward = getattr(engine, "real_forward", engine.TorchEngine._forward)
+engine.real_forward = forward
+os.environ["CLOCK"] = "0"
+def counting_forward(self, batch, metrics):
+    os.environ["CLOCK"] = str(int(os.environ["CLOCK"]) + len(batch.inputs))
+    return forward(self, batch, metrics)
+engine.TorchEngine._forward, time.perf_counter = counting_forward, lambda: float(os.environ["CLOCK"])
+"""
 
 
 def limited(lab, mib, command, name="a", ranks=1, **changes):
@@ -43,16 +54,11 @@ def test_peak_memory_follows_the_micro_batch_and_forgets_an_earlier_run(lab):
 
 
 def test_the_estimated_time_adds_up_accumulation_a_ramp_and_a_closure(lab, kilnlm, monkeypatch):
-    """The clock advances by one second for each row that goes through the model."""
-    clock, forward = SimpleNamespace(now=0.0), TorchEngine._forward
-
-    def counting_forward(engine, batch, metrics):
-        clock.now += len(batch.inputs)
-        return forward(engine, batch, metrics)
-
-    monkeypatch.setattr(TorchEngine, "_forward", counting_forward)
-    monkeypatch.setattr("time.perf_counter", lambda: clock.now)
-    changes = {"plugins": ROOT / "examples" / "sam.py", "optim": "sam", "steps_budget": 6}
+    """The plugin's clock advances by one second for each row that goes through the model."""
+    (lab.root / "clock.py").write_text(CLOCK)
+    monkeypatch.setattr(TorchEngine, "_forward", TorchEngine._forward)  # These two undo the plugin afterwards.
+    monkeypatch.setattr(time, "perf_counter", time.perf_counter)
+    changes = {"plugins": f"{ROOT / 'examples' / 'sam.py'},{lab.root / 'clock.py'}", "optim": "sam", "steps_budget": 6}
     changes |= {"batch_size": 11, "batch_size_start": 2, "batch_ramp_steps": 3}
     predicted = json.loads(kilnlm("check", *lab.arguments("a", "--json", **changes)))
     lab.run(**changes)
@@ -112,7 +118,7 @@ def test_auto_chooses_among_all_sizes_that_the_loader_can_use():
     for batch_size, ranks in itertools.product((1, 7, 24, 100), (1, 3)):
         cfg, world = tiny(batch_size=batch_size), World(torch.device("cpu"), size=ranks)
         used = {Layout(cfg.replace(micro_batch_size=rows), world).micro_batch_size for rows in range(1, 101)}
-        assert micro_batch_sizes(cfg, world) == [rows * cfg.seq_len for rows in sorted(used)]
+        assert capacity.micro_batch_sizes(cfg, world) == sorted(used)
 
 
 def test_the_limits_of_cgroups_and_slurm(tmp_path, monkeypatch):
@@ -129,12 +135,12 @@ def test_the_limits_of_cgroups_and_slurm(tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert list(limits.free_in_cgroups(tmp_path / "membership", tmp_path)) == [600, 410]
+    assert list(capacity.free_in_cgroups(tmp_path / "membership", tmp_path)) == [600, 410]
 
     monkeypatch.delenv("SLURM_MEM_PER_NODE", raising=False)
     for name, value in (("SLURM_MEM_PER_CPU", "30"), ("SLURM_CPUS_ON_NODE", "4"), ("LOCAL_WORLD_SIZE", "2")):
         monkeypatch.setenv(name, value)
-    assert limits.usable_memory(tiny(), World(torch.device("cpu"))) == 60 * MIB
+    assert capacity.usable_memory(tiny(), World(torch.device("cpu"))) == 60 * MIB
 
 
 @pytest.mark.parametrize(
@@ -170,71 +176,39 @@ def test_under_a_memory_limit_the_advice_works_and_auto_resumes_exactly(lab):
 
 
 @pytest.mark.slow
-def test_check_estimates_what_does_not_fit(lab):
+def test_check_says_what_does_not_fit(lab):
     result = limited(lab, 300, "check", micro_batch_size=1024)
     assert result.returncode == 0 and "does not fit: lower micro_batch_size from 1024" in result.stderr, result.stderr
-    assert json.loads(result.stdout)["peak_memory"] == pytest.approx(1024 * ROW_BYTES, rel=0.2)
+    assert json.loads(result.stdout)["peak_memory"] is None
 
     result = limited(lab, 300, "check", mlp_class="glu", d_model=512, n_layers=200)
     assert result.returncode == 1 and "the probes need more than" in result.stderr, result.stderr
     found = json.loads(result.stdout)
     assert found["flops_per_token"] == pytest.approx(6 * found["n_params"], rel=0.01)
-    # The weights, AdamW's moments and a copy of both take 24 bytes a parameter, and the gradients at most 4 more.
-    assert 20 < found["peak_memory"] / found["n_params"] < 40
 
 
-AT_THE_LIMIT = """
-import pytest, torch
-from concurrent.futures import ThreadPoolExecutor
-from helpers import tiny
-from kilnlm.cost.limits import refusing_more_than
-from models import construct_model
-from torch_utils import keep_freed_memory
-
-keep_freed_memory()
-construct_model(tiny())
-torch.ones(1 << 24)
-with refusing_more_than(0, torch.device("cpu")):
-    construct_model(tiny())
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(abs, [-1, -2])) == [1, 2]
-    with pytest.raises(RuntimeError, match="allocate memory"):
-        torch.ones(1 << 27)
-"""
+def test_a_trial_is_ended_before_it_takes_more_than_the_job_has(lab, kilnlm, monkeypatch):
+    """Such a limit refuses no allocation. Linux, or SLURM, would kill some process later."""
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "1500")
+    kilnlm("check", *lab.arguments("a", **HUNGRY, micro_batch_size=1024))
+    assert "does not fit: lower micro_batch_size from 1024" in kilnlm.out
 
 
-def test_models_are_built_and_threads_start_when_only_the_heap_has_room():
-    """That is the state after a trial has run out of memory. The compiler, a library or a plugin may start a thread."""
-    result = call("-c", AT_THE_LIMIT, warm=True, cwd=ROOT / "tests")
-    assert result.returncode == 0, result.stderr
-
-
-STILL_STARTING = """
-import resource, threading, time, torch
-from kilnlm.cost.limits import refusing_more_than
-
-before, starting = resource.getrlimit(resource.RLIMIT_DATA), threading.Event()
-inner = threading.Thread()
-outer = threading.Thread(target=lambda: inner.start())
-
-def slow_start(thread, start=threading.Thread.start):
-    if thread is inner:
-        starting.set()
-        time.sleep(0.5)
-    start(thread)
-
-threading.Thread.start = slow_start
-with refusing_more_than(1 << 34, torch.device("cpu")):
-    outer.start()
-    starting.wait()
-outer.join()
-assert resource.getrlimit(resource.RLIMIT_DATA) == before
-"""
-
-
-def test_the_limit_ends_even_if_a_background_thread_is_starting_another():
-    result = call("-c", STILL_STARTING, warm=True, cwd=ROOT / "tests")
-    assert result.returncode == 0, result.stderr
+def test_the_trials_of_auto_leave_nothing_in_an_optimizers_module(lab):
+    (lab.root / "counting.py").write_text(
+        "import kilnlm, torch\nCOUNTS = {'updates': 0}\n"
+        "@kilnlm.optimizer('counting')\nclass Counting(torch.optim.SGD):\n"
+        " def __init__(self, groups, cfg): super().__init__(groups)\n"
+        " def step(self):\n  COUNTS['updates'] += 1\n"
+        "  for group in self.param_groups: group['lr'] /= COUNTS['updates']\n  super().step()\n"
+    )
+    changes = {"plugins": lab.root / "counting.py", "optim": "counting", "batch_size": 4, "steps_budget": 4, "lr": 1}
+    lab.run("auto", **changes, micro_batch_size="auto")
+    lab.run("given", **changes, micro_batch_size=4)
+    lab.assert_identical("auto", "given")
+    assert json.loads(lab.tensors("auto")["state"].numpy().tobytes())["objects"]["plugins.counting.COUNTS"] == {
+        "entries": [["updates", 4]]
+    }
 
 
 @pytest.mark.slow

@@ -37,13 +37,13 @@ class Example:
         if "prepare" in loop:
             self.settings |= loop["prepare"](lab)
 
-        weights, load = {}, train.maybe_load_checkpoint
+        weights, facts = {}, train.model_facts
 
-        def keep_initial_weights(start, engine):
+        def keep_initial_weights(engine):
             weights.update({key: value.detach().clone().requires_grad_() for key, value in engine.params.items()})
-            return load(start, engine)
+            return facts(engine)
 
-        with mock.patch.object(train, "maybe_load_checkpoint", keep_initial_weights):
+        with mock.patch.object(train, "model_facts", keep_initial_weights):
             lab.run("a", **self.settings)
         ids, shape = torch.from_numpy(IDS), (plain.STEPS, plain.BATCH, plain.SEQ_LEN)
         batches = list(zip(ids[:-1].view(shape), ids[1:].view(shape), strict=True))

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import ROOT, call, random_ids, shared_file, tiny, write_tokens
+from helpers import ROOT, call, random_ids, shared_file, tiny, without_zeros, write_tokens
 from hypothesis import given, strategies as st
 from rounding import close, in_float64, launch_in_float64
 
@@ -18,7 +18,6 @@ from kilnlm.inference.likelihood import Scorer
 from kilnlm.inference.scoring import tokenized
 from kilnlm.inference.tasks import check_scorable, open_tasks, read_task
 from kilnlm.messages import UserError
-from kilnlm.probes.runner import without_zeros
 from kilnlm.tokenization import load_tokenizer
 from models import construct_model
 from torch_utils import World

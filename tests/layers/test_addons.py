@@ -3,15 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import load_plugins, random_ids, tiny
+from helpers import load_plugins, random_ids, tiny, without_zeros
 from hypothesis import given, strategies as st
 from rounding import assert_close, close, in_float64, launch_in_float64
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from kilnlm.flops import flops_per_token
 from kilnlm.inference.decoding import cache_problem
-from kilnlm.probes.flops import flops_per_token
-from kilnlm.probes.runner import without_zeros
 from models import construct_model
 
 ADDONS = "short_conv,bigrams,value_embeddings,ngram_copy"

@@ -5,20 +5,20 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import random_ids, tiny
+from helpers import random_ids, tiny, without_zeros
 from hypothesis import given, settings, strategies as st
 from rounding import assert_close, close, in_float64, launch_in_float64
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from kilnlm.flops import flops_per_token
 from kilnlm.layers import deltanet
 from kilnlm.layers.context import Context, KVCache
 from kilnlm.layers.delta_rule import in_chunks
-from kilnlm.probes.flops import flops_per_token
-from kilnlm.probes.runner import without_zeros
+from kilnlm.layers.language_model import rotation
 from kilnlm.transfer.source import open_with_values
-from models import construct_model, rotate, rotation
+from models import construct_model, rotate
 
 MOE = {"mlp_class": "moe", "n_experts": 4, "expert_width": 24}
 EACH = {

@@ -61,7 +61,7 @@ def test_what_the_kernel_cannot_do_is_left_to_the_loop(monkeypatch):
     assert not can_group(experts(d_model=12).experts, x[..., :12])
     assert not can_group([experts().experts[0]] * 1024, x)
     for change in (
-        lambda modules: modules.append(MLP(16, 24, F.relu)),
+        lambda modules: modules.append(MLP(tiny())),
         lambda modules: modules.append(experts(expert_width=32).experts[0]),
         lambda modules: modules[1].add_module("up_proj", Rounded(16, 24, bias=False)),
         lambda modules: modules[1].add_module("up_proj", torch.nn.Linear(16, 24)),

@@ -49,7 +49,7 @@ def build(folder, family, **changes):
 @in_float64()
 def test_the_loss_and_its_gradients_are_transformers_own(tmp_path, family):
     model = build(tmp_path, family).train()
-    assert model.fused == (family != "gemma2")
+    assert model.applies_head == (family == "gemma2")
     inputs, targets = IDS[:, :-1], IDS[:, 1:].contiguous()
     torch.manual_seed(0)
     ours = model(inputs, targets) / targets.numel()

@@ -47,7 +47,7 @@ def test_a_layer_keeps_its_own_initial_values(lab, how):
     assert (loaded.layers[0].attn.kept.item(), loaded.layers[0].attn.unkept.item()) == pytest.approx((0.9, 0.5))
 
 
-@pytest.mark.parametrize("mixer", ["dropping", "own_init", "running_mean", "counting", "remembering"])
+@pytest.mark.parametrize("mixer", ["dropping", "own_init", "running_mean", "counting", "remembering", "own_generator"])
 def test_random_draws_buffers_and_attributes_resume_exactly(lab, capsys, mixer):
     settings = ODD | {"mixers": mixer, "steps_budget": 8, "eval_every_steps": 3}
     lab.run("straight", **settings)
@@ -65,8 +65,8 @@ def test_eval_has_the_state_that_training_left(lab, kilnlm):
 
 
 def test_an_attribute_that_cannot_be_saved_is_refused_in_the_first_update(lab, capsys):
-    lab.run(code=2, mixers="own_generator", **ODD)
-    assert "training changes OwnGenerator.generator, which can't be saved" in capsys.readouterr().err
+    lab.run(code=2, mixers="own_lock", **ODD)
+    assert "training changes model.layers.0.attn.lock, which a checkpoint can't hold" in capsys.readouterr().err
     assert not lab.metrics()
 
 
@@ -78,11 +78,10 @@ def test_state_is_refused_unless_the_ranks_agree_on_it(lab, parallel):
     commands = [lab.arguments(name, mixers=mixer, stop_at_step=stop, **settings) for name, mixer, stop in runs]
     (lab.root / "runs.json").write_text(json.dumps(commands))
     result = call(ROOT / "tests" / "many_runs.py", lab.root / "runs.json", ranks=2)
-    assert "training changes the buffer layers.0.attn.mean differently on each rank" in result.stderr
+    assert "training changes model.layers.0.attn.mean differently on each rank" in result.stderr
     assert not lab.metrics("mean") and "warning" not in result.stderr
     lab.assert_identical("a", "straight")
-    saved = json.loads(lab.tensors()["attributes"].numpy().tobytes())
-    assert saved == [["layers.0.attn", "calls", 4]]
+    assert library.load(lab.out / "a", **ODD)[0].layers[0].attn.calls == 4
 
 
 @pytest.mark.parametrize("layer", [{"addons": "carry"}, {"mixers": "running_mean"}, {"mixers": "remembering"}], ids=str)

@@ -11,8 +11,8 @@ import kilnlm as library
 import models
 from kilnlm.inference.decoding import cache_problem
 from kilnlm.layers.roles import parameter_roles
-from kilnlm.optim.optimizers import parameter_groups
-from kilnlm.probes.roles import find_roles
+from kilnlm.optim.building import parameter_groups
+from kilnlm.probes import find_roles
 from torch_utils import World
 
 FILE = str(ROOT / "tests" / "plugins" / "odd_models.py")
@@ -141,7 +141,7 @@ def test_attend_adds_a_mask_of_floats_to_the_scores(dtype):
 
 def test_check_points_a_counter_of_forward_passes_to_context_step(lab, kilnlm):
     kilnlm("check", *lab.arguments("a", mixers="counts", **ODD), code=2)
-    assert "changes layers.0.attn.passes" in kilnlm.out and "read context.step" in kilnlm.out
+    assert "changes model.layers.0.attn.passes" in kilnlm.out and "read context.step" in kilnlm.out
     kilnlm("check", *lab.arguments("a", mixers="follows_step", **ODD))
 
 

@@ -16,7 +16,7 @@ from kilnlm.memory.bank import add_documents, read_bank
 from kilnlm.memory.base import FrozenBase
 from kilnlm.memory.model import Episode, MemoryModel
 from kilnlm.memory.records import Document, read_documents
-from kilnlm.memory.training import Amortizing
+from kilnlm.memory.training import MemoryData
 from kilnlm.messages import UserError
 
 pytest.importorskip("transformers")
@@ -80,8 +80,8 @@ def test_it_answers_from_unseen_documents_only_with_the_right_bank(parts, memory
 
 
 def test_the_base_never_changes_and_is_not_saved(lab, model, monkeypatch):
-    engines, build = [], Amortizing.build
-    monkeypatch.setattr(Amortizing, "build", lambda *a, **k: engines.append(build(*a, **k)) or engines[0])
+    engines, facts = [], train.model_facts
+    monkeypatch.setattr(train, "model_facts", lambda engine: engines.append(engine) or facts(engine))
     lab.run(weight_decay=0.5)
     torch.testing.assert_close(engines[0].model.base.lm.state_dict(), model.base.lm.state_dict(), rtol=0, atol=0)
     saved = {key: tensor for key, tensor in lab.tensors().items() if key.startswith("model.")}
@@ -111,8 +111,8 @@ def test_two_ranks_match_one(lab):
 
 
 def test_training_draws_from_all_documents_and_a_branch_grows_the_bank(lab, parts, monkeypatch):
-    banks, episode = [], Amortizing._episode
-    monkeypatch.setattr(Amortizing, "_episode", lambda *a: banks.append(list(map(id, a[1]))) or episode(*a))
+    banks, episode = [], MemoryData._episode
+    monkeypatch.setattr(MemoryData, "_episode", lambda *a: banks.append(list(map(id, a[1]))) or episode(*a))
     kept = read_documents(str(parts[0] / "few.jsonl"))
     monkeypatch.setattr("kilnlm.memory.training.read_documents", lambda _: kept)
     common = {"eval": False, "scheduler": None, "cooldown_steps": None, "batch_size": 20, "steps_budget": 2}

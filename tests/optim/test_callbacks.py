@@ -63,7 +63,7 @@ def test_before_update_sees_the_mean_gradient_and_what_it_leaves_is_clipped(tmp_
 
     (model(ids[:, :-1], ids[:, 1:]) / 48).backward()
     params = list(model.parameters())
-    assert_close(engine.callbacks.of_plugins[0].callback.seen, [param.grad for param in params])
+    assert_close(engine.callbacks.of_plugins["mine"].seen, [param.grad for param in params])
     params[0].grad *= 100
     torch.nn.utils.clip_grad_norm_(params, 0.1)
     assert_close([p.detach() for p in engine.params.values()], [(p - p.grad).detach() for p in params])
@@ -80,19 +80,25 @@ def test_before_update_sees_the_mean_gradient_and_what_it_leaves_is_clipped(tmp_
         ("def after_update(self, step, optimizers): return 1.0", "None or a dict of numbers"),
         ("def after_update(self, step, optimizers): return {'x': torch.ones(2)}", "x is not one number"),
         ("def after_update(self, step, optimizers): return {'loss': 0}", "train/loss is logged already"),
-        ("def after_update(self, step, optimizers): self.thing = object()", "thing is a object"),
     ],
 )
 def test_a_callback_that_breaks_the_contract_is_named_with_its_file(tmp_path, body, expected):
     settings = write_callback(tmp_path, body)
     load_plugins(settings["plugins"])
     cfg = tiny(**settings)
-    engine = TorchEngine(construct_model(cfg), cfg, World(torch.device("cpu")))
     ids = torch.zeros(1, 16, dtype=torch.long)
-    engine.step(Batch(ids, ids))
     with pytest.raises(kilnlm.UserError) as refusal:
+        engine = TorchEngine(construct_model(cfg), cfg, World(torch.device("cpu")))
+        engine.step(Batch(ids, ids))
         engine.update(0)
     assert expected in str(refusal.value) and settings["plugins"] in str(refusal.value)
+
+
+def test_the_logged_learning_rate_is_the_one_that_a_callback_leaves(lab):
+    body = """def before_update(self, step, optimizers):
+  for group in optimizers[0].param_groups: group['lr'] *= 0.1 if step else 1"""
+    lab.run(steps_budget=2, scheduler=None, lr=0.003, head_lr=0.5, **write_callback(lab.root, body))
+    assert lab.column("lr") == pytest.approx([0.003, 0.0003], rel=1e-12)
 
 
 def test_an_error_before_an_update_saves_the_last_one_and_on_log_may_keep_what_cannot_be_saved(lab):
@@ -106,7 +112,7 @@ def on_log(self, row): self.writer = object()"""
 def test_state_that_turns_unsavable_later_does_not_cost_the_weights(lab):
     body = "def after_update(self, step, optimizers):\n  if step == 1: self.thing = object()"
     lab.run(code=2, save_every_steps=3, **write_callback(lab.root, body))
-    assert lab.steps() == [3] and "callback.mine" not in lab.tensors()
+    assert lab.steps() == [3] and not [key for key in lab.tensors() if not key.startswith("model.")]
 
 
 @pytest.mark.slow

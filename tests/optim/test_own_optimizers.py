@@ -136,8 +136,6 @@ def test_rest_optim_keeps_a_class_to_the_hidden_matrices(lab):
         ({"optim": "torch.optim.AdamW", "beta2": 0.9}, 0, "beta2 has no effect with optim=torch.optim.AdamW"),
         ({"optim_args.eps": 1}, 0, "optim_args has no effect with optim=adamw"),
         ({"rest_optim": "muon"}, 2, "takes only matrices"),
-        (ODD | {"optim": "keeps_a_generator"}, 2, "training changes KeepsAGenerator.generator, which can't be saved"),
-        (ODD | {"optim": "keyed_by_id"}, 2, "its keys are the id() of parameters"),
         (ODD | {"optim": "noisy", "mup_base_width": 8}, 2, "no muP rule for optim=noisy"),
         (ODD | {"scheduler": "halving", "warmup_steps": 2}, 0, "warmup_steps has no effect with scheduler=halving"),
         (ODD | {"scheduler": "sinking"}, 2, "scheduler=sinking gives the learning rate -0.005 at step 3"),
@@ -149,7 +147,9 @@ def test_what_is_said(lab, capsys, changes, code, message):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("optim", ["every_type", "noisy", "counts_in_self", "counts_in_data"])
+@pytest.mark.parametrize(
+    "optim", ["every_type", "noisy", "counts_in_self", "counts_in_data", "keeps_a_generator", "keyed_by_id"]
+)
 def test_any_state_and_any_noise_resume_exactly(lab, optim):
     straight_and_resumed(lab, optim=optim, **SHORT | ODD)
     lab.assert_identical("a", "straight")
@@ -169,7 +169,7 @@ def test_noise_is_new_at_each_step_and_alike_on_all_ranks(lab):
 
 def test_what_cannot_be_saved_is_refused_after_the_first_update(lab, capsys):
     lab.run(code=2, optim="keeps_an_object", **ODD)
-    assert "KeepsAnObject can't be saved" in (error := capsys.readouterr().err) and "projector" in error
+    assert "optimizers.keeps_an_object" in (error := capsys.readouterr().err) and "projector" in error
     assert not lab.metrics()
 
 

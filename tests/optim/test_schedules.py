@@ -5,12 +5,12 @@ import torch
 from helpers import tiny
 from hypothesis import given, strategies as st
 
-from engine import learning_rate_schedule
+from engine import learning_rate
 
 
 def rates(**changes):
     cfg = tiny(**changes)
-    return [learning_rate_schedule(cfg)(t) for t in range(cfg.steps_budget)]
+    return [learning_rate(cfg, t) for t in range(cfg.steps_budget)]
 
 
 WSD = {"scheduler": "wsd", "cooldown_steps": 15, "lr_end_pct": 0.1}
@@ -50,9 +50,9 @@ def test_empty_phases_are_skipped():
 
 
 def test_a_decay_stays_at_its_end():
-    assert learning_rate_schedule(tiny(lr_end=1e-4, lr_end_pct=0.5))(500) == 1e-4
-    assert learning_rate_schedule(tiny(lr_end_pct=0.5))(500) == 0.005
-    assert learning_rate_schedule(tiny(scheduler="inverse_sqrt", warmup_steps=1, lr_end=1e-3))(500) == 1e-3
+    assert learning_rate(tiny(lr_end=1e-4, lr_end_pct=0.5), 500) == 1e-4
+    assert learning_rate(tiny(lr_end_pct=0.5), 500) == 0.005
+    assert learning_rate(tiny(scheduler="inverse_sqrt", warmup_steps=1, lr_end=1e-3), 500) == 1e-3
 
 
 @given(
@@ -67,7 +67,7 @@ def test_rates_rise_then_fall_and_stay_in_range(scheduler, shape, budget, data):
     cfg = tiny(
         scheduler=scheduler, cooldown_shape=shape, steps_budget=budget, warmup_steps=warmup, cooldown_steps=cooldown
     )
-    values = [learning_rate_schedule(cfg)(t) for t in range(budget + 5)]
+    values = [learning_rate(cfg, t) for t in range(budget + 5)]
     assert all(math.isfinite(value) and 0 <= value <= 0.01 for value in values)
     assert values[: warmup + 1] == sorted(values[: warmup + 1])
     assert values[warmup:] == sorted(values[warmup:], reverse=True)

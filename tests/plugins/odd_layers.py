@@ -1,5 +1,7 @@
 """Layers as people write them, right and wrong."""
 
+import threading
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -106,8 +108,18 @@ class Remembering(Base):
 
 @kilnlm.mixer("own_generator")
 class OwnGenerator(Base):
+    def __init__(self, cfg, layer_index):
+        super().__init__(cfg, layer_index)
+        self.generator = torch.Generator().manual_seed(0)
+
     def forward(self, x, context):
-        self.generator = torch.Generator()
+        return self.out(x) * torch.rand(x.shape, generator=self.generator)
+
+
+@kilnlm.mixer("own_lock")
+class OwnLock(Base):
+    def forward(self, x, context):
+        self.lock = threading.Lock()
         return self.out(x)
 
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from helpers import ROOT, load_plugins, tiny
 from torch import nn
 
-from kilnlm.probes import flops
-from kilnlm.probes.flops import flops_per_token, planned_flops
+from kilnlm import flops
+from kilnlm.flops import flops_per_token, planned_flops
 from models import construct_model
 
 D, LAYERS, T, V = 32, 4, 32, 4096

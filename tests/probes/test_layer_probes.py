@@ -3,7 +3,7 @@
 import pytest
 from helpers import ROOT
 
-from kilnlm.probes.runner import Probe, require
+from kilnlm.training_probes import verdict_of
 
 ODD = {"plugins": ROOT / "tests" / "plugins" / "odd_layers.py"}
 
@@ -102,4 +102,4 @@ def test_a_layer_that_needs_the_runs_own_size_is_probed_there_and_its_error_is_s
 
 def test_a_probe_that_crashes_neither_passes_nor_hides_its_exception():
     with pytest.raises(ZeroDivisionError):
-        require([Probe("broken", lambda: 1 / 0)])
+        verdict_of(lambda: 1 / 0)

@@ -5,8 +5,8 @@ import torch
 from helpers import ROOT, tiny
 from rounding import assert_close, in_float64
 
+from engine import construct_optimizers
 from kilnlm.config import read_sweep
-from kilnlm.optim.optimizers import construct_optimizers
 from models import construct_model
 
 ODD = {"plugins": ROOT / "tests" / "plugins" / "odd_optimizers.py"}
@@ -59,7 +59,7 @@ def test_l2_decay_is_applied_only_if_the_user_sets_it(lab, capsys, optim):
     assert_same_weights(lab, "a", "zero")
     assert lab.column("train/loss", "set") != lab.column("train/loss")
     assert [lab.summary(run)["settings"]["weight_decay"] for run in ("a", "set")] == [0, 0.1]
-    assert "warning" not in capsys.readouterr().err and "attributes" not in lab.tensors()
+    assert "warning" not in capsys.readouterr().err and "state" not in lab.tensors()
 
 
 def test_a_class_that_fails_on_tiny_tensors_is_tried_at_the_models_width_or_refused(lab, monkeypatch, capsys):

@@ -99,7 +99,10 @@ def test_each_version_of_a_plugin_is_a_variant_and_so_is_a_run_that_had_two(lab)
     lab.launch("new", seed=2)
     plugin.write_text("K = 2  # a comment\n")
     lab.launch("same", seed=3)
-    assert set(rows(lab.out)) == {"old", "both", "new same"} and collect(lab.out).axes == ["plugin code"]
+    assert set(rows(lab.out)) == {"old", "both", "new same"} and collect(lab.out).axes == [
+        "plugin code",
+        "earlier code",
+    ]
 
 
 @pytest.mark.parametrize(("dropout", "seeds"), [(0, 1), (0.5, 2)])

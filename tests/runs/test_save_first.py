@@ -185,7 +185,7 @@ def test_a_bad_id_is_an_error_after_a_save(lab, capsys, key, step, how):
 
 
 def test_an_error_in_a_users_layer_comes_after_a_save(lab, monkeypatch):
-    from kilnlm.layers.mlp import GLU
+    from models import GLU
 
     lab.run("straight")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):

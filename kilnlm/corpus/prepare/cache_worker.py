@@ -6,9 +6,10 @@ import sys
 import threading
 from pathlib import Path
 
-from kilnlm.cli import run_command, usable_cores
+from kilnlm.cli import run_command
 from kilnlm.corpus.prepare.inputs import Input
 from kilnlm.corpus.prepare.preparation import Recipe, prepare
+from kilnlm.isolation import usable_cores
 
 
 def main(_: list[str]) -> None:

@@ -9,7 +9,8 @@ import numpy as np
 
 from kilnlm.corpus.jsonl import checked_text, json_object
 from kilnlm.messages import UserError
-from kilnlm.tokenization import Tokenizer, Vocabulary, load_tokenizer, located
+from kilnlm.tokenization import load_tokenizer, located
+from kilnlm.vocabulary import Tokenizer, Vocabulary
 
 KEY_CHARS = 1 << 16
 

@@ -29,7 +29,8 @@ from kilnlm.corpus.shards import FORMAT_VERSION, MANIFEST, UNFINISHED, Counts, S
 from kilnlm.corpus.stream import TokenStream
 from kilnlm.files import Lease, fits_schema
 from kilnlm.messages import UserError, first_line, notice
-from kilnlm.tokenization import StoredVocabulary, Tokenizer, Vocabulary, load_tokenizer
+from kilnlm.tokenization import load_tokenizer
+from kilnlm.vocabulary import StoredVocabulary, Tokenizer, Vocabulary
 
 PROGRESS = "progress.json"
 SAVE_SECONDS = 2

@@ -18,7 +18,8 @@ from kilnlm.corpus.shards import MANIFEST, open_shards
 from kilnlm.corpus.stream import TokenStream
 from kilnlm.files import IN_CHECKOUT, ROOT, Lease
 from kilnlm.messages import UserError, notice
-from kilnlm.tokenization import Vocabulary, load_vocabulary
+from kilnlm.tokenization import load_vocabulary
+from kilnlm.vocabulary import Vocabulary
 
 ATTEMPTS = 3
 

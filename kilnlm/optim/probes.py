@@ -1,7 +1,8 @@
 """Finds out whether a user's or an installed optimizer applies its settings, so that none is silently ignored.
 
 A trial steps the optimizer on stand-in weights with fixed random gradients. If a second trial with one setting changed
-ends with the same weights, bit for bit, the optimizer ignores that setting.
+ends with the same weights, bit for bit, the optimizer ignores that setting. Under FSDP2 it must also take the same
+steps on shards as on whole tensors.
 """
 
 import contextlib
@@ -14,18 +15,22 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from kilnlm import state
 from kilnlm.layers.roles import Role
 from kilnlm.messages import UserError, did_you_mean, first_line, notice
 from kilnlm.optim import installed
-from kilnlm.optim.optimizers import build_optimizer, describe_optimizer
+from kilnlm.optim.building import Groups, build_optimizer, describe_optimizer, parameter_groups
 from kilnlm.plugins import find, their_traceback
 from kilnlm.resolve import Resolved
+from kilnlm.saved_state import TrainingState
 from kilnlm.settings import KEYS, Settings, optimizer_names, optimizers_to_try
-from torch_utils import full_tensor, seeded
+from torch_utils import World, full_tensor, reseed, shard_like
 
 # A setting counts as ignored only if the longer trial agrees, since an optimizer may warm up or act every few steps.
 STEPS, MORE_STEPS = 8, 120
 LR, DECAY = 0.01, 0.1
+SHARDED_STEPS = 12
+SHARDED_TOLERANCE = 0.02  # of the distance that a parameter has moved; matrix optimizers may round to bfloat16
 CURVATURE = 0.1  # of the loss that a closure evaluates
 ROLE_LRS = ("embedding_lr", "head_lr", "vector_lr", "table_lr")
 STAND_IN_NAMES = {
@@ -65,7 +70,7 @@ class Trial:
         if "." in self.name:
             cfg = cfg.replace(optim=self.name)  # It gets the arguments even if rest_optim named it.
         try:
-            with seeded(0), warnings.catch_warnings(action="ignore"):
+            with state.trial(), warnings.catch_warnings(action="ignore"):
                 optimizer = build_optimizer(self.name, groups, cfg)
                 for step in range(steps):
                     for param in params:
@@ -301,3 +306,58 @@ def _named_arguments(trial: Trial) -> dict[str, Any]:
 
 def _is_near(found: Tensor, expected: Tensor) -> bool:
     return bool((found - expected).norm() <= 0.25 * expected.norm())
+
+
+# FSDP2
+
+
+def refuse_wrong_on_shards(model: nn.Module, cfg: Settings) -> None:
+    """Every rank must call this. The optimizers are tried on one small tensor for each group of parameters."""
+    for name, groups in parameter_groups(model, cfg).items():
+        if find("optimizer", name).sharded:
+            continue
+        start, expected = _train_stand_ins(name, groups, cfg, sharded=False)
+        try:
+            found = _train_stand_ins(name, groups, cfg, sharded=True)[1]
+        except Exception as error:
+            raise UserError(f"optim={name} fails on FSDP2's shards: use parallel=ddp ({first_line(error)})") from None
+        if any(
+            (a - b).norm() > SHARDED_TOLERANCE * (b - c).norm() for a, b, c in zip(found, expected, start, strict=True)
+        ):
+            raise UserError(f"optim={name} takes other steps on FSDP2's shards than on whole tensors: use parallel=ddp")
+
+
+def _train_stand_ins(name: str, groups: Groups, cfg: Settings, sharded: bool) -> tuple[list[Tensor], list[Tensor]]:
+    """Return the tensors before and after training. Halfway, the optimizer's state is saved and loaded again."""
+    from torch.distributed.tensor import distribute_tensor
+
+    generator, likes = torch.Generator().manual_seed(0), [group["params"][0] for group in groups]
+    mesh, placements = likes[0].device_mesh, likes[0].placements
+    shapes = [(4 * mesh.size() + 1, *[6] * (like.ndim - 1)) for like in likes]
+
+    def draw(shape: tuple[int, ...]) -> Tensor:
+        """The rows differ in scale, so that a shard's statistics differ from the full tensor's."""
+        sizes = torch.logspace(-2, -1, shape[0]).view(-1, *[1] * (len(shape) - 1))
+        return (torch.randn(shape, generator=generator) * sizes).to(likes[0].device)
+
+    start = [draw(shape) for shape in shapes]
+    placed = [
+        distribute_tensor(t.clone(), mesh, placements, src_data_rank=None) if sharded else t.clone() for t in start
+    ]
+    params = {f"stand_in_{index}": nn.Parameter(tensor) for index, tensor in enumerate(placed)}
+    small_groups = [
+        group | {"params": [param], "names": group["names"][:1]}
+        for group, param in zip(groups, params.values(), strict=True)
+    ]
+    with state.trial():
+        optimizer = build_optimizer(name, small_groups, cfg)
+        saved = TrainingState(nn.ParameterDict(params), [optimizer], World(likes[0].device))
+        for step in range(SHARDED_STEPS):
+            for param, shape in zip(params.values(), shapes, strict=True):
+                param.grad = shard_like(draw(shape), param)
+            reseed(step)
+            step_on_stand_ins(optimizer, list(params.values()))
+            if step == SHARDED_STEPS // 2:
+                optimizer.zero_grad()
+                saved.load({key: tensor.to("cpu", copy=True) for key, tensor in saved.tensors(True)}, "a trial")
+    return start, [full_tensor(param.detach()) for param in params.values()]

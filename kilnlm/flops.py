@@ -5,9 +5,12 @@ The convention is that of the PaLM paper. A product costs 2 FLOPs for each multi
 does what activation checkpointing computes for a second time.
 
 A layer with the attribute `extra_flops` or `idle_params` states its own cost, and nothing inside it is measured.
+A model's cost may change as it trains, so `FlopMeter` measures it again during the run.
 """
 
+import bisect
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -19,22 +22,58 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import models
+from engine import TorchEngine
 from kilnlm.layers import attention_kernels, loss
 from kilnlm.layers.language_model import LanguageModel
 from kilnlm.layers.roles import idle_params
-from kilnlm.layers.snapshot import Snapshot
 from kilnlm.messages import UserError, first_line, notice
-from torch_utils import World, seeded
+from kilnlm.plugins import BUILT_IN, REGISTRY
+from kilnlm.run_folder import Progress
+from kilnlm.state import trial
+from torch_utils import World
 
+MEASUREMENTS = 20  # in a run with a plugin, at equal distances
 AFFORDABLE_FLOPS, AFFORDABLE_PARAMS = 1e11, 1e8  # for a real pass in `planned_flops`
 # torch's matrix products, each with the position of its left factor among the arguments.
 LEFT_FACTOR = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1, "_scaled_mm": 0, "_int_mm": 0}
 
 
-def flops_per_token(model: LanguageModel, dtype: torch.dtype = torch.float32) -> int | None:
-    """The FLOPs of training on one token, or None if they can't be measured. Under FSDP2 all ranks must call it."""
+class FlopMeter:
+    """Gives the FLOPs for a token at each step of a run. Under FSDP2 all ranks must make the same calls."""
+
+    def __init__(self, engine: TorchEngine) -> None:
+        self.model, self.dtype, self.callbacks = engine.model, engine.world.dtype, engine.state.callbacks
+        self.first = self._at(0) if isinstance(self.model, LanguageModel) else None
+        # What depends on context.step is found by looking ahead. Only a plugin can change the cost in another way.
+        self.n_measurements = MEASUREMENTS if engine.cfg.plugins or REGISTRY.keys() != BUILT_IN else 1
+
+    def updated(self, progress: Progress) -> Progress:
+        """Call it before each update. It sets `flops_per_token` for that update, and until which step that holds."""
+        step, budget = progress.step, self.model.cfg.steps_budget
+        if not self.first or step < progress.measure_flops_at:
+            return progress
+        count = self._at(step) if step else self.first
+        end = -(-budget * (step * self.n_measurements // budget + 1) // self.n_measurements)
+        soonest = min(step + max(budget // 100, 1), end)
+        if soonest < end and self._at(end - 1) != count:
+            steps = range(soonest, end)
+            is_soon = self._at(soonest) != count
+            end = soonest if is_soon else steps[bisect.bisect_left(steps, True, key=lambda at: self._at(at) != count)]
+        # A checkpoint of plainLM or an older kilnlm doesn't hold the FLOPs so far.
+        flops = progress.flops or progress.tokens_seen * (count or 0)
+        return dataclasses.replace(progress, flops=flops, flops_per_token=count, measure_flops_at=end)
+
+    def _at(self, step: int) -> int | None:
+        return flops_per_token(self.model, self.dtype, self.callbacks, step)
+
+
+def flops_per_token(
+    model: LanguageModel, dtype: torch.dtype = torch.float32, callbacks: Any = None, step: int = 0
+) -> int | None:
+    """The FLOPs of training on one token, or None if they can't be measured. Hooks leave no trace in `callbacks`."""
     try:
-        with _leaving_no_trace(model):
+        with _leaving_no_trace(model, callbacks):
+            model.step = step
             return _measure(model, dtype)
     except (UserError, MemoryError, torch.OutOfMemoryError):
         raise
@@ -44,7 +83,7 @@ def flops_per_token(model: LanguageModel, dtype: torch.dtype = torch.float32) ->
 
 
 def planned_flops(model: LanguageModel, world: World | None = None) -> int | None:
-    """The same count for a model that isn't about to train. It may be on the meta device."""
+    """The count at step 0 for a model that isn't about to train. It may be on the meta device."""
     world = world or World(torch.device("cpu"))
     is_meta = any(param.is_meta for param in model.parameters())
     n_params = sum(param.numel() for param in model.parameters())
@@ -69,21 +108,18 @@ def _measure(model: LanguageModel, dtype: torch.dtype) -> int:
 
 
 @contextlib.contextmanager
-def _leaving_no_trace(model: nn.Module) -> Iterator[None]:
-    before = Snapshot(model.modules())
-    try:
-        with seeded(0), torch.enable_grad():
+def _leaving_no_trace(model: nn.Module, callbacks: Any = None) -> Iterator[None]:
+    with trial(model, callbacks), torch.enable_grad():
+        try:
             yield
-    finally:
-        model.zero_grad()
-        before.restore()
+        finally:
+            model.zero_grad()
 
 
 @contextlib.contextmanager
 def _without_shortcuts() -> Iterator[None]:
-    """Turn off what would make the count depend on the device: compiled code, banded attention and a padded head."""
+    """Turn off what would make the count depend on the device: banded attention and a padded head."""
     with (
-        torch.compiler.set_stance("force_eager"),
         mock.patch.object(attention_kernels, "MAX_BANDED_LENGTH", 0),
         mock.patch.dict(loss.VOCABULARY_MULTIPLE, clear=True),
     ):

@@ -132,7 +132,8 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
 
         stop_reason = None
         while progress.step < cfg.last_step and not stop_reason:  # last_step is steps_budget, or stop_at_step.
-            progress = flop_meter.updated(progress)
+            if progress.step >= progress.measure_flops_at:  # A model's cost may change as it trains.
+                progress = flop_meter.measure(progress)
             stopwatch = Stopwatch()
 
             # Accumulate the gradients of this rank's part of the global batch.

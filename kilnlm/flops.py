@@ -11,6 +11,7 @@ A model's cost may change as it trains, so `FlopMeter` measures it again during 
 import bisect
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -47,13 +48,13 @@ class FlopMeter:
         # What depends on context.step is found by looking ahead. Only a plugin can change the cost in another way.
         self.n_measurements = MEASUREMENTS if engine.cfg.plugins or REGISTRY.keys() != BUILT_IN else 1
 
-    def updated(self, progress: Progress) -> Progress:
-        """Call it before each update. It sets `flops_per_token` for that update, and until which step that holds."""
+    def measure(self, progress: Progress) -> Progress:
+        """Set `flops_per_token` for the next update, and the step at which to measure again."""
         step, budget = progress.step, self.model.cfg.steps_budget
-        if not self.first or step < progress.measure_flops_at:
-            return progress
+        if not self.first:
+            return dataclasses.replace(progress, flops_per_token=None, measure_flops_at=budget)
         count = self._at(step) if step else self.first
-        end = -(-budget * (step * self.n_measurements // budget + 1) // self.n_measurements)
+        end = math.ceil(budget * (step * self.n_measurements // budget + 1) / self.n_measurements)
         soonest = min(step + max(budget // 100, 1), end)
         if soonest < end and self._at(end - 1) != count:
             steps = range(soonest, end)

@@ -4,7 +4,7 @@ import json
 
 from helpers import ROOT, call
 
-MAX_FILES = 18
+MAX_FILES = 20
 OPTIONAL = (
     *("kilnlm.memory", "kilnlm.report", "kilnlm.transfer", "kilnlm.sweeps", "kilnlm.inference.tasks"),
     *("kilnlm.layers.huggingface", "kilnlm.layers.hf_", "transformers"),

@@ -22,12 +22,14 @@ class Distillation(nn.Module):
         self.packed = cfg.intra_doc_masking
 
     def forward(self, logits, targets, context):
+        log_probs = logits.log_softmax(-1)
         teacher_logits = self.teacher.logits(context.tokens, context.positions if self.packed else None)
         # Either vocabulary may be padded with ids that never occur, as 50,257 often is to 50,304.
         n_ids = min(logits.size(-1), teacher_logits.size(-1))
-        student, teacher = logits[..., :n_ids].log_softmax(-1), teacher_logits[..., :n_ids].log_softmax(-1)
+        student = log_probs if n_ids == logits.size(-1) else logits[..., :n_ids].log_softmax(-1)
+        teacher = teacher_logits[..., :n_ids].log_softmax(-1)
         divergence = (teacher.exp() * (teacher - student)).sum(-1)
-        cross_entropy = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
+        cross_entropy = F.nll_loss(log_probs.flatten(0, 1), targets.flatten(), reduction="none").view_as(targets)
         scored = targets != -100
         context.log("kl", (divergence * scored).sum(1) / scored.sum(1))
         return (1 - self.weight) * cross_entropy + self.weight * divergence

@@ -4,18 +4,20 @@ A checkpoint is the folder `ckpt_step_<N>` of a run, and holds the state after N
 
 - `state.safetensors` has the weights and the optimizers' state as full tensors, so it loads on any number of ranks.
   If a plugin has state of its own, kilnlm/saved_state.py adds that.
-- `checkpoint.json` has the settings, the counts of steps, rows and tokens, the checksum of the tensors' file, and the
-  learning rate that the next update would use, which is where a cooldown starts from.
+- `checkpoint.json` has the settings, the counts of steps, rows and tokens, the checksum of the tensors' file, the last
+  update's loss for the log, and the learning rate that the next update would use, where a cooldown starts from.
 
 Nothing else is needed to continue (see train.py). The folder is written under a temporary name and renamed once it is
 complete, so a kill never leaves half a checkpoint; the next start removes what a killed save left behind. Resuming
 verifies the checksum, and falls back to an older checkpoint if the newest is damaged.
 
-A run saves every `save_every_steps` (unset by default), at its last step, when it is asked to stop, and when an error
-ends it while the weights are still good. It also saves once `save_every_minutes` (20) have passed without a checkpoint.
-The newest two of those are kept. Under `wsd` it saves where the decay starts, which a longer budget goes on from. By
-default all of the others are kept too, with the optimizers' state.
-With `save_optim=false` those hold only the weights, so a restart skips them and a branch can't start from them.
+A run saves in these cases:
+
+- Every `save_every_steps` (unset by default), and at its last step. With `save_optim=false` these two hold only the
+  weights, so a restart skips them and a branch can't start from them. All others have the optimizers' state.
+- When it is asked to stop, and when an error ends it while the weights are still good.
+- Once `save_every_minutes` (20) have passed without a checkpoint. Only the newest two of this kind are kept.
+- Under `wsd`, where the decay starts, so that a longer budget can go on from there.
 
 Safetensors files hold no code, and torch.distributed.checkpoint's HuggingFaceStorageReader opens them. Its writer is
 not used, because it serializes in memory and holds the GIL, which would triple the memory of a save and halt training.

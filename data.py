@@ -7,7 +7,8 @@ only on the seed and the epoch's number, and several sources are interleaved in 
 An update reads the positions [rows_seen, rows_seen + batch_size) of that stream, which are its global batch. Ranks and
 micro-batches only divide that range among themselves, in parts of at most `micro_batch_size` rows. So the one integer
 `rows_seen` says where a resumed run or a branch continues, with any number of ranks, and the loader has no state to
-save. Only a branch that changes the training data starts a new stream, and counts from 0 again.
+save. Only a branch that changes the training data starts a new stream, and counts from 0 again. In a source that its
+ancestors have read, that stream goes on after their rows.
 """
 
 import math
@@ -75,7 +76,7 @@ class TrainLoader:
         self._mixture = Mixture(record.data.weights.values())
         # A branch that changes the data counts rows_seen from 0 again. In each source it then continues after the
         # rows that its ancestors have read. For any other run these counts are 0.
-        inherited = rows_read(record, 0)
+        inherited = rows_read(record, 0)  # What had been read from each source when rows_seen was 0.
         self._rows_inherited = inherited.total()
         self._source_offsets = [inherited[source] for source in record.data.weights]
         self._plainlm_shuffle = record.plainlm_shuffle

@@ -101,7 +101,7 @@ def wsd(cfg: Resolved, t: int) -> float:
 
 
 def linear_cooldown(cfg: Resolved, t: int) -> float:
-    """For a cooldown branch, `plan_start` sets lr_start to the parent's learning rate, and the budget to its end."""
+    """It has no warm-up. `plan_start` sets lr_start to the parent's learning rate, and the budget to the end."""
     return decay(cfg, t, cfg.lr_start, cfg.cooldown_steps, cfg.cooldown_shape)
 
 

@@ -153,7 +153,7 @@ class Transformer(LanguageModel):
         super().__init__(cfg)
         self.head_dim = cfg.d_model // cfg.n_heads
         self.output_mult = cfg.mup_output_mult / cfg.width_ratio
-        list(self.build())
+        list(self.build())  # It is a generator, so this runs it to its end.
 
     def build(self) -> Iterator[Block]:
         """Create the weights. Each block is yielded before the next is made, so that FSDP2 can shard it at once."""
@@ -268,7 +268,7 @@ def scaled(x: Tensor, factor: float) -> Tensor:
 
 
 def construct_model(cfg: Resolved, meta: bool = False, hf_config: dict[str, Any] | None = None) -> LanguageModel:
-    """Build the model that `cfg.model` names. With `meta`, the transformer takes no memory until `build()`."""
+    """Build the model that `cfg.model` names. With `meta`, a transformer has no weights until `build()` runs again."""
     if is_whole_model(cfg) and not hf_config:
         from kilnlm.layers.whole_model import WholeModel
 

@@ -11,24 +11,24 @@ state of a data loader, a scheduler or a random generator to save, and all three
 
 - **A new run** starts at step 0 in the folder `<out_dir>/<exp_name>`. On SIGTERM or Ctrl-C it finishes its step,
   saves, and exits with code 0.
-- **A resumed run** is the same command again; it needs no flag. It loads the folder's newest intact checkpoint that
-  has optimizer state, drops the metrics logged after it, and continues exactly as if it had never stopped. The
-  `execution` settings may change: hardware, micro-batch size, logging, validation and saving. With
-  other micro-batches or ranks the numbers agree up to rounding, unless the model draws random numbers, as dropout does.
-  The budget may grow if no past learning rate depended on it, as under `scheduler=wsd` (warm-up, stable, decay). Any
-  other change is refused.
+- **A resumed run** is the same command again; it needs no flag (`resume=true` alone only insists that there is a
+  run). It loads the folder's newest intact checkpoint that has optimizer state, drops the metrics logged after it,
+  and continues exactly as if it had never stopped. The `execution` settings may change: hardware, micro-batch size,
+  logging, validation and saving. With other micro-batches or ranks the numbers agree up to rounding, unless the model
+  draws random numbers, as dropout does. The budget may grow if no past learning rate depended on it, as under
+  `scheduler=wsd` (warm-up, stable, decay). Any other change is refused.
 - **A branch** is the parent's command plus `resume=true resume_exp_name=PARENT exp_name=NEW`. It loads the parent's
   checkpoint and continues in a folder of its own, where it may change training settings. The parent's checkpoints and
   metrics stay as they are, and the parent may still be running.
 
 A **cooldown** is a branch: the parent's command plus `resume=true scheduler=linear_cooldown resume_step=N
-cooldown_steps=K`. Without `resume_exp_name`, `exp_name` names the parent, and the cooldown's folder is
-`<parent>/cooldown_from_N_for_K`. It takes over the weights, optimizer state and counts of the parent's checkpoint at
-step N, so it reads the rows that the parent would have read next. That checkpoint also holds the parent's next learning
-rate, L. With no warm-up, the cooldown's update k = 0, ..., K - 1 uses L + (lr_end - L) k / K, and is logged as step
-N + k + 1. `lr_end` comes from that command as usual, and is 0 by default. The run ends at step N + K, whatever
-`steps_budget` says. One long run at a constant learning rate can thus give a finished model for every budget at which
-it saved a checkpoint.
+cooldown_steps=K`. The parent must have saved at step N, as with `save_every_steps`, or the command is refused. Without
+`resume_exp_name`, `exp_name` names the parent, and the cooldown's folder is `<parent>/cooldown_from_N_for_K`. It takes
+over the weights, optimizer state and counts of that checkpoint, so it reads the rows that the parent would have read
+next. The checkpoint also holds the parent's next learning rate, L. With no warm-up and the default `cooldown_shape`,
+the cooldown's update k = 0, ..., K - 1 uses L + (lr_end - L) k / K, and is logged as step N + k + 1. `lr_end` comes
+from that command as usual, and is 0 by default. The run ends at step N + K, whatever `steps_budget` says. One long run
+at a constant learning rate can thus give a finished model for every budget at which it saved a checkpoint.
 """
 
 import contextlib
@@ -75,7 +75,7 @@ def main(argv: list[str]) -> None:
 
 def train(given: Settings, job: Job | None = None) -> None:
     """Train with the settings that the user gave. `job` is the run's place in a sweep, if it has one."""
-    folder = RunFolder(run_path(given))
+    folder = RunFolder(run_path(given))  # While it is open, no other process may write there.
     with (
         attempt(folder.path),  # It tells a sweep why its job failed.
         StopFlag(folder.path / STOP, given.max_minutes) as stop,  # It catches the signals that ask for a stop.
@@ -89,9 +89,11 @@ def train(given: Settings, job: Job | None = None) -> None:
 
 
 def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: Job) -> None:
-    given = probe_optimizers(given, world)  # A user's optimizer must not ignore any of the settings.
-    data = open_data(given)
-    given = with_tokens_budget(given, data.facts)  # This only matters for a budget in tokens per parameter.
+    # By default `given` stays as it is. A user's optimizer is tried first, and if it can't decay weights as AdamW does,
+    # weight_decay defaults to 0. A budget in tokens per parameter becomes one in tokens.
+    given = probe_optimizers(given, world)
+    data = open_data(given)  # The token files. data.py's TrainLoader and ValidLoader cut them into batches.
+    given = with_tokens_budget(given, data.facts)
 
     # Rank 0 looks at the folder and decides for all ranks whether this is a new run, a resumed run or a branch.
     # `start` has the checkpoint to load, if any, and its `progress`. `start.record` describes the run (its settings,
@@ -107,10 +109,10 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
         from kilnlm.capacity import with_largest_micro_batch
 
         start = with_largest_micro_batch(start, data.datasets, world)
-    cfg = start.record.settings  # This is `given` with everything filled in: the budget is now in steps, for example.
 
-    loader = data.train_loader(start.record, world)  # A TrainLoader of data.py.
+    loader = data.train_loader(start.record, world)
     engine, flop_meter, start = build_engine(data, start, world)
+    cfg = start.record.settings  # This is `given` with everything filled in: the budget is now in steps, for example.
     if start.checkpoint:
         load_checkpoint(start.checkpoint, engine)
     progress = start.progress
@@ -118,6 +120,7 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
     print_overview(start, engine, facts, data.describe(start.record, progress))
 
     def validate_if_due() -> dict[str, float | None]:
+        """The validation loss is engine.py's `mean_loss` over a ValidLoader."""
         return data.validate(engine, stop) if cfg.is_due(progress.step, cfg.eval_every_steps) else {}
 
     on_log = engine.callbacks.on_log if engine.callbacks else None
@@ -127,12 +130,13 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
         profiler(cfg.profile_steps, folder.path / TRACE, world) as profiler_step,
     ):
         stop.conditions["its folder was moved or deleted"] = folder.is_lost
-        if start.pending_log_row:  # The last process saved this step, but ended before it had logged it.
+        if start.pending_log_row:  # The checkpoint's own update was saved but never logged, so `log` has it from there.
             log.write(validate_if_due())
 
         stop_reason = None
         while progress.step < cfg.last_step and not stop_reason:  # last_step is steps_budget, or stop_at_step.
-            if progress.step >= progress.measure_flops_at:  # A model's cost may change as it trains.
+            # The meter runs one row without leaving a trace, and sets the step at which it wants to be asked again.
+            if progress.step >= progress.measure_flops_at:
                 progress = flop_meter.measure(progress)
             stopwatch = Stopwatch()
 
@@ -140,22 +144,22 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
             rows = cfg.rows_at(progress.step)  # This is batch_size, unless the batch size is still ramping up.
             batches = on_all_ranks(world, loader.micro_batches, progress.rows_seen, rows)
             for batch in batches:
-                engine.step(batch, last=batch is batches[-1])
+                engine.step(batch, last=batch is batches[-1])  # One forward and backward pass.
 
             # Update the weights. If any rank wants to stop or to save, `stats` tells all of them.
             stats = engine.update(progress.step, stop=bool(stop.reason()), save=checkpoints.timer_has_expired())
-            if cfg.mode == "pretrain":  # Count input tokens, including those whose targets are masked.
+            if isinstance(data, TextData):  # Budgets and speeds count all input tokens, and not only the scored ones.
                 stats = dataclasses.replace(stats, tokens=rows * cfg.seq_len)
             stats = dataclasses.replace(stats, **stopwatch.read())
             progress = advance(progress, rows, stats)
             stop_reason = stop.agreed_reason() if stats.stop else None
-            log.remember(progress, stats, stop_reason)
+            log.remember(progress, stats, stop_reason)  # So this update is logged even if one of the next lines fails.
             profiler_step()
 
             # Save first, since validation may be slow or may fail. Then validate and log.
             checkpoints.save_if_due(progress, stats)
             scores = validate_if_due()
-            on_all_ranks(world, log.write, scores)
+            on_all_ranks(world, log.write, scores)  # It appends the remembered update and the scores, if a row is due.
 
     if log.finished and world.rank == 0:
         data.show_sample(engine)

@@ -25,6 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import models
 from engine import TorchEngine
 from kilnlm.layers import attention_kernels, loss
+from kilnlm.layers.context import Context
 from kilnlm.layers.language_model import LanguageModel
 from kilnlm.layers.roles import idle_params
 from kilnlm.messages import UserError, first_line, notice
@@ -44,6 +45,7 @@ class FlopMeter:
 
     def __init__(self, engine: TorchEngine) -> None:
         self.model, self.dtype, self.callbacks = engine.model, engine.world.dtype, engine.state.callbacks
+        self._reads_step = False  # Whether a measurement has seen the model read context.step.
         self.first = self._at(0) if isinstance(self.model, LanguageModel) else None
         # What depends on context.step is found by looking ahead. Only a plugin can change the cost in another way.
         self.n_measurements = MEASUREMENTS if engine.cfg.plugins or REGISTRY.keys() != BUILT_IN else 1
@@ -56,7 +58,7 @@ class FlopMeter:
         count = self._at(step) if step else self.first
         end = math.ceil(budget * (step * self.n_measurements // budget + 1) / self.n_measurements)
         soonest = min(step + max(budget // 100, 1), end)
-        if soonest < end and self._at(end - 1) != count:
+        if self._reads_step and soonest < end and self._at(end - 1) != count:
             steps = range(soonest, end)
             is_soon = self._at(soonest) != count
             end = soonest if is_soon else steps[bisect.bisect_left(steps, True, key=lambda at: self._at(at) != count)]
@@ -65,7 +67,13 @@ class FlopMeter:
         return dataclasses.replace(progress, flops=flops, flops_per_token=count, measure_flops_at=end)
 
     def _at(self, step: int) -> int | None:
-        return flops_per_token(self.model, self.dtype, self.callbacks, step)
+        def read(context: Context) -> Tensor:
+            self._reads_step = True
+            return vars(context)["step"]
+
+        watched = property(read, lambda context, value: vars(context).update(step=value))
+        with mock.patch.object(Context, "step", watched, create=True):
+            return flops_per_token(self.model, self.dtype, self.callbacks, step)
 
 
 def flops_per_token(

@@ -30,12 +30,13 @@ class Frozen:
         self.name, self.settings = name, settings
         self.source: Any = None
         self.model: Any = None
+        # As a decorator this would import torch's compiler before `run_command` has made imports cheaper.
+        self.logits = torch.compiler.disable(self._logits)
 
     def __deepcopy__(self, memo: Any) -> "Frozen":
         return self
 
-    @torch.compiler.disable
-    def logits(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
+    def _logits(self, ids: Tensor, positions: Tensor | None = None) -> Tensor:
         """From ids, [B, T], to float32 logits without a gradient. With `positions`, documents are kept apart."""
         self.load()
         with torch.no_grad():

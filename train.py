@@ -22,7 +22,7 @@ state of a data loader, a scheduler or a random generator to save, and all three
   metrics stay as they are, and the parent may still be running.
 
 A **cooldown** is a branch: the parent's command plus `resume=true scheduler=linear_cooldown resume_step=N
-cooldown_steps=K`. The parent must have saved at step N, as with `save_every_steps`, or the command is refused. Without
+cooldown_steps=K`. The parent must have saved its whole state at step N, as `save_every_steps` does by default. Without
 `resume_exp_name`, `exp_name` names the parent, and the cooldown's folder is `<parent>/cooldown_from_N_for_K`. It takes
 over the weights, optimizer state and counts of that checkpoint, so it reads the rows that the parent would have read
 next. The checkpoint also holds the parent's next learning rate, L. With no warm-up and the default `cooldown_shape`,
@@ -116,8 +116,8 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
     if start.checkpoint:
         load_checkpoint(start.checkpoint, engine)
     progress = start.progress
-    facts = model_facts(engine)  # The model's size and the hardware, for the log.
-    print_overview(start, engine, facts, data.describe(start.record, progress))
+    size_and_hardware = model_facts(engine)
+    print_overview(start, engine, size_and_hardware, data.describe(start.record, progress))
 
     def validate_if_due() -> dict[str, float | None]:
         """The validation loss is engine.py's `mean_loss` over a ValidLoader."""
@@ -125,17 +125,17 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
 
     on_log = engine.callbacks.on_log if engine.callbacks else None
     with (
-        RunLog(folder, start, facts, job, lambda: peak_memory(world.device), on_log) as log,
+        RunLog(folder, start, size_and_hardware, job, lambda: peak_memory(world.device), on_log) as log,
         Checkpointer(engine, start.record, folder) as checkpoints,  # It also saves if an error ends the loop.
         profiler(cfg.profile_steps, folder.path / TRACE, world) as profiler_step,
     ):
         stop.conditions["its folder was moved or deleted"] = folder.is_lost
-        if start.pending_log_row:  # The checkpoint's own update was saved but never logged, so `log` has it from there.
+        if start.pending_log_row:  # The last process saved this step but never logged it. `log` got it from `start`.
             log.write(validate_if_due())
 
         stop_reason = None
         while progress.step < cfg.last_step and not stop_reason:  # last_step is steps_budget, or stop_at_step.
-            # The meter runs one row without leaving a trace, and sets the step at which it wants to be asked again.
+            # A model's cost may change as it trains. Measuring doesn't affect training, and sets the next such step.
             if progress.step >= progress.measure_flops_at:
                 progress = flop_meter.measure(progress)
             stopwatch = Stopwatch()

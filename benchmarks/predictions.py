@@ -1,14 +1,13 @@
 """Compare what `kilnlm check` predicts with the `peak_memory` and `seconds` that the run then logs, on this CPU.
 
-    python benchmarks/predictions.py [--cpu-time] [NAME ...]
+    python benchmarks/predictions.py [NAME ...]
 
-Each check and each run is a process of its own. On a busy machine, --cpu-time makes both use one thread and count
-their CPU time. The exit code is 1 if a prediction is off by more than 20% in memory or 35% in time.
+Each check and each run is a process of its own.
+The exit code is 1 if a prediction is off by more than 20% in memory or 35% in time.
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -40,20 +39,16 @@ CONFIGS = {
         "vocab_size=512 seq_len=128 batch_size=48 micro_batch_size=24 steps_budget=4"
     ),
 }
-ON_CPU_TIME = "import time, kilnlm.__main__; time.perf_counter = time.process_time; kilnlm.__main__.main()"
 
 
-def kilnlm(arguments: list[str], cpu_time: bool) -> str:
-    start = ["-c", ON_CPU_TIME] if cpu_time else ["-m", "kilnlm"]
-    environment = os.environ | ({"OMP_NUM_THREADS": "1"} if cpu_time else {})
-    command = [sys.executable, *start, *arguments]
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+def kilnlm(arguments: list[str]) -> str:
+    result = subprocess.run([sys.executable, "-m", "kilnlm", *arguments], cwd=ROOT, capture_output=True, text=True)
     if result.returncode:
         sys.exit(result.stderr)
     return result.stdout
 
 
-def measure(settings: str, cpu_time: bool) -> tuple[dict[str, float], dict[str, float]]:
+def measure(settings: str) -> tuple[dict[str, float], dict[str, float]]:
     """The prediction and the run's summary."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = [*COMMON.split(), *settings.split(), f"out_dir={folder}", "exp_name=run"]
@@ -61,14 +56,13 @@ def measure(settings: str, cpu_time: bool) -> tuple[dict[str, float], dict[str, 
         for seed, key in enumerate(("trainset_path", "validset_path")):
             np.save(Path(folder, f"{key}.npy"), np.random.default_rng(seed).integers(vocab_size, size=200_000))
             arguments.append(f"{key}={folder}/{key}.npy")
-        predicted = json.loads(kilnlm(["check", "--json", *arguments], cpu_time))
-        kilnlm(["train", *arguments], cpu_time)
+        predicted = json.loads(kilnlm(["check", "--json", *arguments]))
+        kilnlm(["train", *arguments])
         return predicted, json.loads(Path(folder, "run", "summary.json").read_text())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--cpu-time", action="store_true")
     parser.add_argument("names", nargs="*", help="run only the configs whose names contain one of these")
     options = parser.parse_args()
     chosen = [name for name in CONFIGS if any(part in name for part in options.names or [""])]
@@ -79,7 +73,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|")
     missed = False
     for name in chosen:
-        predicted, logged = measure(CONFIGS[name], options.cpu_time)
+        predicted, logged = measure(CONFIGS[name])
         memory, time = (predicted[key] / logged[key] for key in ("peak_memory", "seconds"))
         cells = [f"{one['peak_memory'] / 2**20:,.0f}" for one in (predicted, logged)] + [f"{memory:.2f}"]
         cells += [f"{one['seconds']:.1f}" for one in (predicted, logged)] + [f"{time:.2f}"]

@@ -163,7 +163,7 @@ def _checked_summary(run: Path) -> Summary:
 
 
 def read_metrics(run: Path) -> list[dict[str, Any]]:
-    with contextlib.suppress(FileNotFoundError), (run / METRICS).open("rb") as file:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), (run / METRICS).open("rb") as file:
         return list(metrics_rows(file))
     return []
 

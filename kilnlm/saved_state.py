@@ -93,6 +93,7 @@ class TrainingState:
         self.first = walk({"model": model} | self._plugins, self._read)
         self._add(self.owners)
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        self._groups = [list(group.get("names", ())) for group in groups]  # A branch may divide them differently.
         self._set_by_engine = {(id(model), "step"), *((id(group), "lr") for group in groups)}
 
     def add_callbacks(self, callbacks: dict[str, Any]) -> None:
@@ -267,19 +268,13 @@ class TrainingState:
                 "state_dicts": state_dicts.records,
                 "incomplete": [owner for owner in own if any(f"{path}.".startswith(f"{owner}.") for path in missed)],
                 "has_moments": not moments,
-                "groups": self._groups(),
+                "groups": self._groups,
             }
             names: dict[Tensor, str] = {param: name for name, param in self.params.items()}
             tensors |= state_dicts.tensors | {f"optim.{names[p]}.{TRAIN_WEIGHT}": w for p, w in train_weights.items()}
         if content["objects"] or content.get("state_dicts"):
             tensors["state"] = torch.frombuffer(bytearray(json.dumps(content).encode()), dtype=torch.uint8)
         yield from ((key, full_tensor(tensor)) for key, tensor in tensors.items() if not key.startswith("model."))
-
-    def _groups(self) -> Json:
-        return {
-            path: [group.get("names") for group in one.param_groups]
-            for path, one in zip(self.owners, self.optimizers, strict=False)
-        }
 
     def _ordinary_moments(self, changes: Changes) -> set[str]:
         """The paths of the optimizers' state, if the keys `optim.<parameter>.<slot>` tell all that there is to it."""
@@ -305,7 +300,7 @@ class TrainingState:
         if not content.get("has_moments"):
             self._load_moments(tensors)
         has_groups = any(path.startswith("optimizers") and ".param_groups." in path for path in content["objects"])
-        if self.optimizers and has_groups and content["groups"] != self._groups():
+        if self.optimizers and has_groups and content["groups"] != self._groups:
             raise UserError(f"{origin} has an optimizer's state for other groups of parameters than this run has")
         state_dicts = reader(content.get("state_dicts", {}))
         for path in filter(state_dicts.records.__contains__, self.owners):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from helpers import ROOT, Lab, command, forget_plugins, python, warm_commands
 from hypothesis import settings
 
@@ -46,7 +47,8 @@ def own_plugins(monkeypatch):
             patch.setattr(sys, "executable", str(warm_commands() / "python"))
             start(child)
 
-    monkeypatch.setattr(isolation.Child, "__init__", start_warm)
+    if not torch.cuda.device_count():  # A process that is forked from the warm one would have no GPU.
+        monkeypatch.setattr(isolation.Child, "__init__", start_warm)
 
 
 @pytest.fixture

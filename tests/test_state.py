@@ -200,6 +200,13 @@ CASES = {
         f"self.stats['n'] += 1\n        {SLOWER}1 / self.stats['n']",
         "self.stats['row'], self.stats['lock'] = row, threading.Lock()",
     ),
+    "new_group": (
+        "self.extra = nn.Parameter(torch.ones(1))",
+        "if step == 1: optimizers[0].add_param_group({'params': [self.extra], 'lr_scale': 1.0})\n"
+        "        if step == 2: optimizers[0].state.clear()\n"
+        f"        self.extra.grad = torch.ones(1)\n        {SLOWER}self.extra.item()",
+        "pass",
+    ),
     "by_id": (
         "self.counts = {}",
         "for p in self.model.parameters():\n"

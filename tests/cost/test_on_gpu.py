@@ -15,12 +15,10 @@ HUNGRY |= {"steps_budget": 2, "batch_size": 32}
 def test_check_predicts_the_allocated_peak_and_auto_minds_the_reserved_one(lab, kilnlm):
     predicted = json.loads(kilnlm("check", *lab.arguments("a", "--json", **HUNGRY, micro_batch_size=32)))
     assert re.search(r"GiB reserved.*\n.*host's memory", kilnlm.err), kilnlm.err
-    lab.run("whole", **HUNGRY, micro_batch_size=32)
-    assert predicted["peak_memory"] == pytest.approx(lab.summary("whole")["peak_memory"], rel=0.2)
+    lab.launch("whole", **HUNGRY, micro_batch_size=32, env={"NEW_PROCESS": "1"})  # As the trial had one of its own.
+    peak = lab.summary("whole")["peak_memory"]
+    assert predicted["peak_memory"] == pytest.approx(peak, rel=0.2)
 
-    fraction = torch.cuda.max_memory_reserved() / torch.cuda.mem_get_info()[1]  # 32 rows would leave no margin.
-    try:
-        lab.run(**HUNGRY, micro_batch_size="auto", set_memory_fraction=fraction)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    fraction = peak / torch.cuda.mem_get_info()[1]  # 32 rows would leave no margin.
+    lab.launch(**HUNGRY, micro_batch_size="auto", set_memory_fraction=fraction, env={"NEW_PROCESS": "1"})
     assert lab.summary()["settings"]["micro_batch_size"] < 32

@@ -43,8 +43,8 @@ def test_an_objective_sees_a_few_rows_at_a_time_and_gets_the_gradient_of_all(mon
     model = build(objective="everything", addons="share_embedding", tie_embeddings=tied)
     inputs, targets = random_rows(6)
     targets[1], targets[2, :5] = -100, -100
-    rows_seen = find("objective", "everything").build.forward.__globals__["ROWS_SEEN"]
-    rows_seen.clear()
+    rows_seen = []
+    monkeypatch.setitem(find("objective", "everything").build.forward.__globals__, "ROWS_SEEN", rows_seen)
     found = model(inputs, targets) / 7
     assert rows_seen == [2, 2, 1]
 

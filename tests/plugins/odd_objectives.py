@@ -7,7 +7,7 @@ from torch import nn
 import kilnlm
 
 kilnlm.setting("fault", "", "how the objective `broken` breaks its contract")
-ROWS_SEEN = []
+ROWS_SEEN = None
 
 
 def token_losses(logits, targets):
@@ -47,7 +47,7 @@ class Everything(Plain):
         return 3 * z
 
     def forward(self, logits, targets, context):
-        if not torch.compiler.is_compiling():
+        if ROWS_SEEN is not None:
             ROWS_SEEN.append(len(logits))
         second = F.linear(self.proj(context.hidden) + context.shared["embedding"], context.head)
         # A row without scored targets would make this factor infinite.

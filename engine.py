@@ -185,7 +185,8 @@ class TorchEngine:
 
     def step(self, batch: Batch, last: bool = True) -> None:
         """Accumulate one micro-batch's gradients. With the update's `last` one they are averaged over the ranks."""
-        self.replica.train()
+        if self.callbacks or not self.model.training:  # Visiting every module is slow for a small model.
+            self.replica.train()
         if self.world.size > 1 and not self._accumulated.losses:
             self._prepare_ranks(batch)
         self.phase = "accumulating"
@@ -215,7 +216,8 @@ class TorchEngine:
             if self.callbacks:
                 self.callbacks.call("after_update", step, stats.numbers)
         self.scaler.update()
-        self.model.zero_grad()
+        for param in self.params.values():
+            param.grad = None
         self.model.step = step + 1  # Layers read it as context.step.
 
         # State that can't be saved, or that differs between the ranks, is refused now and not hours later.
@@ -283,12 +285,15 @@ class TorchEngine:
             self._scale_gradients(self.cfg.grad_clip / grad_norm)
 
     def _scale_gradients(self, factor: float) -> None:
-        torch._foreach_mul_([local(param.grad) for param in self.params.values() if param.grad is not None], factor)
+        torch._foreach_mul_(self._gradients(), factor)
+
+    def _gradients(self) -> list[Tensor]:
+        grads = [grad for param in self.params.values() if (grad := param.grad) is not None]
+        return list(map(local, grads)) if self.sharded else grads
 
     def _squared_grad_norm(self) -> Tensor:
         """This rank's part of it. The parts add up to the whole."""
-        grads = [local(param.grad) for param in self.params.values() if param.grad is not None]
-        square = total_norm(grads).square().to(self.world.device)
+        square = total_norm(self._gradients()).square().to(self.world.device)
         # Every copy of the model has the same gradients, so only the first counts. A NaN survives the product with 0.
         return square if self.world.rank < self._ranks_per_copy else 0 * square
 
@@ -461,5 +466,6 @@ def mean_loss(model: nn.Module, batches: Iterable[Batch], world: World, metrics:
 
 
 def total_norm(grads: list[Tensor]) -> Tensor:
-    # On a CPU, take the rows' norms first. Its kernel sums in float32, which is off by 0.05% over an embedding matrix.
-    return nn.utils.get_total_norm([torch.linalg.vector_norm(grad, dim=-1) if grad.is_cpu else grad for grad in grads])
+    # A CPU's kernel sums in float32, which is off by 0.05% over an embedding matrix. So take a large one's rows first.
+    grads = [torch.linalg.vector_norm(g, dim=-1) if g.is_cpu and g.numel() > 1 << 16 else g for g in grads]
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(grads))) if grads else torch.zeros(())

@@ -14,7 +14,8 @@ positions and the attention mask. Three words that the settings use too:
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
 from fractions import Fraction
 from itertools import zip_longest
 from typing import Any
@@ -24,7 +25,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from kilnlm.layers.attention_kernels import banded_attention, document_mask, has_grouped_kernel, suits_bands
+from kilnlm.layers.attention_kernels import (
+    FLEX_MIN_HEAD_DIM,
+    banded_attention,
+    document_mask,
+    has_grouped_kernel,
+    suits_bands,
+)
+from kilnlm.layers.compiling import NARROW_BELOW, compiled_in_halves, compiled_in_one_graph
 from kilnlm.layers.context import Context, KVCache, Rotation
 from kilnlm.layers.init import build_layer, init_weights, refuse_reused_parameters
 from kilnlm.layers.language_model import LanguageModel
@@ -193,20 +201,26 @@ class Transformer(LanguageModel):
         cfg = self.cfg
         x = scaled(self.embed_tokens(context.tokens), cfg.mup_input_mult)
         x = self.dropout(self.at_embedding(x, context))
-        rounds_stream = cfg.bfloat16_residual and product_dtype(x) == torch.bfloat16
-        for block, cache in zip_longest(self.layers, caches or ()):
-            x = x.bfloat16() if rounds_stream else x  # The norms still give the layers float32.
-            block_context = context.for_block(cache)
-            if cfg.activation_checkpointing and self.training:
-                x = checkpointed(block, block, x, block_context)
-            else:
-                x = block(x, block_context)
-            context.take_metrics(block_context)
+        x = self.run_blocks(x, context, caches)
         if self.at_head:  # The addons there get the head with muP's scale, so that it gives them the true logits.
             context.head_weight = self.head_weight
             context.head = scaled(self.head_weight, self.output_mult)
-        x = self.at_head(self.norm(x), context)
-        return scaled(x, self.output_mult)
+        return scaled(self.at_head(x, context), self.output_mult)
+
+    def run_blocks(
+        self, x: Tensor, context: Context, caches: list[KVCache] | None, call: Any = operator.call
+    ) -> Tensor:
+        """The blocks and the final norm. `call` is there for compiling.py."""
+        rounds_stream = self.cfg.bfloat16_residual and product_dtype(x) == torch.bfloat16
+        for block, cache in zip_longest(self.layers, caches or ()):
+            x = x.bfloat16() if rounds_stream else x  # The norms still give the layers float32.
+            block_context = context.for_block(cache)
+            if self.cfg.activation_checkpointing and self.training:
+                x = checkpointed(block, block, x, block_context)
+            else:
+                x = call(block, x, block_context)
+            context.take_metrics(block_context)
+        return self.norm(x)
 
     def next_logits(self, ids: Tensor, cache: list[KVCache] | None = None) -> tuple[Tensor, list[KVCache]]:
         start = ids.size(1) - 1 if cache else 0
@@ -217,13 +231,17 @@ class Transformer(LanguageModel):
 
     def compile_parts(self, device: torch.device | None = None) -> None:
         """Blocks of one kind share a compiled graph, so a deep model compiles as fast as a shallow one."""
-        on_cuda = (device or self.head_weight.device).type == "cuda"
+        cfg, on_cuda = self.cfg, (device or self.head_weight.device).type == "cuda"
         for part in {*self.layers, self.norm}:  # Only `forward` is compiled, so FSDP2's hooks stay outside the graphs.
             in_halves = on_cuda and getattr(part.forward, "__globals__", None) is globals()  # It is no plugin's.
             part.forward = compiled_in_halves(part) if in_halves else torch.compile(part.forward, dynamic=False)
+        # DDP, FSDP2, checkpointing and a callback's hooks all act between the blocks.
+        needs_separate_calls = torch.distributed.is_initialized() or cfg.activation_checkpointing or cfg.callbacks
+        if cfg.d_model < NARROW_BELOW and cfg.n_layers > 1 and not needs_separate_calls:
+            self.run_blocks = compiled_in_one_graph(self.run_blocks)  # type: ignore[method-assign]
         self.compiled = True
         # flex_attention skips masked blocks, but only when compiled, and it has no backward pass on a CPU.
-        if on_cuda and self.head_dim >= 16:
+        if on_cuda and self.head_dim >= FLEX_MIN_HEAD_DIM:
             self.document_mask = torch.compile(functools.partial(document_mask, block_sparse=True), dynamic=False)
 
 
@@ -242,12 +260,6 @@ class Addons(nn.ModuleDict):
         for name, addon in self.items():
             x = addon(x, context.for_part(f"{self.place}.{name}"))
         return x
-
-
-def compiled_in_halves(block: Any) -> Callable[[Tensor, Context], Tensor]:
-    """In a graph of the whole block, torch's CUDA kernels for the norms' backward passes would move 60% more bytes."""
-    add_mixer, add_mlp = (torch.compile(half, dynamic=False) for half in (block.add_mixer, block.add_mlp))
-    return functools.wraps(block.forward)(lambda x, context: add_mlp(add_mixer(x, context), context))
 
 
 def build_norm(cfg: Settings, path: str) -> nn.Module:

@@ -43,8 +43,17 @@ PEAK_TFLOPS = {
     "H200 NVL": 835,
     "H100": 989,
     "H200": 989,
+    "H800 PCIe": 756,
+    "H800": 989,
+    "GB200": 2500,
+    "B200": 2250,
     "NVIDIA A100": 312,
+    "NVIDIA A800": 312,
     "L40S": 362,
+    "L40": 181,
+    "RTX 5090": 209.5,  # For the GeForce cards this is the rate with sums in float32, which training uses.
+    "RTX 4090": 165.2,
+    "RTX 3090": 71,
 }
 
 
@@ -71,7 +80,7 @@ class World:
     def peak_flops(self) -> float | None:
         """The peak FLOP/s of all ranks together, or None if it isn't known."""
         peak = next((tflops for name, tflops in PEAK_TFLOPS.items() if name in self.device_name), None)
-        whole_device = "MIG" not in self.device_name
+        whole_device = not any(kind in self.device_name for kind in ("MIG", "Laptop"))
         return peak * 1e12 * self.size if peak and whole_device and self.dtype != torch.float32 else None
 
 

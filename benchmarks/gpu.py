@@ -1,40 +1,41 @@
-"""For anyone with a GPU: the MFU of the 160M presets, then the GPU tests. Please send us the output.
+"""For anyone with an 80 GB GPU: our tokens per second and memory beside the peers'. Please send us the output.
 
-    python benchmarks/gpu.py [key=value ...]
+    python benchmarks/gpu.py [plainlm=CHECKOUT] [nanochat=CHECKOUT] [--tests]
 
-It trains on random tokens, so it needs no data. On a card with less than 80 GB, add micro_batch_size=8.
-Each result is printed as it comes, so nothing is lost if you stop it early.
+It trains models of 160M, 50M and 8M parameters on random tokens, so it needs no data. `--tests` then runs the GPU
+tests. Each result is printed as it comes, so nothing is lost if you stop it early.
 """
 
-import json
-import statistics
+import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
-ROOT = Path(__file__).resolve().parent.parent
-WARM_UP, STEPS = 3, 12
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+
+from benchmarks import throughput
+
+STEPS = {"160M": 8, "50M": 30, "8M": 200}
 
 
-def speed(preset: Path, overrides: list[str]) -> str:
-    """Train for a few steps, which print their own lines, and sum them up. Compiling may take as long as it needs."""
-    with tempfile.TemporaryDirectory() as out:
-        np.save(Path(out, "tokens.npy"), np.random.default_rng(0).integers(50257, size=1 << 23, dtype=np.uint16))
-        settings = {"trainset_path": f"{out}/tokens.npy", "eval": "false", "stop_at_step": STEPS, "log_every_steps": 1}
-        settings |= {"out_dir": out, "exp_name": "run"} | dict(text.split("=", 1) for text in overrides)
-        command = [sys.executable, ROOT, "train", f"--config={preset}", *(f"{k}={v}" for k, v in settings.items())]
-        code = subprocess.run(command).returncode
-        if code:
-            return f"failed with exit code {code}"
-        rows = [json.loads(line) for line in Path(out, "run", "metrics.jsonl").read_text().splitlines()][WARM_UP:]
-        hardware = json.loads(Path(out, "run", "summary.json").read_text())["hardware"]
-    mfu = f"{statistics.median(row['mfu'] for row in rows):.1%}" if "mfu" in rows[0] else "unknown for this device"
-    return f"{statistics.median(row['tokens_per_s'] for row in rows):,.0f} tokens/s, MFU {mfu}; {hardware}"
+def compare(steps_by_shape: dict[str, int], peers: list[str]) -> None:
+    """Compiling takes most of the time, so all sides first fill the compile cache at once. Then each runs alone.
+
+    A side that runs out of memory beside the others compiles the rest when its turn comes.
+    """
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+        commands = [throughput.command(shape, 1, side) for shape in steps_by_shape for side in ("kilnlm", *peers)]
+        for child in [subprocess.Popen(one, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) for one in commands]:
+            child.wait()
+        for tuning in Path(cache).rglob("*.best_config"):  # These were chosen by timing kernels on a busy card.
+            tuning.unlink()
+        for shape, steps in steps_by_shape.items():
+            throughput.compare(shape, steps, peers, rounds=1)
 
 
 class PrintFailuresAtOnce:
@@ -50,9 +51,9 @@ def run_tests(path: Path) -> int:
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available() and "device=cpu" not in sys.argv:
+    if not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} finds no GPU here")
     print(f"torch {torch.__version__}, CUDA {torch.version.cuda}", flush=True)
-    for path in sorted((ROOT / "config").glob("transformer_160m*.yaml")):
-        print(f"{path.stem}: {speed(path, sys.argv[1:])}", flush=True)
-    sys.exit(run_tests(ROOT / "tests" / "test_gpu.py"))
+    compare(STEPS, [argument for argument in sys.argv[1:] if argument != "--tests"])
+    if "--tests" in sys.argv:
+        sys.exit(run_tests(Path(__file__).resolve().parent.parent / "tests" / "test_gpu.py"))

@@ -62,8 +62,8 @@ class Costs:
 class Card:
     """Creating it replaces the kernels, for as long as it lives. It then counts their costs and the memory in use."""
 
-    def __init__(self, seq_len: int, compiled: bool) -> None:
-        self.seq_len = seq_len
+    def __init__(self, flex_keys: float, compiled: bool) -> None:
+        self.flex_keys = flex_keys  # how many keys flex_attention computes for a query, on average
         self.costs = Costs()
         self.allocated_bytes = self.peak_bytes = 0
 
@@ -105,8 +105,8 @@ class Card:
 
     def _launch_triton(self, name: str, arguments: Any) -> None:
         if name.startswith("triton_tem") and "flex" in name:  # It is charged as if each row were one document.
-            products = 5 if "backward" in name else 2
-            self._charge("attention", name, arguments, products * arguments[0].numel() * self.seq_len)
+            flops_per_key = 10 if "backward" in name else 4
+            self._charge("attention", name, arguments, flops_per_key * arguments[0].numel() * self.flex_keys)
         else:
             self._charge("triton", name, arguments)
 

@@ -11,6 +11,7 @@ import importlib.util
 import json
 import runpy
 import shutil
+import statistics
 import sys
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,14 @@ def random_batch(cfg: Any, seed: int) -> Any:
     ids = torch.randint(cfg.vocab_size, (cfg.micro_batch_size, cfg.seq_len))
     positions = (torch.arange(cfg.seq_len) % max(cfg.seq_len // 2 - seed, 1)).repeat(len(ids), 1)
     return Batch(ids, ids.roll(-1, 1), positions if cfg.intra_doc_masking else None, seed)
+
+
+def flex_keys(cfg: Any) -> float:
+    """A window pays for each block of 128 keys that it touches. Beside masked full attention it pays as that does."""
+    if cfg.intra_doc_masking and "attention" in cfg.mixers:
+        return cfg.seq_len / 2
+    reach = cfg.attention_window if "window" in cfg.mixers else cfg.seq_len
+    return statistics.mean(min(end, reach + 128) for end in range(128, cfg.seq_len + 128, 128))
 
 
 def print_costs(title: str, costs: Any) -> None:
@@ -81,7 +90,7 @@ def main(argv: list[str]) -> None:
     layout = Layout(cfg, world)  # It evens out the micro-batches, if they don't divide the batch.
     cfg, n_micro_batches = cfg.replace(micro_batch_size=layout.micro_batch_size), layout.accumulation_steps
 
-    card = gpu_costs.Card(cfg.seq_len, cfg.torch_compile)
+    card = gpu_costs.Card(flex_keys(cfg), cfg.torch_compile)
     engine = TorchEngine(construct_model(cfg), cfg, world)
     if engine.compiled != cfg.torch_compile:
         raise UserError(f"torch.compile fails on the pretend GPU, which is known to work with {TRITON} and torch 2.13")

@@ -1,17 +1,15 @@
-"""kilnlm's real training loop beside transformers' Llama of the same shape.
+"""Tokens per second of kilnlm's real training loop, beside those of other trainers or of other settings.
 
-    python benchmarks/throughput.py [--shape S] [--rounds 3] [--steps 8]
+    python benchmarks/throughput.py [--shape S] [--rounds 3] [--steps 8] [SIDE ...]
 
-Each side runs in a process of its own, in turns, with the machine's speed at matrix products measured
-between them. Both use the dtype that `dtype: auto` picks, since a CPU without native bfloat16 is
-many times slower in it. The peer is compiled, with SDPA, fused AdamW and clipping, and runs twice:
-as it comes, and with the allocator setting that kilnlm makes for itself.
+A side is `llama`, `plainlm=CHECKOUT`, `nanochat=CHECKOUT`, or a change to kilnlm's settings such as
+'mixers=window attention_window=512'. The default is `llama`. Each side runs in a process of its own, and they take
+turns. All get the dtype that `dtype: auto` picks, and the allocator setting that kilnlm makes for itself.
 """
 
 import argparse
 import itertools
 import json
-import resource
 import statistics
 import subprocess
 import sys
@@ -24,42 +22,36 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import numpy as np
 import torch
 
+from benchmarks import peers
 from engine import TorchEngine
-from kilnlm.flops import planned_flops
-from kilnlm.resolve import resolve
+from kilnlm.config import read_arguments, read_sweep
 from kilnlm.settings import Settings
-from models import construct_model, mlp_width
-from torch_utils import best_dtype, keep_freed_memory
+from torch_utils import peak_memory, pytorch_setup
 from train import train
 
 SHAPES = {
-    "S": {"d_model": 256, "n_layers": 4, "n_heads": 4, "vocab_size": 50304, "seq_len": 256, "micro_batch_size": 8},
-    "body": {"d_model": 512, "n_layers": 8, "n_heads": 8, "vocab_size": 257, "seq_len": 512, "micro_batch_size": 4},
-    "gpu": {
-        "d_model": 768,
-        "n_layers": 12,
-        "n_heads": 12,
-        "vocab_size": 50304,
-        "seq_len": 1024,
-        "micro_batch_size": 32,
-    },
+    "S": "d_model=256 n_layers=4 n_heads=4 vocab_size=50304 seq_len=256 micro_batch_size=8",
+    "body": "d_model=512 n_layers=8 n_heads=8 vocab_size=257 seq_len=512 micro_batch_size=4",
+    "head": "d_model=128 n_layers=2 n_heads=2 vocab_size=50304 seq_len=256 micro_batch_size=4 dtype=float32",
+    "long": "d_model=128 n_layers=2 n_heads=2 vocab_size=257 seq_len=2048 micro_batch_size=1 dtype=float32",
+    # There is next to nothing to compute here, so this is the time that a GPU would wait for Python.
+    "host": "d_model=16 n_layers=12 n_heads=2 vocab_size=257 seq_len=8 micro_batch_size=1 dtype=float32",
+    # These are for a GPU. The micro-batches are as large as plainLM, which keeps all its logits, can take in 80 GB.
+    "160M": "d_model=768 n_layers=12 n_heads=12 vocab_size=50304 seq_len=2048 micro_batch_size=32 "
+    "bfloat16_residual=true",
+    "50M": "d_model=384 n_layers=6 n_heads=6 vocab_size=50304 seq_len=1024 micro_batch_size=32",
+    "8M": "d_model=256 n_layers=4 n_heads=4 vocab_size=8192 seq_len=512 micro_batch_size=16",
 }
 WARM_UP = 3
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def now() -> float:
-    if DEVICE.type == "cuda":
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
-def random_tokens(cfg: Settings) -> np.ndarray:
-    rows = cfg.steps_budget * cfg.micro_batch_size
-    return np.random.default_rng(0).integers(cfg.vocab_size, size=rows * (cfg.seq_len + 1))
-
-
-def kilnlm(cfg: Settings) -> list[float]:
+def kilnlm_ticks(cfg: Settings, rows: np.ndarray) -> list[float]:
     """A whole run, from tokens on disk to metrics.jsonl. The only addition is a clock that is read once a step."""
     ticks, update = [], TorchEngine.update
 
@@ -70,97 +62,65 @@ def kilnlm(cfg: Settings) -> list[float]:
 
     TorchEngine.update = timed_update
     with tempfile.TemporaryDirectory() as folder:
-        np.save(f"{folder}/tokens.npy", random_tokens(cfg).astype(np.uint16))
-        train(cfg.replace(trainset_path=f"{folder}/tokens.npy", out_dir=folder))
+        np.save(f"{folder}/tokens.npy", rows.flatten().astype(np.uint16))
+        train(cfg.replace(trainset_path=f"{folder}/tokens.npy", out_dir=folder, save_last_checkpoint=False))
         hardware = json.loads(Path(folder, "run", "summary.json").read_text())["hardware"]
         if cfg.torch_compile and not hardware["compiled"]:
             sys.exit("kilnlm could not compile")
     return ticks
 
 
-def llama(cfg: Settings) -> list[float]:
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    config = LlamaConfig(
-        vocab_size=cfg.vocab_size,
-        hidden_size=cfg.d_model,
-        intermediate_size=mlp_width(cfg),
-        num_hidden_layers=cfg.n_layers,
-        num_attention_heads=cfg.n_heads,
-        use_cache=False,
-        attn_implementation="sdpa",
+def measure(shape: str, steps: int, side: str) -> dict[str, float]:
+    """Run one side in this process."""
+    name, _, checkout = side.partition("=")
+    peer = getattr(peers, name, None)
+    changes = [] if peer or side == "kilnlm" else side.split()
+    given = {"trainset_path": "random", "steps_budget": str(WARM_UP + steps)} | read_arguments(SHAPES[shape].split())
+    cfg = read_sweep(None, given | read_arguments(changes)).job()
+    world = pytorch_setup(cfg)
+    rows = np.random.default_rng(0).integers(
+        cfg.vocab_size, size=(WARM_UP + steps, cfg.micro_batch_size, cfg.seq_len + 1)
     )
-    model = LlamaForCausalLM(config).to(DEVICE)
-    compiled = torch.compile(model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    batches = torch.from_numpy(random_tokens(cfg)).view(cfg.steps_budget, cfg.micro_batch_size, -1)
-    dtype, ticks = best_dtype(DEVICE), []
-    for batch in batches[:, :, :-1].contiguous().to(DEVICE):
-        with torch.autocast(DEVICE.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-            loss = compiled(input_ids=batch, labels=batch).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        ticks.append(now())
-    return ticks
+    if peer:
+        update, batches = peer(cfg, world, checkout), torch.from_numpy(rows)
+        ticks = [
+            (update(batch), now())[1] for batch in (batches.pin_memory() if torch.cuda.is_available() else batches)
+        ]
+    else:
+        ticks = kilnlm_ticks(cfg, rows)
+    seconds = statistics.median(np.diff(ticks[WARM_UP - 1 :]))
+    speed = cfg.micro_batch_size * cfg.seq_len / seconds
+    return {"step_ms": 1e3 * seconds, "tokens_per_s": speed, "peak_mb": peak_memory(world.device) / 1e6}
 
 
-def llama_malloc(cfg: Settings) -> list[float]:
-    keep_freed_memory()
-    return llama(cfg)
+def command(shape: str, steps: int, side: str) -> list[str]:
+    return [sys.executable, __file__, f"--shape={shape}", f"--steps={steps}", f"--side={side}"]
 
 
-def ceiling() -> float:
-    """FLOP/s of a large square product into a result that is already there: the median of many."""
-    n = 8192 if DEVICE.type == "cuda" else 2048
-    a, b, out = torch.randn(3, n, n, device=DEVICE).to(best_dtype(DEVICE))
-    ticks = [(torch.mm(a, b, out=out), now())[1] for _ in range(20)]
-    return 2 * n**3 / statistics.median(np.diff(ticks))
-
-
-SIDES = {side.__name__: side for side in (kilnlm, llama, llama_malloc)}
-
-
-def measure(side: str, cfg: Settings) -> dict[str, float]:
-    seconds = statistics.median(end - start for start, end in itertools.pairwise(SIDES[side](cfg)[WARM_UP - 1 :]))
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak = torch.cuda.max_memory_allocated() if DEVICE.type == "cuda" else resident
-    return {"tokens_per_s": cfg.micro_batch_size * cfg.seq_len / seconds, "peak_mb": peak / 1e6}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--shape", choices=SHAPES, default="S")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=8, help="timed steps in each process")
-    parser.add_argument("--side", choices=SIDES, help="run one side in this process")
-    args = parser.parse_args()
-    cfg = Settings(**SHAPES[args.shape], steps_budget=WARM_UP + args.steps, save_last_checkpoint=False)
-    if args.side:
-        print(json.dumps(measure(args.side, cfg)))
-        return
-
-    results, ceilings = {side: [] for side in SIDES}, []
-    for _, side in itertools.product(range(args.rounds), SIDES):
-        command = [sys.executable, __file__, "--shape", args.shape, "--steps", str(args.steps), "--side", side]
-        child = subprocess.run(command, capture_output=True, text=True)
+def compare(shape: str, steps: int, others: list[str], rounds: int) -> None:
+    results: dict[str, list] = {side: [] for side in ("kilnlm", *others)}
+    for _, side in itertools.product(range(rounds), results):
+        child = subprocess.run(command(shape, steps, side), capture_output=True, text=True)
         if child.returncode:
-            sys.exit(child.stderr)
-        results[side].append(json.loads(child.stdout.splitlines()[-1]))
-        ceilings.append(ceiling())
-        print(side, child.stdout.splitlines()[-1], file=sys.stderr)
-
-    flops = planned_flops(construct_model(resolve(cfg, cfg.vocab_size, 1, 1), meta=True))
-    top = statistics.median(ceilings)
-    print(f"shape {args.shape} on {DEVICE}, {best_dtype(DEVICE)}; matrix products reach {top / 1e9:,.0f} GFLOP/s")
-    print(f"{'':<14}{'tokens/s':>10}{'of ceiling':>12}{'peak MB':>10}{'kilnlm: speed':>16}{'memory':>8}")
-    medians = {side: [statistics.median(run[key] for run in runs) for key in runs[0]] for side, runs in results.items()}
-    our_speed, our_peak = medians["kilnlm"]
-    for side, (speed, peak) in medians.items():
-        ratios = f"{our_speed / speed:>15.2f}x{our_peak / peak:>7.2f}x" if side != "kilnlm" else ""
-        print(f"{side:<14}{speed:>10,.0f}{speed * flops / top:>12.0%}{peak:>10,.0f}{ratios}")
+            print(f"{side} failed:\n{child.stderr[-2000:]}", file=sys.stderr)
+        else:
+            results[side].append(json.loads(child.stdout.splitlines()[-1]).values())
+    medians = {side: [*map(statistics.median, zip(*runs, strict=True))] for side, runs in results.items() if runs}
+    print(f"shape {shape}: {SHAPES[shape]}\n{'step, ms':>10}{'tokens/s':>12}{'peak MB':>10}{'time / kilnlm':>15}")
+    for side, (step_ms, speed, peak) in medians.items():
+        ratio = step_ms / medians.get("kilnlm", [np.nan])[0]
+        print(f"{step_ms:>10,.2f}{speed:>12,.0f}{peak:>10,.0f}{ratio:>14.2f}x  {side}", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("others", nargs="*", default=["llama"], metavar="SIDE")
+    parser.add_argument("--shape", choices=SHAPES, default="S")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=8, help="timed steps in each process")
+    parser.add_argument("--side", help="run one side in this process")
+    args = parser.parse_args()
+    if args.side:
+        print(json.dumps(measure(args.shape, args.steps, args.side)))
+    else:
+        compare(args.shape, args.steps, args.others, args.rounds)

@@ -6,6 +6,7 @@ define. It calls no constructor of those, imports nothing, and so runs no code t
 
 import collections
 import contextlib
+import functools
 import json
 import random
 import zlib
@@ -192,12 +193,15 @@ class Changes:
             elif isinstance(value, Tensor | np.ndarray):
                 self.records[path]["values"] = self._keep(path, value)
 
+    @functools.cached_property
+    def _is_sharded_now(self) -> bool:
+        return any(is_sharded(node.value) for node in self._addresses.values())
+
     def _keep(self, path: str, value: Any) -> Json:
         key, tensor = self.keys.setdefault(id(value), f"state.{path}"), as_tensor(value)
         self.tensors[key] = tensor
         # A run may move to FSDP2 later. An optimizer's or a callback's tensor is then sharded like a parameter.
-        is_sharded_now = any(is_sharded(node.value) for node in self._addresses.values())
-        may_shard = is_sharded(tensor) or not (is_sharded_now or path.startswith(MODELS_OWN))
+        may_shard = is_sharded(tensor) or not (self._is_sharded_now or path.startswith(MODELS_OWN))
         return {"key": key, "may_shard": may_shard, "on_host": tensor.device.type != self.world.device.type}
 
     def digests(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from importlib.util import module_from_spec
 import pytest
 import torch
 
-from kilnlm.layers.delta_kernels import refuse_mismatch
+from kilnlm.layers.delta_kernels import relative_errors
 
 
 def token_by_token(q, k, v, g, beta, scale=None):
@@ -37,8 +37,8 @@ def installed(rule=token_by_token):
         for name in ("fla", "fla.ops", "fla.ops.gated_delta_rule"):
             patch.setitem(sys.modules, name, module := module_from_spec(ModuleSpec(name, None, is_package=True)))
         module.chunk_gated_delta_rule = chunk_gated_delta_rule
-        refuse_mismatch.cache_clear()
+        relative_errors.cache_clear()
         try:
             yield calls
         finally:
-            refuse_mismatch.cache_clear()
+            relative_errors.cache_clear()

@@ -10,17 +10,25 @@ from helpers import ROOT, TINY, call, random_ids
 
 from benchmarks import architectures, gpu, race, throughput
 from engine import TorchEngine
-from kilnlm.settings import Settings
 
 pytestmark = pytest.mark.slow
 SMALL = [f"{name}={value}" for name, value in (TINY | {"steps_budget": 40, "warmup_steps": 2}).items()]
 
 
-def test_both_sides_of_throughput_see_each_step(monkeypatch):
+def test_throughput_times_a_peer_and_a_change_of_settings(monkeypatch):
     monkeypatch.setattr(TorchEngine, "update", TorchEngine.update)  # The benchmark replaces it.
     monkeypatch.setattr("torch.compile", lambda model: model)
-    cfg = Settings(**TINY | {"steps_budget": 3, "vocab_size": 64})
-    assert len(throughput.kilnlm(cfg)) == len(throughput.llama(cfg)) == 3
+    for side in ("llama", "torch_compile=false n_layers=1"):
+        found = throughput.measure("host", 2, side)
+        assert found["tokens_per_s"] * found["step_ms"] == pytest.approx(8000)
+
+
+def test_the_gpu_benchmark_reports_a_side_that_fails_and_goes_on(monkeypatch, capfd):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "")  # The benchmark replaces it.
+    monkeypatch.setenv("TORCH_COMPILE_DISABLE", "1")
+    gpu.compare({"host": 2}, ["plainlm=nowhere"])
+    output = capfd.readouterr()
+    assert re.search(r"1.00x  kilnlm$", output.out) and "plainlm=nowhere failed" in output.err
 
 
 @pytest.mark.parametrize("name", architectures.PEERS)
@@ -38,16 +46,13 @@ def test_the_race_times_a_version_alike_whether_or_not_it_logs_compiling_apart()
     assert race.result_of(apart) == race.result_of(together) == {"loss": 4, "seconds": 4, "compile_seconds": 22}
 
 
-def test_the_scripts_that_start_runs_read_their_results(tmp_path, monkeypatch, capfd):
+def test_the_race_reads_the_result_of_a_run(tmp_path, monkeypatch):
     monkeypatch.setattr(race, "THREADS", 1)  # Two threads wait for each other while other tests are running.
     np.save(tmp_path / "train.npy", random_ids(2000).astype(np.uint16))
     np.save(tmp_path / "valid.npy", random_ids(200, seed=1).astype(np.uint16))
     data = [f"trainset_path={tmp_path}/train.npy", f"validset_path={tmp_path}/valid.npy"]
     result = race.kilnlm("race", [*data, *SMALL], seed=0)
     assert result["loss"] < math.log(4096) and result["seconds"] > 0
-
-    assert "tokens/s" in gpu.speed(ROOT / "config/transformer_160m.yaml", [*SMALL, "batch_size=4"])
-    assert re.search(r"^step 1/", capfd.readouterr().err, re.MULTILINE)  # The run's own lines aren't held back.
 
 
 def test_a_failed_gpu_test_shows_its_traceback_even_if_pytest_is_then_killed(tmp_path):

@@ -136,6 +136,11 @@ def test_auto_takes_bfloat16_only_where_it_is_native(monkeypatch, flags, dtype):
         ("NVIDIA A100-SXM4-80GB", torch.float32, None),
         ("NVIDIA A100-SXM4-80GB MIG 1g.10gb", torch.bfloat16, None),
         ("NVIDIA RTX A1000", torch.bfloat16, None),
+        ("NVIDIA GB200", torch.bfloat16, 2 * 2500e12),
+        ("NVIDIA L40", torch.bfloat16, 2 * 181e12),
+        ("NVIDIA L40S", torch.bfloat16, 2 * 362e12),
+        ("NVIDIA GeForce RTX 4090", torch.bfloat16, 2 * 165.2e12),
+        ("NVIDIA GeForce RTX 4090 Laptop GPU", torch.bfloat16, None),
     ],
 )
 def test_the_peak_is_that_of_the_device_in_use(monkeypatch, name, dtype, peak):

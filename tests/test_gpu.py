@@ -80,8 +80,9 @@ def test_precision_compilation_and_masking(lab, compiled, masked, dtype, toleran
     [
         {"addons": "short_conv,bigrams,value_embeddings,ngram_copy"},
         {"mixers": "window,deltanet,mom", "n_layers": 3, "attention_window": 5, "mlp_class": "moe"},
+        {"mixers": "window,attention", "n_layers": 2, "attention_window": 5},
     ],
-    ids=["addons", "architectures"],
+    ids=["addons", "architectures", "window"],
 )
 def test_other_layers(lab, layers, dtype, tolerance, compiled):
     lab.run(device="cuda", dtype=dtype, torch_compile=compiled, intra_doc_masking=True, **SHARED | layers)
@@ -308,6 +309,25 @@ def test_flash_linear_attention_is_used_in_16_bits_unless_the_run_is_determinist
             model.layers[0].forward = torch.compile(model.layers[0].forward)
         assert_follows(loss_and_gradients(model, torch.bfloat16), expected)
         assert len(calls) == 3  # the comparison, the forward pass and its repetition for the backward pass
+
+
+@COMPILED_OR_NOT
+def test_our_own_delta_rule_takes_over_if_flash_linear_attention_cannot_run(compiled, capsys):
+    if torch.cuda.get_device_capability()[0] < 8:
+        pytest.skip("needs Ampere or later")
+
+    def cannot_run(*_):
+        raise RuntimeError("this Triton is too old")
+
+    cfg = tiny(mixers="deltanet", d_model=32, seq_len=70)
+    expected = loss_and_gradients(without_zeros(construct_model(cfg)).cuda(), torch.bfloat16)
+    with fla_stand_in.installed(cannot_run) as calls:
+        model = without_zeros(construct_model(cfg)).cuda()
+        if compiled:
+            model.layers[0].forward = torch.compile(model.layers[0].forward, fullgraph=True)
+        for _ in range(2):
+            assert_follows(loss_and_gradients(model, torch.bfloat16), expected)
+    assert len(calls) == 1 and capsys.readouterr().err.count("this Triton is too old") == 1
 
 
 def test_a_wrong_flash_linear_attention_is_refused_before_the_first_step(lab, capsys):

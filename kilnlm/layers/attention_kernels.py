@@ -11,6 +11,7 @@ from kilnlm.layers.context import Mask
 
 BAND = 128  # queries that banded_attention takes at a time
 MAX_BANDED_LENGTH = 512
+FLEX_MIN_HEAD_DIM = 16
 
 
 def document_mask(positions: Tensor, block_sparse: bool) -> Mask:

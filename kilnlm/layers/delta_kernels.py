@@ -1,6 +1,7 @@
 """The delta rule through the Triton kernels of flash-linear-attention, where that optional package is installed.
 
-CI can't run them. So before a process first uses them, it compares them with delta_rule.py on a few tokens.
+CI can't run them. So before a process first uses them, it compares them with delta_rule.py on a few tokens. If they
+fail to run, delta_rule.py takes their place. If they give other values, the run is refused.
 """
 
 import functools
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kilnlm.layers.delta_rule import CHUNK, ERASE, in_chunks
-from kilnlm.messages import UserError, first_line
+from kilnlm.messages import UserError, first_line, notice
 
 # The error allowed, relative to a tensor's norm. The package's own tests allow up to 0.02 in the gates' gradients.
 TOLERANCE = 0.04
@@ -24,7 +25,7 @@ def are_installed() -> bool:
     return importlib.util.find_spec("fla") is not None
 
 
-def suit(device: torch.device, head_dim: int) -> bool:
+def suit(device: torch.device, n_heads: int, head_dim: int) -> bool:
     """They are for 16 bits. They tune themselves by timing, so another process may not round in the same way."""
     return (
         device.type == "cuda"
@@ -33,13 +34,23 @@ def suit(device: torch.device, head_dim: int) -> bool:
         and torch.cuda.get_device_capability()[0] >= 8
         and 16 <= head_dim <= 256
         and head_dim % 2 == 0
+        and can_run(device, torch.get_autocast_dtype("cuda"), n_heads, head_dim)
     )
+
+
+@torch.compiler.assume_constant_result
+def can_run(device: torch.device, dtype: torch.dtype, n_heads: int, head_dim: int) -> bool:
+    return relative_errors(device, dtype, n_heads, head_dim) is not None
 
 
 @torch.compiler.disable  # The package keeps its kernels out of compiled graphs too.
 def outputs(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, g: Tensor) -> Tensor:
     """q, k and v are [B, T, H, K] in 16 bits, and beta and g are [B, T, H] in float32."""
-    refuse_mismatch(q.device, q.dtype, *q.shape[2:])
+    for what, gap in (relative_errors(q.device, q.dtype, *q.shape[2:]) or {}).items():
+        if not gap <= TOLERANCE:  # NaN is refused too.
+            raise UserError(
+                f"flash-linear-attention's delta rule disagrees with kilnlm's: on {what} are off by {gap:.0%}. {ADVICE}"
+            )
     return _theirs(q, k, v, beta, g)
 
 
@@ -56,8 +67,8 @@ def _ours(*inputs: Tensor) -> Tensor:
 
 
 @functools.cache
-def refuse_mismatch(device: torch.device, dtype: torch.dtype, n_heads: int, head_dim: int) -> None:
-    """The kernels are compiled for a dtype and a shape of heads, so each such case is compared."""
+def relative_errors(device: torch.device, dtype: torch.dtype, n_heads: int, head_dim: int) -> dict[str, float] | None:
+    """Each result's relative error, or None if the kernels fail. They differ by dtype and shape of heads."""
     # This runs inside a forward pass, which may have gradients off, or be under activation checkpointing.
     with (
         torch.inference_mode(False),
@@ -72,18 +83,16 @@ def refuse_mismatch(device: torch.device, dtype: torch.dtype, n_heads: int, head
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
-            raise UserError(
-                f"flash-linear-attention's delta rule fails here ({first_line(error)}). {ADVICE}"
-            ) from error
+            notice(
+                f"note: flash-linear-attention fails here, so DeltaNet uses kilnlm's slower code ({first_line(error)})"
+            )
+            return None
 
-    for row, layout in enumerate(("one document", "packed documents")):
-        for name, theirs, ours in zip(COMPARED, found, expected, strict=True):
-            gap = ((theirs[row] - ours[row]).norm() / ours[row].norm()).item()
-            if not gap <= TOLERANCE:  # NaN is refused too.
-                raise UserError(
-                    f"flash-linear-attention's delta rule disagrees with kilnlm's: on {layout}, its {name} are off "
-                    f"by {gap:.0%}. {ADVICE}"
-                )
+    return {
+        f"{layout}, its {name}": ((theirs[row] - ours[row]).norm() / ours[row].norm()).item()
+        for row, layout in enumerate(("one document", "packed documents"))
+        for name, theirs, ours in zip(COMPARED, found, expected, strict=True)
+    }
 
 
 def _sample(dtype: torch.dtype, n_heads: int, head_dim: int) -> tuple[Tensor, ...]:

@@ -96,7 +96,7 @@ class DeltaNet(nn.Module):
         return y.movedim(-2, 1)
 
     def uses_kernels(self, x: Tensor) -> bool:
-        return self.has_kernels and delta_kernels.suit(x.device, self.head_dim)
+        return self.has_kernels and delta_kernels.suit(x.device, len(self.A_log), self.head_dim)
 
     def output(self, y: Tensor, x: Tensor) -> Tensor:
         return self.o_proj(self.norm(y).flatten(2) * F.silu(self.z_proj(x)))

@@ -66,7 +66,7 @@ def prepare_rows(objective: Any, context: Context, targets: Tensor, metrics: Lay
     rows = _split_context(context, lambda x: x.split(1))
     prepared: list[tuple[Context, Tensor]] = []
     with seeded(0) if seeds else contextlib.nullcontext():  # This keeps the generators' state for dropout.
-        for index, real in enumerate(is_real.tolist()):
+        for index, real in enumerate((_on_host(targets, metrics) != IGNORE).any(dim=1).tolist()):
             if not real and prepared:  # A row that only fills up the micro-batch may hold anything.
                 prepared.append(prepared[0])
                 continue
@@ -119,7 +119,7 @@ def objective_loss(
         context.hidden, context.head = hidden, head
     logits_per_row = targets.size(1) * (hidden.size(-1) if head is None else len(head))
     limit = fused.CHUNK_LOGITS.get(device, fused.CHUNK_LOGITS["cpu"]) // COPIES_OF_LOGITS
-    real_rows = (targets != IGNORE).any(dim=1).nonzero()[:, 0]
+    real_rows = (_on_host(targets, metrics) != IGNORE).any(dim=1).nonzero()[:, 0]
     if not len(real_rows):  # The backward pass must still run on this rank, or the others would wait for it.
         return hidden[:0].float().sum() if head is None else fused.head_loss(hidden, head, targets)
 
@@ -144,6 +144,11 @@ def objective_loss(
     return early.attach(torch.stack(totals).sum())
 
 
+def _on_host(targets: Tensor, metrics: LayerMetrics | None) -> Tensor:
+    """The loader's copy of the targets, if there is one. Reading it doesn't make the host wait for a GPU."""
+    return metrics.batch.targets[: len(targets)] if metrics and metrics.batch else targets
+
+
 def _token_losses(objective: nn.Module, logits: Tensor | None, targets: Tensor, context: Context) -> Tensor:
     if logits is None:
         logits = F.linear(context.hidden, context.head)
@@ -161,7 +166,8 @@ def _token_losses(objective: nn.Module, logits: Tensor | None, targets: Tensor, 
 
 @functools.cache
 def _compiled_token_losses() -> Callable[..., Tensor]:
-    return torch.compile(_token_losses, dynamic=False)
+    # On a CPU, torch's usual tanh takes as long as the rest of a step if every logit goes through it.
+    return torch.compile(_token_losses, dynamic=False, options={"cpp.use_decompose_tanh": True})
 
 
 def _split_context(context: Context, split: Callable[[Tensor], tuple[Tensor, ...]]) -> list[Context]:

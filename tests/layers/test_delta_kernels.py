@@ -40,10 +40,6 @@ def gives_nan(q, k, v, g, beta, scale):
     return token_by_token(q, k, v * torch.nan, g, beta, scale)
 
 
-def cannot_run(*_):
-    raise RuntimeError("this Triton is too old")
-
-
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
@@ -52,7 +48,6 @@ def cannot_run(*_):
         (limits_the_decay, "on packed documents, its outputs are off"),
         (has_a_wrong_gradient, "its gradients of g are off by 10%"),
         (gives_nan, "its outputs are off by nan"),
-        (cannot_run, "fails here .*this Triton is too old"),
     ],
 )
 def test_a_wrong_kernel_is_refused(rule, message):

@@ -285,7 +285,7 @@ class TorchEngine:
             self._scale_gradients(self.cfg.grad_clip / grad_norm)
 
     def _scale_gradients(self, factor: float) -> None:
-        torch._foreach_mul_(self._gradients(), factor)
+        torch._foreach_mul_(self._gradients(), torch.tensor(factor))  # A number is slower on a CPU.
 
     def _gradients(self) -> list[Tensor]:
         grads = [grad for param in self.params.values() if (grad := param.grad) is not None]

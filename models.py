@@ -14,7 +14,6 @@ positions and the attention mask. Three words that the settings use too:
 import contextlib
 import functools
 import math
-import operator
 from collections.abc import Iterator
 from fractions import Fraction
 from itertools import zip_longest
@@ -32,7 +31,7 @@ from kilnlm.layers.attention_kernels import (
     has_grouped_kernel,
     suits_bands,
 )
-from kilnlm.layers.compiling import NARROW_BELOW, compiled_in_halves, compiled_in_one_graph
+from kilnlm.layers.compiling import compiled_in_groups, compiled_in_halves, suits_groups
 from kilnlm.layers.context import Context, KVCache, Rotation
 from kilnlm.layers.init import build_layer, init_weights, refuse_reused_parameters
 from kilnlm.layers.language_model import LanguageModel
@@ -201,26 +200,23 @@ class Transformer(LanguageModel):
         cfg = self.cfg
         x = scaled(self.embed_tokens(context.tokens), cfg.mup_input_mult)
         x = self.dropout(self.at_embedding(x, context))
-        x = self.run_blocks(x, context, caches)
+        x = self.norm(self.run_blocks(list(self.layers), x, context, caches))
         if self.at_head:  # The addons there get the head with muP's scale, so that it gives them the true logits.
             context.head_weight = self.head_weight
             context.head = scaled(self.head_weight, self.output_mult)
         return scaled(self.at_head(x, context), self.output_mult)
 
-    def run_blocks(
-        self, x: Tensor, context: Context, caches: list[KVCache] | None, call: Any = operator.call
-    ) -> Tensor:
-        """The blocks and the final norm. `call` is there for compiling.py."""
+    def run_blocks(self, blocks: list[Any], x: Tensor, context: Context, caches: list[KVCache] | None) -> Tensor:
         rounds_stream = self.cfg.bfloat16_residual and product_dtype(x) == torch.bfloat16
-        for block, cache in zip_longest(self.layers, caches or ()):
+        for block, cache in zip_longest(blocks, caches or ()):
             x = x.bfloat16() if rounds_stream else x  # The norms still give the layers float32.
             block_context = context.for_block(cache)
             if self.cfg.activation_checkpointing and self.training:
                 x = checkpointed(block, block, x, block_context)
             else:
-                x = call(block, x, block_context)
+                x = block(x, block_context)
             context.take_metrics(block_context)
-        return self.norm(x)
+        return x
 
     def next_logits(self, ids: Tensor, cache: list[KVCache] | None = None) -> tuple[Tensor, list[KVCache]]:
         start = ids.size(1) - 1 if cache else 0
@@ -231,14 +227,13 @@ class Transformer(LanguageModel):
 
     def compile_parts(self, device: torch.device | None = None) -> None:
         """Blocks of one kind share a compiled graph, so a deep model compiles as fast as a shallow one."""
-        cfg, on_cuda = self.cfg, (device or self.head_weight.device).type == "cuda"
+        device = device or self.head_weight.device
+        on_cuda = device.type == "cuda"
         for part in {*self.layers, self.norm}:  # Only `forward` is compiled, so FSDP2's hooks stay outside the graphs.
             in_halves = on_cuda and getattr(part.forward, "__globals__", None) is globals()  # It is no plugin's.
             part.forward = compiled_in_halves(part) if in_halves else torch.compile(part.forward, dynamic=False)
-        # DDP, FSDP2, checkpointing and a callback's hooks all act between the blocks.
-        needs_separate_calls = torch.distributed.is_initialized() or cfg.activation_checkpointing or cfg.callbacks
-        if cfg.d_model < NARROW_BELOW and cfg.n_layers > 1 and not needs_separate_calls:
-            self.run_blocks = compiled_in_one_graph(self.run_blocks)  # type: ignore[method-assign]
+        if suits_groups(self.cfg, device):
+            self.run_blocks = compiled_in_groups(self.run_blocks)  # type: ignore[method-assign]
         self.compiled = True
         # flex_attention skips masked blocks, but only when compiled, and it has no backward pass on a CPU.
         if on_cuda and self.head_dim >= FLEX_MIN_HEAD_DIM:

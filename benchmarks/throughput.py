@@ -17,6 +17,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from kilnlm.cli import choose_job
+
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import numpy as np
@@ -76,7 +78,7 @@ def measure(shape: str, steps: int, side: str) -> dict[str, float]:
     peer = getattr(peers, name, None)
     changes = [] if peer or side == "kilnlm" else side.split()
     given = {"trainset_path": "random", "steps_budget": str(WARM_UP + steps)} | read_arguments(SHAPES[shape].split())
-    cfg = read_sweep(None, given | read_arguments(changes)).job()
+    cfg, _ = choose_job(read_sweep(None, given | read_arguments(changes)), None, None, record=False)
     world = pytorch_setup(cfg)
     rows = np.random.default_rng(0).integers(
         cfg.vocab_size, size=(WARM_UP + steps, cfg.micro_batch_size, cfg.seq_len + 1)

@@ -22,7 +22,7 @@ import kilnlm, models
 @kilnlm.mlp("waiting")
 class Waiting(models.GLU):
     def __init__(self, cfg, layer_index):
-        super().__init__(cfg.d_model, 2048)
+        super().__init__(cfg, layer_index, 2048)
 
     def forward(self, x, context):
         if x.is_cuda:

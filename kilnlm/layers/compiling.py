@@ -8,10 +8,19 @@ import torch
 from torch import Tensor
 
 from kilnlm.layers.context import Context
+from kilnlm.resolve import Resolved
 
-# From this width on, a block's arithmetic hides the time that Python takes to call it. Separate graphs then do better,
-# since each block's gradients are released as soon as they are computed.
-NARROW_BELOW = 512
+# Below this many tokens in a micro-batch times d_model squared, calling a block takes about as long as running it.
+LITTLE_WORK = {"cuda": 1 << 33, "cpu": 1 << 20}
+BLOCKS_PER_GROUP = 4
+
+
+def suits_groups(cfg: Resolved, device: torch.device) -> bool:
+    """They take a few seconds longer to compile than single blocks."""
+    work = cfg.micro_batch_size * cfg.seq_len * cfg.d_model**2
+    # DDP, FSDP2, checkpointing and a callback's hooks all act between the blocks.
+    needs_separate_calls = torch.distributed.is_initialized() or cfg.activation_checkpointing or cfg.callbacks
+    return work < LITTLE_WORK.get(device.type, 0) and cfg.n_layers > 1 and not needs_separate_calls
 
 
 def compiled_in_halves(block: Any) -> Callable[[Tensor, Context], Tensor]:
@@ -20,21 +29,20 @@ def compiled_in_halves(block: Any) -> Callable[[Tensor, Context], Tensor]:
     return functools.wraps(block.forward)(lambda x, context: add_mlp(add_mixer(x, context), context))
 
 
-def compiled_in_one_graph(run_blocks: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """One call for all blocks, in which each is a region that is compiled only once.
+def compiled_in_groups(run_blocks: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Several blocks in each call. A group that breaks the graph falls back to its blocks' own graphs.
 
-    A region can't break the graph or change Python objects. If a block does, each one is called by itself.
+    `torch.compiler.nested_compile_region` would need only one call, but in torch 2.13 it gives wrong gradients here.
     """
-    call_as_region = torch.compiler.nested_compile_region(lambda block, x, context: block(x, context))
-    in_one_graph = torch.compile(functools.partial(run_blocks, call=call_as_region), dynamic=False, fullgraph=True)
+    compiled = torch.compile(run_blocks, dynamic=False)
 
-    def run(x: Tensor, context: Context, caches: Any) -> Tensor:
-        nonlocal in_one_graph
-        if torch.is_grad_enabled():
-            try:
-                return in_one_graph(x, context, caches)
-            except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit):
-                in_one_graph = run_blocks  # These are raised while tracing, so nothing has run yet.
-        return run_blocks(x, context, caches)
+    def run(blocks: list[Any], x: Tensor, context: Context, caches: Any) -> Tensor:
+        if caches or not torch.is_grad_enabled():
+            return run_blocks(blocks, x, context, caches)
+        for first in range(0, len(blocks), BLOCKS_PER_GROUP):
+            group_context = context.for_block(None)
+            x = compiled(blocks[first : first + BLOCKS_PER_GROUP], x, group_context, None)
+            context.take_metrics(group_context)
+        return x
 
     return run

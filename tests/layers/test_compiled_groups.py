@@ -1,4 +1,4 @@
-"""A narrow model's blocks are compiled into one graph. That must change no number, whatever a block does."""
+"""A small model's blocks are compiled in groups. That must change no number, whatever a block does."""
 
 import functools
 
@@ -75,9 +75,17 @@ def test_compiled_blocks_give_the_eager_losses_gradients_and_metrics(block, tmp_
     (tmp_path / "blocks.py").write_text(BLOCKS)
     load_plugins(str(tmp_path / "blocks.py"))
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counting_calls))
-    cfg = tiny(n_layers=3, plugins=str(tmp_path / "blocks.py"), block=block)
+    cfg = tiny(n_layers=6, plugins=str(tmp_path / "blocks.py"), block=block)
     eager, compiled = (without_zeros(construct_model(cfg)) for _ in range(2))
     torch.compiler.reset()
     compiled.compile_parts()
     assert_close(two_passes(compiled), two_passes(eager))
-    assert len(calls) == 2 if block in (None, "by_depth") else len(calls) >= 2
+    assert len(calls) == 2 * 3 or block == "branching"  # Each pass calls two groups and the final norm.
+
+
+@pytest.mark.slow
+def test_so_does_the_code_that_torch_generates():
+    eager, compiled = (without_zeros(construct_model(tiny(n_layers=8))) for _ in range(2))
+    torch.compiler.reset()
+    compiled.compile_parts()
+    assert_close(two_passes(compiled), two_passes(eager))

@@ -116,7 +116,7 @@ class TrainLoader:
             from kilnlm.plainlm import plainlm_order
 
             seed, n_ranks, shuffled_source = self._plainlm_shuffle
-            if shuffled_source == source.sample_checksum() and n_taken < n_rows:
+            if shuffled_source == source.key and n_taken < n_rows:
                 return source, plainlm_order(n_rows, seed, n_ranks)[n_taken].item()
         return source, layout.row_at(n_taken, n_rows)
 
@@ -150,9 +150,9 @@ def collate(rows: list[Row], datasets: Datasets, layout: Layout, max_targets: in
     targets = np.full(shape, IGNORE, np.int64)
     document_starts = np.zeros(shape, np.int64)  # Holds its own column's number where a document starts.
     for i, (source, row) in enumerate(rows):
-        tokens = source.row(row, cfg.seq_len, cfg.vocab_size)
+        tokens = source.row(row, cfg.seq_len)
         inputs[i, : len(tokens) - 1] = tokens[:-1]
-        targets[i, : len(tokens) - 1] = source.labels(row, tokens, cfg.vocab_size)[1:]
+        targets[i, : len(tokens) - 1] = source.labels(row, tokens)[1:]
         if cfg.intra_doc_masking:
             starts = source.document_starts(row, tokens, datasets.separator_id)
             starts = starts[starts < cfg.seq_len]

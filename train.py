@@ -143,6 +143,7 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
             # Accumulate the gradients of this rank's part of the global batch.
             rows = cfg.rows_at(progress.step)  # This is batch_size, unless the batch size is still ramping up.
             batches = on_all_ranks(world, loader.micro_batches, progress.rows_seen, rows)
+            data_seconds = stopwatch.read()["seconds"]
             for batch in batches:
                 engine.step(batch, last=batch is batches[-1])  # One forward and backward pass.
 
@@ -150,7 +151,7 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
             stats = engine.update(progress.step, stop=bool(stop.reason()), save=checkpoints.timer_has_expired())
             if isinstance(data, TextData):  # Budgets and speeds count all input tokens, and not only the scored ones.
                 stats = dataclasses.replace(stats, tokens=rows * cfg.seq_len)
-            stats = dataclasses.replace(stats, **stopwatch.read())
+            stats = dataclasses.replace(stats, **stopwatch.read(), data_seconds=data_seconds)
             progress = advance(progress, rows, stats)
             stop_reason = stop.agreed_reason() if stats.stop else None
             log.remember(progress, stats, stop_reason)  # So this update is logged even if one of the next lines fails.
@@ -206,6 +207,7 @@ def advance(progress: Progress, rows: int, stats: UpdateStats) -> Progress:
         tokens_seen=progress.tokens_seen + stats.tokens,
         seconds=progress.seconds + stats.seconds,
         compile_seconds=progress.compile_seconds + stats.compile_seconds,
+        data_seconds=progress.data_seconds + stats.data_seconds,
         flops=progress.flops + (1 + stats.replays) * stats.tokens * (progress.flops_per_token or 0),
     )
 

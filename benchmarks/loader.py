@@ -1,14 +1,16 @@
-"""The loader alone: its start on a trillion tokens, and its speed beside bare reads of the same rows.
+"""The data path on random tokens: the first pass, later starts, and the loader's speed and memory.
 
-    python benchmarks/loader.py
+    python benchmarks/loader.py [--gigabytes 4] [--shards 400] [OTHER_CHECKOUT]
 
-The 10,000 large shards are sparse files. The speed is of 1 GB read from 64 warm shards, at seq_len 2,048.
+The shards are in the system's cache, and documents have 700 tokens on average. Each figure comes from a new process.
+With another checkout, the two loaders take turns. The last line of the output is JSON.
 """
 
 import argparse
 import json
 import os
-import resource
+import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -17,82 +19,90 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import numpy as np
-import torch
 
-from data import TrainLoader
-from kilnlm.corpus.datasets import open_datasets
-from kilnlm.corpus.shards import MANIFEST, Counts, ShardWriter
-from kilnlm.identity import Record
-from kilnlm.resolve import resolve
-from kilnlm.settings import Settings
+from kilnlm.corpus.shards import Counts, ShardWriter
 from kilnlm.tokenization import BUILT_IN
-from torch_utils import World
 
-SEQ_LEN, ROWS = 2048, 64
+ROOT = Path(__file__).resolve().parent.parent
+
+# These scripts run in either checkout. Each prints its figures as JSON.
+PEAK_MB = 'int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1e3'
+FIRST_PASS = f"""
+import json, os, pathlib, sys, time
+from kilnlm.corpus.shards import open_shards
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+began = time.perf_counter()
+stream = open_shards(pathlib.Path(sys.argv[1]))
+print(json.dumps({{"mb_per_s": 2e-6 * stream.n_tokens / (time.perf_counter() - began), "peak_mb": {PEAK_MB}}}))
+"""
+LOADER = f"""
+import json, os, sys, time
+import engine, train, data
+def read_only(loader, *_):
+    print(json.dumps({{"start_s": time.time() - float(sys.argv[1])}}))
+    n_batches, began = int(sys.argv[2]), time.perf_counter()
+    for step in range(n_batches):
+        micro_batches(loader, 64 * step)
+    speed, files = n_batches * 64 * 2048 / (time.perf_counter() - began), len(os.listdir("/proc/self/fd"))
+    print(json.dumps({{"tokens_per_s": speed, "peak_mb": {PEAK_MB}, "open_files": files}}), flush=True)
+    os._exit(0)
+micro_batches, data.TrainLoader.micro_batches = data.TrainLoader.micro_batches, read_only
+model = "d_model=16 n_layers=1 n_heads=1 seq_len=2048 micro_batch_size=64 batch_size=64"
+train.main([*model.split(), *sys.argv[3:]])
+"""
 
 
-def memory_mb(kind: str) -> float:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(kind)) / 1e3
-
-
-def write_shards(folder: Path, ids: np.ndarray, shard_tokens: int) -> ShardWriter:
-    writer = ShardWriter(folder, BUILT_IN["gpt2"], Counts(), shard_tokens)
-    writer.append(ids, 0)
+def write_shards(folder: Path, n_tokens: int, n_shards: int = 1) -> Path:
+    writer, rng = ShardWriter(folder, BUILT_IN["gpt2"], Counts(), n_tokens // n_shards), np.random.default_rng(n_tokens)
+    for start in range(0, n_tokens, 1 << 24):
+        ids = rng.integers(50256, size=min(1 << 24, n_tokens - start), dtype=np.uint16)
+        ids[rng.integers(len(ids), size=len(ids) // 700)] = 50256
+        writer.append(ids, 0)
     writer.finish({})
-    return writer
+    return folder
 
 
-def write_sparse(folder: Path, n_shards: int = 10_000, n_tokens: int = 10**8) -> None:
-    write_shards(folder, np.zeros(1), 1)
-    manifest = json.loads((folder / MANIFEST).read_text())
-    names = [f"shard_{index:06d}.bin" for index in range(n_shards)]
-    for name in names:
-        with (folder / name).open("wb") as file:
-            file.truncate(2 * n_tokens)
-    shards = [manifest["shards"][0] | {"file": name, "n_tokens": n_tokens} for name in names]
-    (folder / MANIFEST).write_text(json.dumps(manifest | {"shards": shards, "n_tokens": n_shards * n_tokens}))
+def run(script: str, checkout: Path, cache: Path, *arguments: object) -> dict[str, float]:
+    command, env = [sys.executable, "-c", script, *map(str, arguments)], os.environ | {"KILNLM_CACHE": str(cache)}
+    done = subprocess.run(command, cwd=checkout, env=env, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+    return {name: value for line in done.stdout.splitlines() for name, value in json.loads(line).items()}
 
 
-def open_loader(folder: Path) -> TrainLoader:
-    cfg = Settings(trainset_path=str(folder), seq_len=SEQ_LEN, micro_batch_size=ROWS, steps_budget=1)
-    datasets = open_datasets(cfg)
-    resolved = resolve(cfg, datasets.facts.vocab_size, datasets.facts.n_rows, 1)
-    return TrainLoader(datasets, Record.new(cfg, resolved, datasets.facts), World(torch.device("cpu")))
+def measure(root: Path, n_tokens: int, n_shards: int, other: Path | None, rounds: int) -> dict[str, dict]:
+    os.environ["KILNLM_CACHE"] = str(root / "cache")
+    valid = write_shards(root / "valid", 1_000_000)
+    sizes = {"whole": (n_tokens, n_shards), "a tenth": (n_tokens // 10, n_shards // 10), "4 MB": (2_000_000, 1)}
+    folders = {name: write_shards(root / name, *size) for name, size in sizes.items()}
+    figures = {f"first pass, {name}": run(FIRST_PASS, ROOT, root / "empty", folders[name]) for name in sizes}
 
+    def load(checkout: Path, name: str) -> dict[str, float]:
+        n_batches = max(sizes[name][0] // (4 * 64 * 2048), 1)  # a quarter of an epoch
+        with tempfile.TemporaryDirectory() as out:
+            paths = f"trainset_path={folders[name]}", f"validset_path={valid}", f"out_dir={out}"
+            return run(LOADER, checkout, root / "cache", time.time(), n_batches, *paths)
 
-def measure(root: Path) -> dict[str, float]:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-    write_sparse(root / "huge")
-    before, began = memory_mb("VmRSS"), time.perf_counter()
-    loader = open_loader(root / "huge")
-    loader.micro_batches(7_000_000 * ROWS)
-    figures = {"start_s": time.perf_counter() - began, "start_mb": memory_mb("VmRSS") - before}
-    for step in range(50):
-        loader.micro_batches(step * ROWS)
-    figures["open_files"] = len(os.listdir("/proc/self/fd"))
-
-    rng = np.random.default_rng(0)
-    shards = write_shards(root / "warm", rng.integers(50257, size=1 << 26, dtype=np.uint16), 1 << 20).shards()
-    loader, steps, heap = open_loader(root / "warm"), (1 << 29) // (ROWS * SEQ_LEN), []
-    began = time.perf_counter()
-    for step in range(steps):
-        loader.micro_batches(step * ROWS)
-        if step in (steps // 10, steps - 1):
-            heap.append(memory_mb("RssAnon"))
-    figures |= {"tokens_per_s": (1 << 29) / (time.perf_counter() - began), "heap_growth_mb": heap[1] - heap[0]}
-
-    maps, began = [np.memmap(shard.path, shard.dtype, "r") for shard in shards], time.perf_counter()
-    for _ in range(steps // 4):
-        picks = zip(rng.integers(len(maps), size=ROWS), rng.integers(len(maps[0]) - SEQ_LEN, size=ROWS), strict=True)
-        np.stack([maps[shard][start : start + SEQ_LEN + 1].astype(np.int64) for shard, start in picks])
-    return figures | {"of_bare_reads": figures["tokens_per_s"] * (time.perf_counter() - began) / (1 << 27)}
+    sides = {f"later start, {name}": (ROOT, name) for name in sizes} | (
+        {"the other": (other, "whole")} if other else {}
+    )
+    for name in sizes:
+        figures[f"first start after prepare, {name}"] = load(ROOT, name)
+    turns = [{label: load(*side) for label, side in sides.items()} for _ in range(rounds)]
+    for label in sides:
+        figures[label] = {key: statistics.median(turn[label][key] for turn in turns) for key in turns[0][label]}
+    return figures
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--json", action="store_true")
-    as_json = parser.parse_args().json
+    parser.add_argument("other", nargs="?", type=Path)
+    parser.add_argument("--gigabytes", type=float, default=4)
+    parser.add_argument("--shards", type=int, default=400)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        found = measure(Path(folder))
-    print(json.dumps(found) if as_json else "\n".join(f"{name:<16}{value:>16,.2f}" for name, value in found.items()))
+        found = measure(Path(folder), int(args.gigabytes * 5e8), args.shards, args.other, args.rounds)
+    for label, row in found.items():
+        print(f"{label:<36}" + "  ".join(f"{name} {value:,.2f}" for name, value in row.items()))
+    print(json.dumps(found))

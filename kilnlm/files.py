@@ -141,6 +141,12 @@ def remove(path: Path) -> None:
         notice(f"warning: cannot remove {path} ({error.strerror})")
 
 
+def stamp(path: Path | str) -> tuple[int, ...]:
+    """It changes whenever the file does. Tools can set the time of modification back, but not that of the inode."""
+    stat = os.stat(path)
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -19,15 +19,22 @@ from kilnlm.vocabulary import Tokenizer, Vocabulary, byte_letters
 # Hugging Face's gpt2 and an exported `bytes` give the ids of the built-in ones, so they may be mixed.
 BUILT_IN_PIECES = {"9f8411c44d54eb39": "gpt2", "a1d7c30a2508f9f8": "bytes"}
 BUILT_IN_CONTENTS = {"510a3bda0c555a01": "gpt2", "e9bd20ff7c162d7c": "bytes"}
+CONFIG = "tokenizer_config.json"
+USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]")
 PRIVATE_USE = 0x10FE00  # the first of 256 private-use characters that stand for single bytes
 
 
 def load_hf_tokenizer(name: str) -> Tokenizer:
     transformers = import_extra("transformers", f"the tokenizer {name}, which is none of tiktoken's,")
-    folder = files.user_path(name)
-    source = str(folder.resolve()) if folder.is_dir() else name
+    path = files.user_path(name)
+    if path.name == "tokenizer.json" and path.with_name(CONFIG).is_file():
+        path = path.parent
+    source = str(path.resolve()) if path.exists() else name
     try:
-        tokenizer = _loader(transformers, folder).from_pretrained(source, trust_remote_code=False)
+        if path.is_file():
+            tokenizer = _from_one_file(transformers, source)
+        else:
+            tokenizer = _loader(transformers, path).from_pretrained(source, trust_remote_code=False)
     except Exception as error:
         guess = did_you_mean(name, ["bytes", *tiktoken.list_encoding_names()]) if "/" not in name else ""
         raise UserError(f"cannot load the tokenizer {name}: {first_line(error)} {guess}".strip()) from None
@@ -61,9 +68,21 @@ def load_hf_tokenizer(name: str) -> Tokenizer:
     return Tokenizer(vocabulary, encode, functools.partial(_exact_bytes, tokenizer), tokenizer.save_pretrained)
 
 
+def _from_one_file(transformers: Any, path: str) -> Any:
+    """A tokenizer.json alone doesn't say which of its tokens ends a text, so one must have a usual name for that."""
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=path)
+    ends = [token for token in USUAL_ENDS if token in tokenizer.get_added_vocab()]
+    if len(ends) != 1:
+        raise ValueError(f"it doesn't say which token ends a text: put a {CONFIG} with its eos_token beside it.")
+    first = tokenizer.convert_ids_to_tokens(tokenizer.encode("a"))[:1]
+    has_start = first != tokenizer.tokenize("a")[:1] and first != ["[CLS]"]
+    tokenizer.eos_token, tokenizer.bos_token = ends[0], first[0] if has_start else None
+    return tokenizer
+
+
 def _loader(transformers: Any, folder: Path) -> Any:
     """Beside some models, such as an exported Qwen3.5, AutoTokenizer would replace a generic tokenizer's rules."""
-    config = folder / "tokenizer_config.json"
+    config = folder / CONFIG
     if config.is_file() and json.loads(config.read_bytes()).get("tokenizer_class") == "PreTrainedTokenizerFast":
         return transformers.PreTrainedTokenizerFast
     return transformers.AutoTokenizer

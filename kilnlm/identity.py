@@ -81,9 +81,9 @@ def _checksum_of_all(*values: Any) -> str:
 
 @dataclass(frozen=True)
 class DataFacts:
-    """What was found in the data files. A training source is known by a checksum of a sample of it."""
+    """What was found in the data files. A training source is known by its `TokenStream.key`."""
 
-    weights: dict[str, pydantic.PositiveFloat]  # The weight of each source in the mixture, by that checksum.
+    weights: dict[str, pydantic.PositiveFloat]  # The weight of each source in the mixture.
     n_rows: int
     vocab_size: int
     tokenizer: Vocabulary | None

@@ -72,7 +72,8 @@ def in_new_process(function: Callable[..., T], *arguments: Any) -> T:
 class Child:
     """A new Python process. It gets the parts that a script or a notebook has registered, but no plugin's."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_script: bool = True) -> None:
+        self._with_script = with_script
         self._connection, theirs = Pipe()
         path = [entry for entry in [*map(str, sys.path), str(PACKAGE.parent)] if entry not in plugins.ADDED_TO_PATH]
         variables = {**os.environ, **plugins.EARLIER_ENVIRONMENT}
@@ -85,7 +86,7 @@ class Child:
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Return the function's result, or raise its exception."""
         try:
-            request = cloudpickle.dumps((_registered_by_script(), function, arguments))
+            request = cloudpickle.dumps((_registered_by_script() if self._with_script else {}, function, arguments))
         except Exception as error:
             raise UserError(
                 f"these plugins need a new process, and what your script has registered can't be sent there "

@@ -187,6 +187,7 @@ class RunLog:
             "tokens": progress.tokens_seen,
             "seconds": progress.seconds,
             "compile_seconds": progress.compile_seconds,
+            "data_seconds": progress.data_seconds,
             "flops": float(progress.flops) if progress.flops_per_token else None,
             "peak_memory": self.peak_memory(),
         }

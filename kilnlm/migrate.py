@@ -6,6 +6,7 @@ changed, its identity says so. Shards, memory banks and the files of sweeps and 
 """
 
 import contextlib
+import hashlib
 import json
 import math
 import statistics
@@ -17,12 +18,14 @@ from typing import Any
 
 from kilnlm import files
 from kilnlm.identity import CHECKSUM, TOKENIZER, TRAIN, UNRECORDED, Record, is_execution
+from kilnlm.messages import UserError
 from kilnlm.resolve import OPEN_KEYS
 from kilnlm.settings import KEYS
 from kilnlm.source_code import SourceFile, checksum_of
 
 Json = dict[str, Any]
 RELEASE = "the release of format"  # With the number, it stands for the checksum of that release's code.
+OF_IDS = UNRECORDED + "sha256 of the ids "
 # What format 3 called the entries of `changes` and `ancestry` that are no settings.
 RENAMED = {
     "code": "code" + CHECKSUM,
@@ -169,6 +172,21 @@ def load_state(tensors: Json, state: Any) -> None:
                     put(callback, name, value)
 
 
+def refuse_changed_tokens(summary: Json | None, sources: list[Any]) -> None:
+    """Up to format 3, a source's checksum covered its ids, or evenly spaced blocks of them if it had over 2 GB."""
+    for source in sources:
+        recorded = (summary or {}).get("data", {}).get("digests", {}).get(source.key, "")
+        if recorded.startswith(OF_IDS):
+            hasher, block = hashlib.sha256(), 1 << 20
+            n_bytes = sum(shard.n_tokens * shard.dtype.itemsize for shard in source.shards)
+            for start in range(0, source.n_tokens, block * math.ceil(n_bytes / 2**31)):
+                hasher.update(source.read(start, start + block).astype("<u4").data)
+            if OF_IDS + source.with_labels(hasher.hexdigest())[:16] != recorded:
+                raise UserError(
+                    f"the checksum of trainset_path has changed: {source.name} is not what the run has read"
+                )
+
+
 def has_earlier_writer(run: Path) -> bool:
     """Whether a process of the last release is training here. It touches a file of its own every few seconds."""
     with contextlib.suppress(OSError):
@@ -230,6 +248,9 @@ def _from_format_3(content: Json) -> None:
     content["earlier_code"] = [f"{content['kilnlm']} {one}" for one in content.get("earlier_code", [])]
     if began < content["format_version"]:  # It was trained under the defaults of an even earlier release.
         content["earlier_code"].append(f"began in format {began}")
+    # Files without a manifest had another kind of checksum, which only `refuse_changed_tokens` can compare.
+    digests = content["data"].get("digests", {})
+    digests |= {key: OF_IDS + one for key, one in digests.items() if key and one != key[:16]}
     content["dtype"] = content.get("hardware", {}).get("dtype", UNRECORDED)
     # Branches left no mark on the checkpoints that they started from, so any of these may be one.
     content["kind"] = "permanent"

@@ -9,6 +9,7 @@ import torch
 
 from data import TrainLoader
 from engine import TorchEngine
+from kilnlm import migrate
 from kilnlm.corpus.datasets import open_datasets
 from kilnlm.identity import DataFacts, Record
 from kilnlm.inference.validation import validation_metrics
@@ -49,6 +50,8 @@ class TextData:
 
             self.starting_point = StartingPoint(given)
         self.datasets = open_datasets(given, self._tokenizer_for_raw_text)
+        for run in earlier_runs(given)[:1]:
+            migrate.refuse_changed_tokens(read_summary(run), self.datasets.train)
         self.tasks: list[Any] = []
         if given.eval_tasks:
             from kilnlm.inference.tasks import open_tasks

@@ -46,6 +46,7 @@ class Progress:
     tokens_seen: int = 0
     seconds: float = field(default=0.0, compare=False)  # Of training so far. It is only reported.
     compile_seconds: float = field(default=0.0, compare=False)  # `seconds` leaves these out.
+    data_seconds: float = field(default=0.0, compare=False)  # The part of `seconds` that was spent waiting for data.
     flops: int = field(default=0, compare=False)  # Of training so far. FlopMeter sets the next two.
     flops_per_token: int | None = field(default=None, compare=False)
     measure_flops_at: int = field(default=0, compare=False)
@@ -63,6 +64,7 @@ class UpdateStats:
     numbers: dict[str, float | None] = field(default_factory=dict)  # The layers' own.
     seconds: float = 0.0  # On this rank, without compiling.
     compile_seconds: float = 0.0
+    data_seconds: float = 0.0
     save: bool = False  # Whether save_every_minutes have passed on any rank.
     replays: int = 0  # How often the optimizer called its closure.
 

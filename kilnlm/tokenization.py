@@ -90,7 +90,7 @@ def writing_folder(folder: Path) -> Iterator[Path]:
 def load_tokenizer(name: str) -> Tokenizer:
     """Load a tokenizer. The result is cached until its folder moves or its files change."""
     folder = files.user_path(name)
-    found = [path.stat() for path in sorted(folder.iterdir()) if path.is_file()] if folder.is_dir() else []
+    found = [path.stat() for path in (sorted(folder.iterdir()) if folder.is_dir() else [folder]) if path.is_file()]
     stamps = tuple((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in found)
     return _load(name, (folder.resolve(), stamps) if found else None)
 

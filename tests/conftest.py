@@ -42,10 +42,10 @@ def own_plugins(monkeypatch):
     forget_plugins()
     start = isolation.Child.__init__
 
-    def start_warm(child):
+    def start_warm(child, **options):
         with monkeypatch.context() as patch:
             patch.setattr(sys, "executable", str(warm_commands() / "python"))
-            start(child)
+            start(child, **options)
 
     if not torch.cuda.device_count():  # A process that is forked from the warm one would have no GPU.
         monkeypatch.setattr(isolation.Child, "__init__", start_warm)

@@ -201,7 +201,8 @@ class Lab:
         """The same bits in the weights, the moments and every logged value but speed and memory."""
         rows = [
             [
-                row | {"tokens_per_s": 0, "mfu": 0, "seconds": 0, "compile_seconds": 0, "peak_memory": 0}
+                row
+                | {"tokens_per_s": 0, "mfu": 0, "seconds": 0, "compile_seconds": 0, "data_seconds": 0, "peak_memory": 0}
                 for row in self.metrics(run)
                 if row["step"] >= first_step
             ]

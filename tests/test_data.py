@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import time
 from collections import Counter
 from fractions import Fraction
 
@@ -12,7 +13,6 @@ from helpers import ROOT, call, open_loaders, random_ids, tiny, write_tokens
 from hypothesis import given, strategies as st
 
 from data import TrainLoader
-from kilnlm.corpus.foreign import open_foreign
 from kilnlm.corpus.order import Mixture, shuffled
 from kilnlm.layers.loss import IGNORE
 from kilnlm.messages import UserError
@@ -135,13 +135,12 @@ def test_bad_data_is_named_before_any_work(lab, capsys, fault):
     assert not lab.out.exists()
 
 
-def test_a_large_id_that_no_metadata_shows_is_caught_in_its_batch(lab, capsys):
+def test_a_large_id_that_no_metadata_shows_is_refused_at_the_start(lab, capsys):
     ids = random_ids(200_000).astype(np.uint16)
     ids[1100] = 64
     np.save(lab.root / "tokens.npy", ids)
     lab.run(code=2, trainset_path=lab.root / "tokens.npy", sampler="sequential")
-    assert "tokens.npy has the id 64 (token 1100)" in capsys.readouterr().err
-    assert lab.column("step")[-1] == 17
+    assert "has ids up to 64, but vocab_size is 64" in capsys.readouterr().err and not lab.out.exists()
 
 
 def test_bits_per_byte_under_valid_tokens_counts_the_scored_tokens_own_bytes(lab):
@@ -164,20 +163,17 @@ def test_a_separator_that_never_occurs_is_refused_and_a_rare_one_is_found(lab, c
     lab.run(trainset_path=path, **masked)
 
 
-@pytest.mark.parametrize("has_checksum", [True, False])
-def test_one_token_that_changes_under_a_run_is_noticed(tmp_path, has_checksum):
+@pytest.mark.parametrize("cut_short", [False, True])
+def test_one_token_that_changes_under_a_run_is_noticed(tmp_path, cut_short):
     np.save(path := tmp_path / "tokens.npy", ids := random_ids(200_000))
-    stream = open_foreign(path, None)
-    if has_checksum:
-        stream.remember_contents()
-        os.utime(path, (1, 1))
-    assert stream.read(1100, 1101) == ids[1100]
+    loader, _ = open_loaders(tiny(trainset_path=str(path), num_workers=0))
+    os.utime(path, (1, 1))
+    loader.micro_batches(0)
     ids[1100] += 1
-    np.save(path, ids)
-    os.utime(path, (2, 2))
+    np.save(path, ids[:2000] if cut_short else ids)
     for _ in range(2):
-        with pytest.raises(UserError, match="has changed" if has_checksum else "written to"):
-            stream.read(0, 9)
+        with pytest.raises(UserError, match="has changed"):
+            loader.micro_batches(0)
 
 
 def test_bits_per_byte(lab):
@@ -186,9 +182,31 @@ def test_bits_per_byte(lab):
 
 
 @pytest.mark.slow
-def test_a_trillion_tokens_in_flat_memory_and_few_open_files():
-    result = call(ROOT / "benchmarks" / "loader.py", "--json")
+def test_memory_does_not_grow_with_the_data_and_no_shard_is_opened_twice():
+    result = call(ROOT / "benchmarks" / "loader.py", "--gigabytes=1", "--rounds=1")
     assert result.returncode == 0, result.stderr
-    figures = json.loads(result.stdout)
-    assert figures["start_mb"] < 200
-    assert figures["heap_growth_mb"] < 20 and figures["open_files"] < 200
+    figures = json.loads(result.stdout.splitlines()[-1])
+    for phase in ("first pass", "later start"):
+        assert figures[f"{phase}, whole"]["peak_mb"] < figures[f"{phase}, a tenth"]["peak_mb"] + 20
+    assert 400 < figures["later start, whole"]["open_files"] < 450
+
+
+@pytest.mark.slow
+def test_more_shards_than_a_process_may_open(tmp_path):
+    folder = write_tokens(tmp_path / "tokens", np.arange(60_000), shard_tokens=100)
+    script = f"""
+import pathlib, resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+from kilnlm.corpus.shards import open_shards
+print(open_shards(pathlib.Path({folder!r})).read(0, 60_000).tolist() == list(range(60_000)))
+"""
+    assert call("-c", script).stdout == "True\n"
+
+
+def test_the_wait_for_data_is_logged(lab, monkeypatch):
+    read = TrainLoader.micro_batches
+    monkeypatch.setattr(TrainLoader, "micro_batches", lambda *arguments: time.sleep(0.05) or read(*arguments))
+    lab.run(steps_budget=4, stop_at_step=2)
+    lab.run(steps_budget=4)
+    for step, (waited, total) in enumerate(zip(lab.column("data_seconds"), lab.column("seconds"), strict=True), 1):
+        assert 0.05 * step <= waited < total

@@ -1,9 +1,11 @@
 """The two promises, against what each release wrote. Never regenerate the fixtures."""
 
+import hashlib
 import json
 import shutil
 from unittest import mock
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -11,7 +13,7 @@ from helpers import ROOT, command, random_ids, snapshot, write_tokens
 from rounding import close, tolerance
 
 import train
-from kilnlm import read_runs
+from kilnlm import migrate, read_runs
 
 FIXTURES = ROOT / "tests" / "fixtures"
 RELEASES = ("0e5d0f6", "6e0b9da", "510b42d")
@@ -173,6 +175,23 @@ def test_an_old_run_is_held_to_its_data(disk, release):
     write_tokens(disk.root / "other", random_ids(2000), 257, name="bytes", eot_id=256)
     arguments = EXPECTED[release]["runs"]["sgd"]["arguments"]
     assert command(train.main, [*arguments, f"trainset_path={disk.root / 'other'}"]) == 2
+
+
+def test_an_old_run_is_held_to_token_files_that_have_no_manifest(lab, capsys):
+    """Format 3 recorded the SHA-256 of their ids, as 32-bit integers."""
+    ids = random_ids(200_000)
+    np.save(path := lab.root / "tokens.npy", ids)
+    lab.run(trainset_path=path, stop_at_step=1)
+    for file in (lab.out / "a" / "summary.json", lab.out / "a" / "ckpt_step_1" / "checkpoint.json"):
+        content = json.loads(file.read_text())
+        (key,) = content["data"]["digests"]
+        content["data"]["digests"][key] = migrate.OF_IDS + hashlib.sha256(ids.astype("<u4").data).hexdigest()[:16]
+        file.write_text(json.dumps(content))
+    np.save(path, np.where(np.arange(len(ids)) == 1500, (ids + 1) % 64, ids))  # Its key doesn't show this change.
+    lab.run(code=2, trainset_path=path)
+    assert "is not what the run has read" in capsys.readouterr().err
+    np.save(path, ids)
+    lab.run(trainset_path=path)
 
 
 def test_the_first_formats_rows_get_their_seconds_from_their_speeds():

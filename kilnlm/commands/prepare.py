@@ -13,6 +13,7 @@ from kilnlm.cli import parse_flags, take_plugins
 from kilnlm.corpus.prepare.bpe import LARGEST, SMALLEST, train_tokenizer
 from kilnlm.corpus.prepare.inputs import find_inputs
 from kilnlm.corpus.prepare.preparation import Recipe, prepare
+from kilnlm.corpus.prepare.readers import MASKS, column_names
 from kilnlm.corpus.shards import MANIFEST, read_manifest
 from kilnlm.isolation import usable_cores
 from kilnlm.messages import UserError
@@ -38,6 +39,13 @@ def main(argv: list[str]) -> None:
 
     out = files.user_path(values.out)
     inputs = find_inputs(arguments)
+    columns = column_names(inputs)
+    scoring = sorted(columns & {"labels", *MASKS} - {"attention_mask"})
+    if "input_ids" in columns and scoring and not values["text_field"].present:
+        raise UserError(
+            f"these inputs have input_ids and {scoring[0]}, which prepare would drop: name them in trainset_path to "
+            "train on those, or give --text_field to tokenize their text"
+        )
     recipe = Recipe(values.tokenizer, values.text_field, values.valid_fraction, _parse_max_tokens(values.max_tokens))
     if values.train_tokenizer:
         if values["tokenizer"].present:

@@ -1,17 +1,16 @@
 """Refuse data that does not fit the run's settings, or whose parts do not fit each other."""
 
 import itertools
-import math
 
 import numpy as np
 
-from kilnlm.corpus.stream import BLOCK_TOKENS, SAMPLE_WINDOWS, TokenStream
+from kilnlm.corpus.cache import remembered
+from kilnlm.corpus.stream import TokenStream
 from kilnlm.messages import UserError
 from kilnlm.settings import Settings
 from kilnlm.tokenization import load_vocabulary
 from kilnlm.vocabulary import Vocabulary
 
-SEPARATOR_SEARCH_TOKENS = 1 << 28
 VOCABULARY_PADDING = 257  # A model may have this many more ids than its token files can hold.
 
 
@@ -23,17 +22,20 @@ def check_start_tokens(streams: list[TokenStream]) -> None:
 
 
 def check_separator_occurs(train: list[TokenStream], separator_id: int | None) -> None:
-    """Document masking would silently do nothing on a source that never has the separator."""
-    for source in train:
-        # prepare ends every document with its tokenizer's separator, so that one needs no search.
-        if source.marks_documents or (source.vocabulary and source.vocabulary.eot_id == separator_id):
-            continue
-        n_tokens = min(source.n_tokens, SEPARATOR_SEARCH_TOKENS)
-        blocks = (source.read(start, start + BLOCK_TOKENS) for start in range(0, n_tokens, BLOCK_TOKENS))
-        if not any(separator_id in block for block in itertools.chain([source.sample()], blocks)):
+    """Document masking would silently do nothing on a source in which no document follows another."""
+
+    def has_documents(source: TokenStream) -> bool:
+        blocks = source.blocks(stop=source.n_tokens - 1)
+        return remembered(["separator", source.span(), separator_id], lambda: any(separator_id in b for b in blocks))
+
+    lacking = [source for source in train if not source.marks_documents and not has_documents(source)]
+    for source in lacking:
+        # One long document may be part of a mixture, if it is certain that this is its separator.
+        if len(lacking) == len(train) or not source.vocabulary or source.vocabulary.eot_id != separator_id:
             raise UserError(
-                f"the separator {separator_id} never occurs in {n_tokens:,} tokens of {source.name}, so no document "
-                "would end: set separator_id to the id that ends one, or intra_doc_masking=false"
+                f"the separator {separator_id} never occurs between the tokens of {source.name}, so it is one "
+                "document. Set separator_id to the id that ends one, put <|endoftext|> between those of a text file, "
+                "or set intra_doc_masking=false"
             )
 
 
@@ -47,21 +49,13 @@ def check_stream(
     if stream.is_labelled and not for_training and (cfg.valid_tokens or cfg.seq_len) < cfg.seq_len:
         raise UserError(f"valid_tokens is less than one row, so the labels of {stream.name} may leave none to score")
     for shard in stream.shards:
+        path, found = shard.file.path, shard.file.contents
         if shard.raw and vocab_size > np.iinfo(shard.dtype).max + VOCABULARY_PADDING:
-            raise UserError(
-                f"token_dtype={shard.dtype} can't hold a vocabulary of {vocab_size}: {shard.path} must be wider"
-            )
-        if shard.max_id is not None and shard.max_id >= vocab_size:
-            raise UserError(f"{shard.path} has ids up to {shard.max_id}, but vocab_size is {vocab_size}: raise it")
-    if stream.is_labelled:
-        n_rows = stream.n_rows(cfg.seq_len)
-        for row in range(0, n_rows, math.ceil(n_rows / SAMPLE_WINDOWS)):
-            stream.labels(row, stream.row(row, cfg.seq_len, vocab_size), vocab_size)
-    stream.remember_contents()
-    if stream.vocabulary:
-        return
-    # Other trainers' files don't record their largest id. Every batch is checked, but a sample fails sooner.
-    stream.sample(vocab_size)
+            raise UserError(f"token_dtype={shard.dtype} can't hold a vocabulary of {vocab_size}: {path} must be wider")
+        if found.min_id < 0 or found.max_id >= vocab_size:
+            outside = f"the id {found.min_id}" if found.min_id < 0 else f"ids up to {found.max_id}"
+            raise UserError(f"{path} has {outside}, but vocab_size is {vocab_size}")
+    stream.check_labels(vocab_size)
     if cfg.intra_doc_masking and not stream.marks_documents and separator_id is None:
         raise UserError(f"intra_doc_masking needs the separator of {stream.name}: set tokenizer or separator_id")
 

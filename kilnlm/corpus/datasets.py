@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from kilnlm.corpus import checks
 from kilnlm.corpus.order import rows_read
-from kilnlm.corpus.overlap import refuse_overlap, shares_trained_on
+from kilnlm.corpus.overlap import share_trained_on, without_copies
 from kilnlm.corpus.sources import TokenizerOfModel, open_sources
-from kilnlm.corpus.stream import BLOCK_TOKENS, TokenStream
+from kilnlm.corpus.stream import TokenStream
 from kilnlm.identity import DataFacts, Record, validated_objective
 from kilnlm.messages import UserError, notice
 from kilnlm.resolve import Resolved
@@ -48,9 +48,9 @@ class Datasets:
         return metrics
 
     def with_checksums(self, facts: DataFacts) -> DataFacts:
-        """Add the checksums of all streams. This can read whole files, so only one rank calls it."""
-        train = {source.sample_checksum(): source.checksum()[:16] for source in self.train}
-        held_out = [stream.with_labels(stream.checksum_of_ids())[:16] for stream in self.held_out]
+        """Add the checksums of all streams."""
+        train = {source.key: source.checksum()[:16] for source in self.train}
+        held_out = [stream.with_labels(stream.sha256_of_ids())[:16] for stream in self.held_out]
         valid = held_out[0] if held_out else None
         named = {f"valid/{name}": checksum for name, checksum in zip(self.names, held_out, strict=False)}
         return dataclasses.replace(facts, digests=train, valid_digest=valid, scored=facts.scored | named)
@@ -111,8 +111,7 @@ def _scored_bytes(valid: TokenStream, n_targets: int) -> int | None:
     except UserError as error:
         notice(f"note: no valid/bpb for {valid.name}, since under valid_tokens that needs its tokenizer: {error}")
         return None
-    starts = range(1, n_targets + 1, BLOCK_TOKENS)
-    return sum(tokenizer.count_bytes(valid.read(start, min(start + BLOCK_TOKENS, n_targets + 1))) for start in starts)
+    return sum(map(tokenizer.count_bytes, valid.blocks(1, n_targets + 1)))
 
 
 def open_datasets(cfg: Settings, tokenizer_of_start: TokenizerOfModel = lambda: None) -> Datasets:
@@ -120,10 +119,10 @@ def open_datasets(cfg: Settings, tokenizer_of_start: TokenizerOfModel = lambda: 
     assert cfg.trainset_path
     mixture = cfg.trainset_path if isinstance(cfg.trainset_path, dict) else {cfg.trainset_path: 1.0}
     mixture = {name: weight for name, weight in mixture.items() if weight}
-    train, held_out = open_sources(cfg, list(mixture), tokenizer_of_start)
-    streams = [*train, *held_out]
+    train, not_trained_on = open_sources(cfg, list(mixture), tokenizer_of_start)
+    held_out = not_trained_on if cfg.eval is not False else []
 
-    vocabulary = checks.shared_vocabulary(streams, cfg)
+    vocabulary = checks.shared_vocabulary([*train, *held_out], cfg)
     vocab_size = cfg.vocab_size or (vocabulary.size if vocabulary else 0)
     if not vocab_size:
         raise UserError(f"{train[0].name} doesn't name its tokenizer: set tokenizer or vocab_size")
@@ -131,18 +130,22 @@ def open_datasets(cfg: Settings, tokenizer_of_start: TokenizerOfModel = lambda: 
     n_ids = vocabulary.size if vocabulary else vocab_size
     if cfg.intra_doc_masking and separator_id is not None and separator_id >= n_ids:
         raise UserError(f"separator_id is {separator_id}, outside the vocabulary of {n_ids}, so no document would end")
+
+    document_end = vocabulary.eot_id if vocabulary else separator_id
+    for stream in (*train, *not_trained_on):
+        stream.examine(document_end)
+    train = [without_copies(source, not_trained_on) for source in train]
+    streams = [*train, *held_out]
     for stream in streams:
         checks.check_stream(stream, cfg, vocab_size, separator_id, for_training=stream in train)
 
     weights: dict[str, float] = {}
     for source, weight in zip(train, mixture.values(), strict=True):
-        if source.sample_checksum() in weights:
+        if source.key in weights:
             raise UserError(f"{source.name} holds the same tokens as another source: give that one both weights")
-        weights[source.sample_checksum()] = weight
+        weights[source.key] = weight
 
-    document_end = vocabulary.eot_id if vocabulary else separator_id
-    shares = shares_trained_on(train, held_out, document_end)
-    refuse_overlap(train, held_out, shares, document_end)
+    shares = {valid.name: share_trained_on(valid, train, document_end) for valid in held_out}
     checks.check_start_tokens(streams)
     if cfg.intra_doc_masking:
         checks.check_separator_occurs(train, separator_id)
@@ -160,6 +163,7 @@ def open_validation(cfg: Resolved, assumed: Vocabulary | None) -> Datasets:
     # If the tokenizers differ, the caller reports that, which is more useful than an id out of range.
     if not (vocabulary and assumed) or vocabulary.matches(assumed):
         for valid in held_out:
+            valid.examine(known.eot_id if known else separator_id)
             checks.check_stream(valid, cfg, cfg.vocab_size, separator_id, for_training=False)
     facts = DataFacts({}, 0, cfg.vocab_size, None)
     return Datasets([], held_out, _names(cfg), vocabulary, separator_id, facts)

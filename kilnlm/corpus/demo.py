@@ -1,13 +1,15 @@
 """The demo's text: the language reference that ships inside CPython, as bytes."""
 
+import sys
 import zlib
 from pathlib import Path
 
 import numpy as np
 
+from kilnlm.corpus.cache import cached
 from kilnlm.corpus.shards import DTYPES
-from kilnlm.corpus.stream import Shard, TokenStream
-from kilnlm.tokenization import load_tokenizer
+from kilnlm.corpus.stream import Shard, TokenFile, TokenStream
+from kilnlm.tokenization import load_vocabulary
 
 DEMO_PATHS = ("demo:train", "demo:valid")
 HELD_OUT_ONE_IN = 20
@@ -32,8 +34,12 @@ def demo_documents() -> dict[str, list[list[str]]]:
 
 
 def open_demo(path: str) -> TokenStream:
-    tokenizer = load_tokenizer("bytes")
-    texts = [tokenizer.encode("\n\n".join(paragraphs)) for paragraphs in demo_documents()[path] if paragraphs]
-    ids = np.concatenate([np.append(text, tokenizer.vocabulary.eot_id) for text in texts]).astype(DTYPES["uint16"])
-    shard = Shard(Path(path), ids.dtype, len(ids), max_id=int(ids.max()), content=ids.tobytes())
-    return TokenStream(path, [shard], tokenizer.vocabulary, n_bytes=sum(map(len, texts)))
+    def fill(folder: Path) -> None:
+        texts = ["\n\n".join(paragraphs).encode() for paragraphs in demo_documents()[path] if paragraphs]
+        ids = [id for text in texts for id in (*text, vocabulary.eot_id)]
+        np.array(ids, DTYPES["uint16"]).tofile(folder / "tokens.bin")
+
+    vocabulary = load_vocabulary("bytes")
+    file = TokenFile(cached([path, sys.version], fill) / "tokens.bin")
+    ids = np.fromfile(file.path, DTYPES["uint16"])
+    return TokenStream(path, [Shard(file, ids.dtype, len(ids))], vocabulary, int((ids != vocabulary.eot_id).sum()))

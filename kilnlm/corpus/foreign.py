@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from kilnlm.corpus.paths import token_files
-from kilnlm.corpus.stream import Shard, TokenStream
+from kilnlm.corpus.stream import Shard, TokenFile, TokenStream
 from kilnlm.messages import UserError
 
 LLMC_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # by magic number and version
@@ -20,10 +20,6 @@ MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 def open_foreign(path: Path, token_dtype: str | None) -> TokenStream:
     paths = token_files(path)
-    if paths[0].suffix.lower() == ".arrow":
-        from kilnlm.corpus.arrow_rows import open_arrow_rows
-
-        return open_arrow_rows(str(path), paths)
     shards = []
     for file in paths:
         try:
@@ -43,7 +39,7 @@ def _checked_shard(path: Path, dtype: str | np.dtype, n_tokens: int, offset: int
     size, expected = path.stat().st_size, offset + n_tokens * np.dtype(dtype).itemsize
     if size != expected:
         raise UserError(f"{path} has {size:,} bytes, but {n_tokens:,} {np.dtype(dtype)} tokens need {expected:,}")
-    return Shard(path, np.dtype(dtype), n_tokens, offset)
+    return Shard(TokenFile(path), np.dtype(dtype), n_tokens, offset)
 
 
 def _raw(path: Path, token_dtype: str | None) -> Shard:

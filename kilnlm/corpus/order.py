@@ -53,7 +53,7 @@ class Mixture:
 
 
 def rows_read(record: Record, rows_seen: int) -> Counter[str]:
-    """Count the rows that a run and its ancestors have taken from each source, by its sample checksum."""
+    """Count the rows that a run and its ancestors have taken from each source, by its key."""
     read: Counter[str] = Counter()
     for weights, n in [*record.earlier_data, (record.data.weights, rows_seen)]:
         mixture = Mixture(weights.values())

@@ -1,84 +1,62 @@
-"""Find validation tokens in the training data, by comparing contents."""
-
-import hashlib
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+"""Keep validation data out of training, by the hashes that contents.py has taken of every file and document."""
 
 import numpy as np
 
-from kilnlm.corpus.stream import BLOCK_TOKENS, WINDOW_TOKENS, TokenStream
+from kilnlm.corpus.cache import remembered
+from kilnlm.corpus.contents import documents
+from kilnlm.corpus.stream import TokenStream
 from kilnlm.messages import UserError
 
-SEARCH_TOKENS = 1 << 25  # Every start reads this much of each stream, in well under a second.
 # Boilerplate and short lines recur in any corpus. Above this share, a validation set was not really held out.
 MAX_SHARE_TRAINED_ON = 0.25
 
 
-def token_copies(source: TokenStream, held_out: Sequence[TokenStream]) -> list[Path]:
-    """The files of `source` that have the ids of a validation set or of one of its files, in whatever format."""
-    parts = [part for valid in held_out for part in (valid, *valid.by_file().values())]
-    own = source.by_file()
-    if any(_same_ids(source, part) for part in parts):
-        return list(own)
-    return [path for path, file in own.items() if any(_same_ids(file, part) for part in parts)]
+def without_copies(source: TokenStream, held_out: list[TokenStream]) -> TokenStream:
+    """Leave out the files of a source that have the ids of a validation set or of one of its files."""
+    spans = {valid.span() for valid in held_out} | {file.contents.ids for valid in held_out for file in valid.files}
+    is_copy = source.span() in spans
+    copies = [file for file in source.files if is_copy or file.contents.ids in spans]
+    if not copies:
+        return source
+    if len(copies) == len(source.files):
+        raise UserError(
+            f"trainset_path: all of {source.name} is validation data too: name other data, or set validset_path=null"
+        )
+    rest = source.without(copies)
+    rest.left_out = [*source.left_out, *(str(file.path) for file in copies)]
+    return rest
 
 
-def _same_ids(one: TokenStream, other: TokenStream) -> bool:
-    return (
-        one.n_tokens == other.n_tokens
-        and np.array_equal(one.read(0, WINDOW_TOKENS), other.read(0, WINDOW_TOKENS))
-        and one.checksum_of_ids() == other.checksum_of_ids()
-    )
+def share_trained_on(valid: TokenStream, train: list[TokenStream], separator_id: int | None) -> float:
+    """The share of a validation set's tokens that are in documents which are also trained on. A large one is refused.
 
-
-def shares_trained_on(
-    train: Sequence[TokenStream], held_out: Sequence[TokenStream], separator_id: int | None
-) -> dict[str, float]:
-    """By each validation set's name, the share of its tokens that are in documents which are also trained on.
-
-    Sets with labels are skipped: their prompts may recur, and only their answers are scored.
+    A set with labels is not searched for: its prompts may recur, and only its answers are scored.
     """
-    unlabelled = [valid for valid in held_out if not valid.is_labelled]
-    if separator_id is None or not unlabelled:
-        return {}
-    lengths = {valid: list(_documents(valid, separator_id)) for valid in unlabelled}
-    wanted = {checksum for documents in lengths.values() for checksum, _ in documents}
-    found = {checksum for source in train for checksum, _ in _documents(source, separator_id) if checksum in wanted}
-    shares = {}
-    for valid, documents in lengths.items():
-        n_trained_on = sum(length for checksum, length in documents if checksum in found)
-        shares[valid.name] = n_trained_on / min(valid.n_tokens, SEARCH_TOKENS)
-    return shares
+    if separator_id is None or valid.is_labelled:
+        return 0.0
+
+    def share_in(sources: list[TokenStream]) -> float:
+        key = ["overlap", separator_id, [stream.span() for stream in (valid, *sources)]]
+        return remembered(key, lambda: _search(valid, sources))
+
+    # What prepare held out is a fair sample of its corpus, even of one that repeats itself.
+    others = [source for source in train if not valid.made_from or source.made_from != valid.made_from]
+    if others and share_in(others) > MAX_SHARE_TRAINED_ON:
+        raise UserError(
+            f"{share_in(others):.0%} of {valid.name} is also in trainset_path, so its loss would be a training loss: "
+            "take those documents out of the training data, or let `kilnlm prepare` hold some out"
+        )
+    return share_in(train)
 
 
-def refuse_overlap(
-    train: list[TokenStream], held_out: list[TokenStream], shares: dict[str, float], separator_id: int | None
-) -> None:
-    """Refuse validation data inside a training file, which cannot be left out as a whole file can."""
-    for valid in held_out:
-        # What prepare held out is a fair sample of its corpus, even of one that repeats itself.
-        others = [source for source in train if not valid.made_from or source.made_from != valid.made_from]
-        share = shares.get(valid.name, 0)
-        if share and len(others) < len(train):
-            share = shares_trained_on(others, [valid], separator_id)[valid.name]
-        if share > MAX_SHARE_TRAINED_ON or any(token_copies(source, [valid]) for source in train):
-            part = f"{share:.0%} of {valid.name}" if share > MAX_SHARE_TRAINED_ON else f"a file of {valid.name}"
-            raise UserError(
-                f"{part} is also in trainset_path, so its loss would be a training loss: take those documents out of "
-                "the training data, or let `kilnlm prepare` hold some out"
-            )
-
-
-def _documents(stream: TokenStream, separator_id: int) -> Iterator[tuple[bytes, int]]:
-    """Yield the checksum and length of each non-empty document that ends within the first SEARCH_TOKENS."""
-    hasher, length = hashlib.sha256(), 0
-    for first in range(0, min(stream.n_tokens, SEARCH_TOKENS), BLOCK_TOKENS):
-        ids, start = stream.read(first, first + BLOCK_TOKENS).astype("<u4"), 0
-        for end in (np.flatnonzero(ids == separator_id) + 1).tolist():
-            hasher.update(ids[start:end].data)
-            length += end - start
-            if length > 1:
-                yield hasher.digest(), length
-            hasher, length, start = hashlib.sha256(), 0, end
-        hasher.update(ids[start:].data)
-        length += len(ids) - start
+def _search(valid: TokenStream, sources: list[TokenStream]) -> float:
+    hashes, lengths = np.concatenate(list(documents(file.contents for file in valid.files))).T
+    wanted, places = np.unique(hashes, return_inverse=True)
+    if not len(wanted):
+        return 0.0
+    is_found = np.zeros(len(wanted), bool)
+    for source in sources:
+        for spans in documents(file.contents for file in source.files):
+            nearest = np.searchsorted(wanted, spans[:, 0]) % len(wanted)
+            is_found[nearest[wanted[nearest] == spans[:, 0]]] = True
+    return int(lengths[is_found[places]].sum()) / valid.n_tokens

@@ -23,20 +23,20 @@ HELD_OUT_WORD = re.compile(rf"(?<![a-z])({HELD_OUT_NAMES})(?![a-z])", re.IGNOREC
 SPLIT_NAME = re.compile(rf"^train|{HELD_OUT_WORD.pattern}", re.IGNORECASE)
 
 
-def names_text(path: Path) -> bool:
-    """Whether the path names text that has to be tokenized, as opposed to token files."""
+def names_token_files(path: Path) -> bool:
+    """Whether the path names arrays of ids or nothing at all, as opposed to text or tables."""
     found = _candidates(path / "train" if (path / "dataset_dict.json").exists() else path)
     if _is_unfinished(path, found):
-        return False
-    arrow_files = [file for file in found if file.suffix.lower() == ".arrow"]
-    if arrow_files:
-        from kilnlm.corpus.arrow_rows import has_ids
-
-        return not has_ids(arrow_files[0])
+        return True
     if not found:
         # A path like tokens/train that prepare has not made yet must not be fetched from a stranger's hub account.
-        return is_hub_name(str(path)) and (str(path).startswith(HUB_PREFIX) or not SPLIT_NAME.search(path.name))
-    return not any(file.suffix.lower() in (*TOKEN_SUFFIXES, ".idx") for file in found)
+        return not is_hub_name(str(path)) or bool(SPLIT_NAME.search(path.name) and not str(path).startswith(HUB_PREFIX))
+    return any(file.suffix.lower() in (*TOKEN_SUFFIXES, ".idx") for file in found)
+
+
+def first_arrow_file(path: Path) -> Path | None:
+    found = _candidates(path / "train" if (path / "dataset_dict.json").exists() else path)
+    return next((file for file in found if file.suffix.lower() == ".arrow"), None)
 
 
 def token_files(path: Path) -> list[Path]:

@@ -1,7 +1,7 @@
 """kilnlm's own token format: raw little-endian arrays, and a manifest that is written last."""
 
 import dataclasses
-from concurrent.futures import ThreadPoolExecutor
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NotRequired
@@ -10,7 +10,7 @@ import numpy as np
 from typing_extensions import TypedDict
 
 from kilnlm import files
-from kilnlm.corpus.stream import VERIFY_BYTES, Shard, TokenStream
+from kilnlm.corpus.stream import Shard, TokenFile, TokenStream
 from kilnlm.messages import UserError
 from kilnlm.vocabulary import StoredVocabulary, Vocabulary
 
@@ -65,52 +65,55 @@ class ShardWriter:
                 file.write(part.astype(DTYPES[self.dtype]).tobytes())
             self._unsynced.add(path)
             self.counts.n_tokens += len(part)
+            if used + len(part) == self.shard_tokens:  # The shard is complete, and still in the system's cache.
+                self.stream(first=index).examine(self.vocabulary.eot_id)
 
     def truncate(self) -> None:
         """Remove whatever an interrupted writer left on disk beyond `counts`."""
-        kept = {shard.path: shard.n_tokens * shard.dtype.itemsize for shard in self.shards()}
+        kept = {path: n_tokens * DTYPES[self.dtype].itemsize for path, n_tokens in self._sizes()}
         for path in set(self.folder.glob("shard_*.bin")) - set(kept):
             path.unlink()
         for path, size in kept.items():
             if not path.exists() or path.stat().st_size < size:
                 raise UserError(f"{path} has lost tokens since it was written: delete {self.folder.parent}")
-            with path.open("r+b") as file:
-                file.truncate(size)
+            if path.stat().st_size > size:
+                os.truncate(path, size)
 
     def sync(self) -> None:
         for path in (*self._unsynced, self.folder):
             files.sync(path)
         self._unsynced.clear()
 
-    def shards(self) -> list[Shard]:
-        starts = range(0, self.counts.n_tokens, self.shard_tokens)
-        sizes = (min(self.shard_tokens, self.counts.n_tokens - start) for start in starts)
-        return [Shard(self._path(index), DTYPES[self.dtype], size) for index, size in enumerate(sizes)]
+    def stream(self, first: int = 0) -> TokenStream:
+        shards = [Shard(TokenFile(path), DTYPES[self.dtype], n_tokens) for path, n_tokens in self._sizes()[first:]]
+        return TokenStream(str(self.folder), shards)
 
     def finish(self, made_from: dict[str, Any]) -> None:
         """Write the manifest, which marks the folder as complete."""
         self.sync()
-        with ThreadPoolExecutor() as pool:
-            entries = list(pool.map(_describe, self.shards()))
+        stream = self.stream()
+        stream.examine(self.vocabulary.eot_id)
+        entries = [
+            {"file": file.path.name, "n_tokens": found.ids.length, "max_id": found.max_id, "sha256": found.sha256}
+            for file, found in ((file, file.contents) for file in stream.files)
+        ]
         manifest = {
             "format_version": FORMAT_VERSION,
             "tokenizer": self.vocabulary.to_json(),
             "dtype": self.dtype,
             **dataclasses.asdict(self.counts),
-            "max_id": max((entry["max_id"] for entry in entries), default=0),
+            "max_id": max((file.contents.max_id for file in stream.files), default=0),
             "shards": entries,
             "made_from": made_from,
         }
         files.write_json(self.folder / MANIFEST, manifest)
 
+    def _sizes(self) -> list[tuple[Path, int]]:
+        starts = enumerate(range(0, self.counts.n_tokens, self.shard_tokens))
+        return [(self._path(index), min(self.shard_tokens, self.counts.n_tokens - start)) for index, start in starts]
+
     def _path(self, index: int) -> Path:
         return self.folder / f"shard_{index:06d}.bin"
-
-
-def _describe(shard: Shard) -> dict[str, Any]:
-    with shard.path.open("rb") as file:
-        max_id = max(int(np.frombuffer(block, shard.dtype).max()) for block in iter(lambda: file.read(1 << 20), b""))
-    return {"file": shard.path.name, "n_tokens": shard.n_tokens, "max_id": max_id, "sha256": files.sha256(shard.path)}
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -124,10 +127,14 @@ def open_shards(folder: Path) -> TokenStream:
     """Open a folder of shards, and check its files against the manifest."""
     manifest = read_manifest(folder)
     dtype = DTYPES[manifest["dtype"]]
-    shards = [
-        Shard(folder / entry["file"], dtype, entry["n_tokens"], sha256=entry["sha256"], max_id=entry["max_id"])
-        for entry in manifest["shards"]
-    ]
+    shards = []
+    for entry in manifest["shards"]:
+        path, expected = folder / entry["file"], entry["n_tokens"] * dtype.itemsize
+        if not path.exists():
+            raise UserError(f"{path} is missing: {AGAIN}")
+        if path.stat().st_size != expected:
+            raise UserError(f"{path} has {path.stat().st_size:,} bytes, but its manifest says {expected:,}: {AGAIN}")
+        shards.append(Shard(TokenFile(path), dtype, entry["n_tokens"], sha256=entry["sha256"]))
     try:
         vocabulary = Vocabulary(**manifest["tokenizer"])
     except TypeError as error:
@@ -139,12 +146,8 @@ def open_shards(folder: Path) -> TokenStream:
     stream.made_from = manifest.get("made_from")
     if stream.n_tokens != manifest["n_tokens"]:
         raise UserError(f"{folder / MANIFEST} is damaged (its shards don't add up): prepare the data again")
-    for shard in shards:
-        if not shard.path.exists():
-            raise UserError(f"{shard.path} is missing: {AGAIN}")
-        size, expected = shard.path.stat().st_size, shard.n_tokens * dtype.itemsize
-        if size != expected:
-            raise UserError(f"{shard.path} has {size:,} bytes, but its manifest says {expected:,}: {AGAIN}")
-        if stream.size_on_disk <= VERIFY_BYTES and files.sha256(shard.path) != shard.sha256:
-            raise UserError(f"{shard.path} doesn't match its checksum: {AGAIN}")
+    stream.examine(vocabulary.eot_id)
+    for shard in stream.shards:
+        if shard.file.contents.sha256 != shard.sha256:
+            raise UserError(f"{shard.file.path} doesn't match its checksum: {AGAIN}")
     return stream

@@ -1,4 +1,4 @@
-"""Turn the paths in trainset_path and validset_path into token streams, leaving validation files out of training.
+"""Turn the paths in trainset_path and validset_path into token streams.
 
 The code for raw text and for other trainers' formats is imported only when a path names them.
 """
@@ -6,12 +6,12 @@ The code for raw text and for other trainers' formats is imported only when a pa
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kilnlm import files
 from kilnlm.corpus.demo import DEMO_PATHS, open_demo
-from kilnlm.corpus.overlap import token_copies
-from kilnlm.corpus.paths import names_text
+from kilnlm.corpus.paths import first_arrow_file, names_token_files, token_files
 from kilnlm.corpus.shards import MANIFEST, open_shards
 from kilnlm.corpus.stream import TokenStream
 from kilnlm.messages import UserError
@@ -35,7 +35,7 @@ class Text:
 def open_sources(
     cfg: Settings, names: list[str], tokenizer_of_model: TokenizerOfModel
 ) -> tuple[list[TokenStream], list[TokenStream]]:
-    """Open the training sources with these names, and the validation sets that the settings ask to score."""
+    """Open the training sources with these names, and the validation sets, which may not all be scored."""
     train = [_open(TRAIN, name, cfg) for name in names]
     valid_names = list(cfg.validset_path.values()) if isinstance(cfg.validset_path, dict) else [cfg.validset_path]
     is_scored = cfg.eval is not False or not names
@@ -55,8 +55,7 @@ def open_sources(
     held_out_text = [one for text in valid if isinstance(text, Text) for one in text.inputs]
     sources = [_tokenized(TRAIN, source, tokenizer, held_out_text) for source in train]
     held_out = [_tokenized(VALID, one, tokenizer, []) for one in valid if is_scored or isinstance(one, TokenStream)]
-    sources = [_without_copies(source, held_out) for source in sources]
-    return sources, held_out if is_scored else []
+    return sources, held_out
 
 
 @contextlib.contextmanager
@@ -77,14 +76,32 @@ def _open(key: str, name: str, cfg: Settings) -> TokenStream | Text:
             raise UserError(f"name one part of {name}, such as {path / 'train'}")
         if (path / MANIFEST).exists():
             return open_shards(path)
-        if names_text(path):
-            from kilnlm.corpus.prepare.inputs import find_inputs
-
-            return Text(name, find_inputs([name]))
+        if not names_token_files(path):
+            return _open_text_or_table(name, path)
 
         from kilnlm.corpus.foreign import open_foreign
 
         return open_foreign(path, cfg.token_dtype)
+
+
+def _open_text_or_table(name: str, path: Path) -> TokenStream | Text:
+    """A table with input_ids is read as tokens, even if it has the text too."""
+    from kilnlm.corpus.prepare.inputs import Input, find_inputs
+    from kilnlm.corpus.prepare.readers import column_names
+
+    arrow_file = first_arrow_file(path)
+    if arrow_file and "input_ids" in column_names([Input(str(arrow_file), "arrow")]):
+        inputs = [Input(str(file), "arrow") for file in token_files(path)]
+    else:
+        inputs = find_inputs([name])
+        if "input_ids" not in column_names(inputs):
+            return Text(name, inputs)
+    if text := next((source for source in inputs if source.kind == "text"), None):
+        raise UserError(f"{name} has tables of tokens beside the text {text.name}: choose one kind with a glob")
+
+    from kilnlm.corpus.tables import open_table
+
+    return open_table(str(path), inputs)
 
 
 def _choose_tokenizer(sources: list[TokenStream | Text], cfg: Settings, tokenizer_of_model: TokenizerOfModel) -> str:
@@ -104,17 +121,3 @@ def _tokenized(key: str, source: TokenStream | Text, tokenizer: str, held_out: l
 
     with _errors_of(key):
         return open_text(source.name, source.inputs, tokenizer, held_out)
-
-
-def _without_copies(source: TokenStream, held_out: list[TokenStream]) -> TokenStream:
-    """Leave out the files of a source that are also validation data."""
-    copies = token_copies(source, held_out)
-    if not copies:
-        return source
-    if len(copies) == len(source.by_file()):
-        raise UserError(
-            f"{TRAIN}: all of {source.name} is validation data too: name other data, or set validset_path=null"
-        )
-    rest = source.without(copies)
-    rest.left_out = [*source.left_out, *map(str, copies)]
-    return rest

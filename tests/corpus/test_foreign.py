@@ -124,3 +124,65 @@ def test_arrow_rows_keep_their_length_and_their_documents(lab, folder, capsys):
     assert "set seq_len=16" in capsys.readouterr().err
     loader, _ = open_loaders(tiny(trainset_path=str(folder), intra_doc_masking=True, sampler="sequential"))
     assert loader.micro_batches(36)[0].positions.tolist() == [[0, 1, 2, *range(13)]] * 3 + [list(range(16))]
+
+
+def write_table(folder, container, columns):
+    arrow = pytest.importorskip("pyarrow")
+    table = arrow.table(columns)
+    if container == "parquet":
+        pytest.importorskip("pyarrow.parquet").write_table(table, folder / "rows.parquet")
+    elif container in ("jsonl", "hub"):
+        mixed = [1, "x"] if container == "jsonl" else [1, 1]
+        lines = [json.dumps(row | {"meta": mixed[index % 2]}) for index, row in enumerate(table.to_pylist())]
+        (folder / "train.jsonl").write_text(
+            "\r\n\r\n".join(lines) if container == "jsonl" else "\n".join(lines), "utf-8"
+        )
+    else:
+        options = arrow.ipc.IpcWriteOptions(compression="zstd" if container == "compressed" else None)
+        write = arrow.ipc.new_stream if container == "stream" else arrow.ipc.new_file
+        with write(folder / "rows.arrow", table.schema, options=options) as writer:
+            writer.write_table(table, max_chunksize=7)
+    return f"hf:{folder}" if container == "hub" else str(folder)
+
+
+@pytest.mark.parametrize("container", ["stream", "indexed", "compressed", "parquet", "jsonl", "hub"])
+@pytest.mark.parametrize("mask_type", [int, bool])
+def test_ids_labels_and_masks_are_used_in_any_container(folder, container, mask_type):
+    ids, labels = random_ids(20 * 17).reshape(20, 17), random_ids(20 * 17, seed=1).reshape(20, 17)
+    mask = random_ids(20 * 17, seed=2).reshape(20, 17) > 20
+    columns = {"text": ["other words"] * 20, "input_ids": ids.tolist(), "labels": labels.tolist()}
+    columns |= {
+        "loss_mask": mask.astype(mask_type).tolist(),
+        "docs_lengths": [[n, 17 - n] for n in [*range(1, 11)] * 2],
+    }
+    settings = {"sampler": "sequential", "intra_doc_masking": True, "micro_batch_size": 20, "batch_size": 20}
+    loader, _ = open_loaders(tiny(trainset_path=write_table(folder, container, columns), **settings))
+    (batch,) = loader.micro_batches(0)
+    assert np.array_equal(batch.inputs, ids[:, :-1])
+    assert np.array_equal(batch.targets, np.where(mask, labels, -100)[:, 1:])
+    assert batch.positions[:, -1].tolist() == [15 - n for n in range(1, 11)] * 2
+
+
+def test_prepare_does_not_drop_labels_unasked(folder, kilnlm):
+    write_table(folder, "parquet", {"text": ["words"], "input_ids": [[1, 2]], "labels": [[-100, 2]]})
+    command = ["prepare", folder, "--out", folder / "out", "--tokenizer=bytes", "--valid_fraction=0"]
+    assert "prepare would drop" in kilnlm(*command, code=2)
+    assert "1 document" in kilnlm(*command, "--text_field=text")
+
+
+def test_datatroves_shards_of_a_tokenizer_that_is_one_file(lab, folder):
+    tokenizers, datatrove = (
+        pytest.importorskip("tokenizers"),
+        pytest.importorskip("datatrove.pipeline.tokens.tokenizer"),
+    )
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(id): id for id in range(63)}, "0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.add_special_tokens(["<|endoftext|>"])
+    backend.save(path := str(lab.root / "tokenizer.json"))
+    file = datatrove.TokenizedFile(str(folder), "0.ds", tokenizer_name_or_path=path, save_final_metadata=True)
+    file.write(IDS.tolist(), None)
+    file.close()
+    settings = {"trainset_path": folder, "eval": False, "vocab_size": None, "intra_doc_masking": True}
+    lab.run(stop_at_step=2, **settings)
+    assert (lab.summary()["data"]["vocab_size"], lab.summary()["data"]["tokenizer"]["eot_id"]) == (64, 63)
+    lab.run(tokenizer=(lab.root / "tokenizer.json").rename(lab.root / "moved.json"), **settings)

@@ -95,8 +95,8 @@ def test_an_arrow_file_is_left_out_with_its_labels(tmp_path):
     datasets.Dataset.from_dict({"input_ids": ids, "labels": ids // 2}).save_to_disk(tmp_path / "rows", num_shards=3)
     paths = {"trainset_path": str(tmp_path / "rows"), "validset_path": str(min(tmp_path.glob("rows/*.arrow")))}
     (source,) = open_datasets(tiny(**paths)).train
-    rows = [source.row(row, 16, 64) for row in range(source.n_rows(16))]
-    assert np.array_equal(rows, ids[2:]) and np.array_equal(source.labels(0, rows[0], 64), ids[2] // 2)
+    rows = [source.row(row, 16) for row in range(source.n_rows(16))]
+    assert np.array_equal(rows, ids[2:]) and np.array_equal(source.labels(0, rows[0]), ids[2] // 2)
 
 
 def test_identical_sets_are_refused(lab, corpus, capsys):
@@ -114,3 +114,20 @@ def test_documents_inside_prepared_shards_are_refused_or_counted(lab, corpus, ki
     valid = write_tokens(lab.root / "v", ids_of(B, "x" * (9 * (len(B) + 1) - 1)), 257, name="bytes", eot_id=256)
     lab.run(trainset_path="tokens/train", validset_path=valid, steps_budget=1)
     assert "10.0% of the set is in documents that are also trained on" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("own_shards", [False, True])
+def test_validation_documents_are_found_far_into_the_training_data(lab, capsys, own_shards):
+    """They lie past token 2^25, and the last of them goes on in the next file."""
+    rng = np.random.default_rng(0)
+    train, valid = rng.integers(1, 64, size=35_000_000, dtype=np.uint16), rng.integers(1, 64, size=3000)
+    train[999::1000] = valid[999::1000] = 0
+    train[34_000_000:34_003_000] = valid
+    if own_shards:
+        write_tokens(lab.root / "big", train, 64, shard_tokens=34_002_500)
+    else:
+        (lab.root / "big").mkdir()
+        for index, part in enumerate(np.split(train, [34_002_500])):
+            np.save(lab.root / "big" / f"{index}.npy", part)
+    lab.run(code=2, trainset_path=lab.root / "big", validset_path=write_tokens(lab.root / "v", valid, 64))
+    assert f"100% of {lab.root / 'v'} is also in trainset_path" in capsys.readouterr().err

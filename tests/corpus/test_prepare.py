@@ -16,7 +16,7 @@ from kilnlm.corpus.prepare import readers
 from kilnlm.corpus.shards import open_shards
 from kilnlm.tokenization import load_tokenizer
 
-DOCS = ["First, one.\nAnd two.", "Zwölf € 日本語 \u2028 end", "Spelt out: <|endoftext|> </s> <s> [SEP]"]
+DOCS = ["First, one.\nAnd two.", "Zwölf € 日本語 \u2028 end", "Spelt out: <|endoftext| </s> <s> [SEP]"]
 EXPECTED = [id for text in DOCS for id in (*text.encode(), 256)]
 PLAIN = ("--tokenizer=bytes", "--valid_fraction=0")
 
@@ -82,6 +82,24 @@ def test_every_kind_of_input_gives_the_same_tokens(run, tmp_path, kind):
     assert (manifest["n_bytes"], manifest["max_id"]) == (len("".join(DOCS).encode()), 256)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_the_marker_separates_the_documents_of_a_text_file(run, tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(readers, "BLOCK_CHARS", 300)
+    monkeypatch.setattr(readers, "CUT_WINDOW", 30)
+    rng = random.Random(seed)
+    texts = [
+        rng.choice([prose(rng.randrange(1, 300), rng.random()) + "x", "<" * rng.randrange(1, 900)]) for _ in range(60)
+    ]
+    (tmp_path / "a.txt").write_text("<|endoftext|>".join(["", *texts, "\n"]), "utf-8")
+    assert run("a.txt", *PLAIN) == [id for text in texts for id in (*text.encode(), 256)]
+
+
+def test_marked_documents_are_held_out_whole(run, tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"story {i}<|endoftext|>" for i in range(1000)))
+    (tmp_path / "a.jsonl").write_bytes(jsonl(f"story {i}" for i in range(1000)))
+    assert run("a.txt", "--tokenizer=bytes") == run("a.jsonl", "--tokenizer=bytes", out="records")
+
+
 def test_the_locale_changes_nothing(tmp_path):
     (tmp_path / "a.jsonl").write_bytes(jsonl(DOCS))
     env = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
@@ -96,8 +114,8 @@ def test_tokenizers_add_one_separator_and_cut_long_files_unseen(run, tmp_path, m
     monkeypatch.setattr(readers, "BLOCK_CHARS", 1000)
     monkeypatch.setattr(readers, "CUT_WINDOW", 500)
     (tmp_path / "long.txt").write_text(text := prose(3000), "utf-8")
-    (tmp_path / "special.txt").write_text(DOCS[2], "utf-8")
-    found = run("long.txt", "special.txt", f"--tokenizer={name}", "--valid_fraction=0")
+    (tmp_path / "special.jsonl").write_bytes(jsonl([DOCS[2] + " <|endoftext|>"]))
+    found = run("long.txt", "special.jsonl", f"--tokenizer={name}", "--valid_fraction=0")
     expected = [*peer.encode(text, add_special_tokens=False, verbose=False), peer.eos_token_id]
     assert found[: len(expected)] == expected
     assert not {peer.eos_token_id, peer.bos_token_id} & set(found[len(expected) : -1])

@@ -9,9 +9,9 @@ import pytest
 from helpers import ROOT, python, wait_for
 from rounding import close
 
+from kilnlm.corpus.cache import cached
 from kilnlm.corpus.prepare import text_cache
 from kilnlm.corpus.prepare.inputs import find_inputs
-from kilnlm.files import Lease
 
 WORDS = "The kiln was fired at dawn, and the glaze ran. " * 40
 
@@ -63,7 +63,7 @@ def opening(path):
     imports = (
         "from kilnlm.corpus.prepare.inputs import find_inputs; from kilnlm.corpus.prepare.text_cache import open_text"
     )
-    return f"{imports}; print(open_text('text', find_inputs([{str(path)!r}]), 'bytes').checksum_of_ids())"
+    return f"{imports}; print(open_text('text', find_inputs([{str(path)!r}]), 'bytes').sha256_of_ids())"
 
 
 @pytest.mark.parametrize("jobs", [6, pytest.param(50, marks=pytest.mark.slow)])
@@ -145,13 +145,13 @@ def text_of(path):
 def test_a_file_that_is_replaced_while_a_job_waits_is_cached_as_what_was_read(lab, texts, monkeypatch):
     (path := lab.root / "x.txt").write_text("old text")
 
-    def after_a_wait(folder, wait):
-        if folder.name != "inputs" and path.read_text() == "old text":
+    def after_a_wait(key, fill):
+        if path.read_text() == "old text":
             path.write_text("new text")
-        return Lease(folder, wait)
+        return cached(key, fill)
 
     with monkeypatch.context() as patch:
-        patch.setattr(text_cache, "Lease", after_a_wait)
+        patch.setattr(text_cache, "cached", after_a_wait)
         assert text_of(path) == "new text"
     path.write_text("old text")
     assert text_of(path) == "old text"
@@ -161,9 +161,9 @@ def test_a_file_that_is_replaced_while_a_job_waits_is_cached_as_what_was_read(la
 def test_a_start_after_a_kill_of_only_the_parent_gets_the_tokens(lab, texts, moved):
     (path := lab.root / "x.txt").write_text(text := WORDS * 10_000)
     parent = subprocess.Popen(python("-c", opening(path)), cwd=ROOT, stderr=subprocess.PIPE)
-    wait_for(lambda: list(lab.root.glob("cache/tokens/*/work*/unfinished")), parent)
+    wait_for(lambda: list(lab.root.glob("cache/data/*/work/*/unfinished")), parent)
     parent.kill()
     parent.wait()
     assert text_of(path.rename(lab.root / "y.txt") if moved else path) == text
     parent.communicate(timeout=30)  # Its pipe closes only when all its workers have ended.
-    assert not list(lab.root.glob("cache/tokens/*/work*"))
+    assert not list(lab.root.glob("cache/data/*/work"))

@@ -23,6 +23,17 @@ def test_a_start_token_in_only_one_of_training_and_validation_data_is_refused(la
     lab.run(steps_budget=1)
 
 
+def test_masking_is_refused_on_one_document_and_works_between_markers(lab, capsys):
+    settings = {"trainset_path": lab.root / "a.txt", "tokenizer": "bytes", "eval": False, "vocab_size": 257}
+    (lab.root / "a.txt").write_text("Once upon a time. " * 50)
+    lab.run(code=2, intra_doc_masking=True, **settings)
+    assert "so it is one document" in capsys.readouterr().err
+    (lab.root / "a.txt").write_text("Once upon a time.<|endoftext|>" * 50)
+    lab.run("masked", intra_doc_masking=True, **settings)
+    lab.run("plain", **settings)
+    assert lab.column("train/loss", "masked") != lab.column("train/loss", "plain")
+
+
 @pytest.mark.slow
 def test_tokens_are_opened_without_the_code_for_other_formats(tmp_path):
     np.save(tmp_path / "tokens.npy", random_ids(500))
@@ -31,7 +42,7 @@ def test_tokens_are_opened_without_the_code_for_other_formats(tmp_path):
 import sys
 from kilnlm.corpus.datasets import open_datasets
 from kilnlm.settings import Settings
-optional = ("kilnlm.corpus.prepare", "kilnlm.corpus.arrow_rows", "kilnlm.corpus.foreign", "pyarrow")
+optional = ("kilnlm.corpus.prepare", "kilnlm.corpus.tables", "kilnlm.corpus.foreign", "pyarrow")
 for path in sys.argv[1:]:
     open_datasets(Settings(trainset_path=path, seq_len=16, vocab_size=257))
     print([name for name in optional if name in sys.modules])

@@ -123,7 +123,7 @@ def test_layers_know_the_step_and_log_during_validation(lab, kilnlm):
 
 
 @pytest.mark.parametrize(
-    ("mlp", "of_blocks"), [("named", 1), pytest.param("named_in_forward", 6, marks=pytest.mark.slow)]
+    ("mlp", "of_blocks"), [("named", 2), pytest.param("named_in_forward", 6, marks=pytest.mark.slow)]
 )
 def test_the_step_adds_no_graph_and_a_name_adds_one_only_if_forward_formats_it(monkeypatch, mlp, of_blocks):
     counter, compile = CompileCounter(), torch.compile
@@ -136,7 +136,7 @@ def test_the_step_adds_no_graph_and_a_name_adds_one_only_if_forward_formats_it(m
         model.hidden_states(context)
     torch.compiler.reset()
     assert [metric.name for metric in context.metrics] == [f"layer_{index}/mean" for index in range(6)]
-    assert 2 <= counter.frame_count <= of_blocks + 1  # The final norm has one too.
+    assert 2 <= counter.frame_count <= of_blocks + 1  # A group of four blocks, one of two, and the final norm.
 
 
 @pytest.mark.parametrize(

@@ -13,20 +13,27 @@ from pathlib import Path
 
 import filelock
 import numpy as np
+import pyarrow
 import pytest
 from helpers import ROOT, call, python, random_ids, snapshot, wait_for
+from pyarrow import parquet
 from rounding import close
 
 ENDLESS = {"steps_budget": 10**6}
 slow = pytest.mark.slow
 
 
-def raw(lab, name, n, bad_at=None):
-    ids = random_ids(n, seed=7).astype(np.uint16)
-    if bad_at:
-        ids[bad_at] = 60000
-    np.save(lab.root / f"{name}.npy", ids)
+def raw(lab, name, n):
+    np.save(lab.root / f"{name}.npy", random_ids(n, seed=7).astype(np.uint16))
     return lab.root / f"{name}.npy"
+
+
+def with_a_bad_row(lab):
+    """A table whose row 71 has a fault that shows only when it is read, with document masking."""
+    rows = {"input_ids": random_ids(99 * 17, seed=7).reshape(99, 17).tolist(), "docs_lengths": [[17]] * 99}
+    rows["docs_lengths"][71] = [3]
+    parquet.write_table(pyarrow.table(rows), lab.root / "bad.parquet")
+    return lab.root / "bad.parquet"
 
 
 def assert_saved_where_it_ended(lab, name="a"):
@@ -47,10 +54,11 @@ def test_the_advice_after_over_write_goes_on_and_keeps_the_finished_run(lab, sta
 
 
 def test_failures_never_displace_a_finished_run(lab):
+    lab.write_config(intra_doc_masking=True)
     lab.run()
     good = snapshot(lab.out / "a" / "ckpt_step_20")
     for _ in range(3):
-        lab.run(code=2, over_write=True, seed=2, validset_path=raw(lab, "bad", 200_000, 2900))
+        lab.run(code=2, over_write=True, seed=2, validset_path=with_a_bad_row(lab))
         assert lab.steps() == [20] and lab.summary()["status"] == "running"
     assert snapshot(lab.out / "a.previous" / "ckpt_step_20") == good
     assert sorted(os.listdir(lab.out)) == ["a", "a.2.previous", "a.3.previous", "a.previous"]
@@ -176,10 +184,11 @@ def test_over_write_takes_the_first_free_name(lab):
 
 @pytest.mark.parametrize("how", [{}, *(pytest.param({"parallel": p}, marks=slow) for p in ("ddp", "fsdp"))], ids=str)
 @pytest.mark.parametrize(("key", "step"), [("trainset_path", 17), ("validset_path", 3)])
-def test_a_bad_id_is_an_error_after_a_save(lab, capsys, key, step, how):
-    settings = {key: raw(lab, "bad", 200_000, 1140), "sampler": "sequential", "eval_every_steps": 3, "batch_size": 4}
+def test_a_bad_row_is_an_error_after_a_save(lab, capsys, key, step, how):
+    settings = {key: with_a_bad_row(lab), "sampler": "sequential", "eval_every_steps": 3, "batch_size": 4}
+    settings["intra_doc_masking"] = True
     error = lab.launch(ranks=2, ok=False, **settings, **how).stderr if how else lab.run(code=2, **settings)
-    assert "has the id 60000" in (error or capsys.readouterr().err)
+    assert "docs_lengths of row 71" in (error or capsys.readouterr().err)
     assert lab.steps() == [step]
     assert_saved_where_it_ended(lab)
 
@@ -302,7 +311,8 @@ def test_a_token_file_that_changes_under_a_run(lab, capsys, monkeypatch, change)
 
     monkeypatch.setattr(TorchEngine, "update", meddling)
     lab.run(code=0 if change == "touched" else 2, trainset_path=path)
-    assert any(str(path) in line and change in line for line in capsys.readouterr().err.splitlines())
+    words = "touched" if change == "touched" else "has changed"
+    assert any(str(path) in line and words in line for line in capsys.readouterr().err.splitlines())
     assert_saved_where_it_ended(lab)
 
 

@@ -12,13 +12,12 @@ from kilnlm import files
 from kilnlm.corpus.prepare.documents import Piece
 from kilnlm.corpus.prepare.inputs import Input
 from kilnlm.corpus.prepare.preparation import BY_CONTENT, NOTHING, Recipe, choose_split, tail_start
-from kilnlm.corpus.prepare.readers import read_pieces
+from kilnlm.corpus.prepare.readers import END_OF_TEXT, read_pieces
 from kilnlm.corpus.shards import FORMAT_VERSION, TOKENIZER, TRAINED_ON
 from kilnlm.files import Lease
 from kilnlm.messages import UserError, import_extra, notice
 from kilnlm.tokenization import writing_folder
 
-END_OF_TEXT = "<|endoftext|>"
 SMALLEST, LARGEST = 257, 1 << 20
 MAX_CHARS = 1 << 28
 

@@ -1,9 +1,9 @@
 """Send the inputs through a pool of workers, keeping their order and using bounded memory."""
 
-import multiprocessing
 import os
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -71,12 +71,15 @@ def _size(block: Block) -> int:
 def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # The pool already fills the cores.
+    end_with_parent()
 
-    def follow_parent() -> None:
-        parent = multiprocessing.parent_process()
-        if parent:
-            parent.join()
-            os._exit(1)
 
-    # A worker that outlived a killed prepare would wait for ever, and hold the folder's lock.
-    threading.Thread(target=follow_parent, daemon=True).start()
+def end_with_parent() -> None:
+    """A process that outlived a killed job would hold the folder's lease, and a worker would wait for ever."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=watch, args=[os.getppid()], daemon=True).start()

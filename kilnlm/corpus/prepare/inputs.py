@@ -9,6 +9,7 @@ from pathlib import Path
 from kilnlm.corpus.paths import COMPRESSIONS, HUB_PREFIX, KINDS, dataset_files, is_hub_name, text_kind, text_suffix
 from kilnlm.corpus.prepare.splits import held_out_files
 from kilnlm.corpus.shards import TRAINED_ON, UNFINISHED
+from kilnlm.files import stamp
 from kilnlm.messages import UserError, notice
 
 TABLES = (".csv", ".tsv")
@@ -21,6 +22,10 @@ class Input:
     compression: str | None = None
     size: int = 0
     mtime_ns: int = 0
+
+    def stamp(self) -> object:
+        """It changes whenever the file does. A data set on the hub has only its name."""
+        return self.name if self.kind == "hub" else [self.kind, self.compression, *stamp(self.name)]
 
 
 def find_inputs(arguments: list[str]) -> list[Input]:

@@ -24,9 +24,8 @@ from kilnlm import files
 from kilnlm.corpus.prepare.documents import Encoded, encode_blocks
 from kilnlm.corpus.prepare.encoding import Cursor, encode_inputs
 from kilnlm.corpus.prepare.inputs import Input
-from kilnlm.corpus.prepare.readers import read_pieces
+from kilnlm.corpus.prepare.readers import END_OF_TEXT, read_pieces
 from kilnlm.corpus.shards import FORMAT_VERSION, MANIFEST, UNFINISHED, Counts, ShardWriter, open_shards, read_manifest
-from kilnlm.corpus.stream import TokenStream
 from kilnlm.files import Lease, fits_schema
 from kilnlm.messages import UserError, first_line, notice
 from kilnlm.tokenization import load_tokenizer
@@ -81,11 +80,13 @@ def prepare(inputs: list[Input], recipe: Recipe, out: Path, workers: int = 1, sk
     except OSError as error:
         raise UserError(f"cannot write to {out} ({error.strerror}): choose another --out") from None
     work = out / UNFINISHED
+    # Progress is counted in blocks, and the marker decides where those of a text file end.
+    of_work = identity | ({"marker": END_OF_TEXT} if any(source.kind == "text" for source in inputs) else {})
     with lease:
         if not _is_prepared(out, identity):
-            state = _restore(work, identity) or State(choose_split(inputs, recipe, skip_bad))
+            state = _restore(work, of_work) or State(choose_split(inputs, recipe, skip_bad))
             if not (work / "train" / MANIFEST).exists():
-                _write(inputs, recipe, work, identity, state, workers, skip_bad)
+                _write(inputs, recipe, work, of_work, state, workers, skip_bad)
             lease.require()
             for part in ("valid", "train"):
                 if (work / part / MANIFEST).exists():
@@ -224,7 +225,7 @@ def choose_split(inputs: list[Input], recipe: Recipe, skip_bad: bool) -> str:
             sides.add(piece.share < recipe.valid_fraction)
             if len(sides) == 2 and n_documents * recipe.valid_fraction >= MIN_HELD_OUT_DOCUMENTS:
                 return BY_CONTENT
-            if source.kind == "text":  # The rest of the file is the same document.
+            if not piece.last:  # A file with so long a document most likely has no other.
                 break
     return TAIL
 
@@ -250,7 +251,7 @@ def tail_start(n_tokens: int, fraction: float) -> int:
 
 def _copy_tail(train: ShardWriter, valid: ShardWriter, fraction: float, tokenizer: Tokenizer) -> None:
     """Move the tail from train to valid. It also stays in the train files until the progress has been saved."""
-    stream = TokenStream("train", train.shards())
+    stream = train.stream()
     for start in range(tail_start(stream.n_tokens, fraction), stream.n_tokens, 1 << 16):
         ids = stream.read(start, start + (1 << 16))
         valid.append(ids, tokenizer.count_bytes(ids))

@@ -1,54 +1,41 @@
-"""Tokenize raw text in trainset_path or validset_path once, into a cache keyed by its contents and tokenizer."""
+"""Raw text in trainset_path or validset_path is prepared into the cache, under a checksum of its contents."""
 
-import dataclasses
+import contextlib
 import hashlib
-import json
-import os
 import shutil
-import subprocess
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from kilnlm import files
+from kilnlm.corpus.cache import cached, remembered
+from kilnlm.corpus.prepare.encoding import end_with_parent
 from kilnlm.corpus.prepare.inputs import Input
-from kilnlm.corpus.prepare.text_copies import text_copies
-from kilnlm.corpus.shards import MANIFEST, open_shards
+from kilnlm.corpus.prepare.preparation import Recipe, prepare
+from kilnlm.corpus.prepare.readers import read_pieces
+from kilnlm.corpus.shards import open_shards
 from kilnlm.corpus.stream import TokenStream
-from kilnlm.files import IN_CHECKOUT, ROOT, Lease
+from kilnlm.isolation import Child, usable_cores
 from kilnlm.messages import UserError, notice
 from kilnlm.tokenization import load_vocabulary
-from kilnlm.vocabulary import Vocabulary
 
 ATTEMPTS = 3
+OPENING_CHARS = 256
 
 
-def cache_folder() -> Path:
-    return files.cache_folder() / "tokens"
+class Changed(Exception):
+    """The text or the tokenizer is no longer what its checksum was taken of."""
 
 
 def open_text(name: str, inputs: list[Input], tokenizer: str, held_out: Sequence[Input] = ()) -> TokenStream:
     """Return the tokens of the inputs, leaving out any file that has the same text as one in `held_out`."""
+    key = ["copies", _stamps(inputs), _stamps(held_out)]
+    copies = set(remembered(key, lambda: _copies(inputs, held_out)) if held_out else ())
+    kept = [source for index, source in enumerate(inputs) if index not in copies]
+    if not kept:
+        raise UserError(f"all of {name} is validation text too: name other text, or set validset_path=null")
     for _ in range(ATTEMPTS):
-        stamps, vocabulary = _stamps(inputs), load_vocabulary(tokenizer)
-        key = ["copies", stamps, _stamps(held_out)]
-        copies = set(_remembered(key, lambda: text_copies(inputs, held_out))) if held_out else set()
-        kept = [source for index, source in enumerate(inputs) if index not in copies]
-        if not kept:
-            raise UserError(f"all of {name} is validation text too: name other text, or set validset_path=null")
-        folder = _cache_entry(kept, vocabulary)
-        manifest = folder / "train" / MANIFEST
-        if not manifest.exists():
-            # If several jobs start together, one does the work and the others wait for it.
-            with Lease(folder, wait=True):
-                if not manifest.exists():
-                    work = _tokenize(name, kept, tokenizer, folder)
-                    # The folder is named after a checksum from before the wait, which is wrong if anything has changed.
-                    if _stamps(inputs) == stamps and load_vocabulary(tokenizer) == vocabulary:
-                        files.rename(work / "train", folder / "train")
-                    shutil.rmtree(work)
-        if _stamps(inputs) == stamps and (folder / "train").exists():
+        with contextlib.suppress(Changed):
+            folder = _prepared(name, kept, tokenizer)
             break
     else:
         raise UserError(f"{name} keeps changing while it is tokenized: run this again when it is written")
@@ -56,71 +43,66 @@ def open_text(name: str, inputs: list[Input], tokenizer: str, held_out: Sequence
         stream = open_shards(folder / "train")
     except UserError as error:
         raise UserError(f"the cached tokens of {name} are damaged: delete {folder} ({error})") from None
-    stream.name, stream.vocabulary = name, vocabulary
+    stream.name, stream.vocabulary = name, load_vocabulary(tokenizer)
     stream.left_out = [inputs[index].name for index in sorted(copies)]
     return stream
 
 
-def _cache_entry(inputs: list[Input], vocabulary: Vocabulary) -> Path:
-    """The cache folder for these contents and this tokenizer."""
-
+def _prepared(name: str, inputs: list[Input], tokenizer: str) -> Path:
     def contents(source: Input) -> object:
         return source.kind, source.compression, source.name if source.kind == "hub" else files.sha256(Path(source.name))
 
-    checksum = _remembered(["contents", _stamps(inputs)], lambda: _checksum(list(map(contents, inputs))))
-    folder = cache_folder() / _checksum([checksum, vocabulary.checksum])
-    folder.mkdir(exist_ok=True)
-    return folder
+    def fill(folder: Path) -> None:
+        notice(f"tokenizing {name} with {tokenizer}, once, into {folder.parent}")
+        # The work of a killed job is continued only if it was on the same files and they have not been touched since.
+        out = folder / files.checksum(stamps, [source.name for source in inputs], tokenizer)
+        for left in folder.iterdir():
+            files.Lease(left, wait=True).close()  # Its process may still be ending.
+            if left != out:
+                shutil.rmtree(left)
+        # prepare forks its workers, which is unsafe in a process that has started CUDA or gloo.
+        with contextlib.closing(Child(with_script=False)) as child:
+            child.call(_prepare_all, inputs, tokenizer, out)
+        if _stamps(inputs) != stamps or load_vocabulary(tokenizer) != vocabulary:
+            shutil.rmtree(out)
+            raise Changed
+        files.rename(out / "train", folder / "train")
+        shutil.rmtree(out)
+
+    stamps, vocabulary = _stamps(inputs), load_vocabulary(tokenizer)
+    checksum = remembered(["text", stamps], lambda: files.checksum(*map(contents, inputs)))
+    return cached(["tokens", checksum, vocabulary.checksum], fill)
 
 
-def _remembered(stamps: object, compute: Callable[[], Any]) -> Any:
-    """Cache a result on disk under the files' stamps, so that unchanged files are not read again."""
-    known = cache_folder() / "inputs"
-    memo = known / _checksum(stamps)
-    if not memo.exists():
-        try:
-            lock = Lease(known, wait=True)
-        except OSError as error:
-            raise UserError(f"cannot use the token cache ({error}): set KILNLM_CACHE to another folder") from None
-        with lock:
-            if not memo.exists():
-                files.write_text(memo, json.dumps(compute()))
-    return json.loads(memo.read_text())
-
-
-def _tokenize(name: str, inputs: list[Input], tokenizer: str, folder: Path) -> Path:
-    """Run prepare in a new process. It forks workers, which is unsafe in a process that has started CUDA or gloo."""
-    notice(f"tokenizing {name} with {tokenizer}, once, into {folder}")
-    # The work of a killed job is continued only if it was on the same files and they have not been touched since.
-    work = folder / f"work_{_checksum([_stamps(inputs), tokenizer])}"
-    for left in folder.glob("work*"):
-        Lease(left, wait=True).close()  # Its worker may still be ending.
-        if left != work:
-            shutil.rmtree(left)
-
-    job = {"inputs": [dataclasses.asdict(source) for source in inputs], "tokenizer": tokenizer, "out": str(work)}
-    env = {key: value for key, value in os.environ.items() if key != "RANK"}  # Only rank 0 would print errors.
-    env["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path] if IN_CHECKOUT else sys.path)
-    command = [sys.executable, "-P", "-m", "kilnlm.corpus.prepare.cache_worker"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=env, text=True) as worker:
-        print(json.dumps(job), file=worker.stdin, flush=True)
-        failed = worker.wait()
-    if failed:
-        raise UserError(f"{name} could not be tokenized. `kilnlm prepare` has options for other fields and bad records")
-    return work
+def _prepare_all(inputs: list[Input], tokenizer: str, out: Path) -> None:
+    end_with_parent()
+    try:
+        prepare(inputs, Recipe(tokenizer, valid_fraction=0), out, usable_cores())
+    except UserError as error:
+        raise UserError(f"{error} (`kilnlm prepare` has the options for other fields and bad records)") from None
 
 
 def _stamps(inputs: Sequence[Input]) -> list[object]:
-    """For each input, a value that changes whenever the file does. A data set on the hub has only its name."""
-    stamps: list[object] = []
-    for source in inputs:
-        if source.kind == "hub":
-            stamps.append(source.name)
-        else:
-            stat = os.stat(source.name)
-            stamps.append((os.path.abspath(source.name), stat.st_ino, stat.st_size, stat.st_ctime_ns))
-    return stamps
+    return [source.stamp() for source in inputs]
 
 
-def _checksum(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:24]
+def _copies(inputs: Sequence[Input], held_out: Sequence[Input]) -> list[int]:
+    """The indices of the inputs with the text of a held-out one. Only files that start alike are read whole."""
+    openings = {_text_checksum(source, OPENING_CHARS) for source in held_out}
+    alike = [index for index, source in enumerate(inputs) if _text_checksum(source, OPENING_CHARS) in openings]
+    checksums = {_text_checksum(source) for source in held_out} if alike else set()
+    return [index for index in alike if _text_checksum(inputs[index]) in checksums]
+
+
+def _text_checksum(source: Input, n_chars: int = 1 << 62) -> str:
+    """It leaves out white space, so that neither a file's format nor its line ends hide a copy."""
+    if source.kind == "hub":
+        return source.name
+    hasher = hashlib.sha256()
+    for piece in read_pieces(source, "text", skip_bad=True):
+        characters = "".join(piece.text.split())[:n_chars]
+        hasher.update(characters.encode())
+        n_chars -= len(characters)
+        if not n_chars:
+            break
+    return hasher.hexdigest()

@@ -146,13 +146,15 @@ def collate(rows: list[Row], datasets: Datasets, layout: Layout, max_targets: in
     """Read rows into a micro-batch. What is missing is padded and not scored, so that compiled code sees one shape."""
     cfg, device = layout.cfg, layout.world.device
     shape = (layout.micro_batch_size, cfg.seq_len)
-    inputs = np.zeros(shape, np.int64)
-    targets = np.full(shape, IGNORE, np.int64)
-    document_starts = np.zeros(shape, np.int64)  # Holds its own column's number where a document starts.
+    inputs, targets = np.empty(shape, np.int64), np.empty(shape, np.int64)
+    inputs[len(rows) :], targets[len(rows) :] = 0, IGNORE
+    document_starts = np.zeros(shape if cfg.intra_doc_masking else 0, np.int64)  # A start holds its column's number.
     for i, (source, row) in enumerate(rows):
         tokens = source.row(row, cfg.seq_len)
-        inputs[i, : len(tokens) - 1] = tokens[:-1]
-        targets[i, : len(tokens) - 1] = source.labels(row, tokens)[1:]
+        length = len(tokens) - 1
+        inputs[i, :length], targets[i, :length] = tokens[:-1], source.labels(row, tokens)[1:]
+        if length < cfg.seq_len:
+            inputs[i, length:], targets[i, length:] = 0, IGNORE
         if cfg.intra_doc_masking:
             starts = source.document_starts(row, tokens, datasets.separator_id)
             starts = starts[starts < cfg.seq_len]

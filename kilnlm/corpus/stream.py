@@ -41,16 +41,15 @@ class TokenFile:
         self.stamp = self._latest_stamp = files.stamp(path)
         self._verifying = threading.Lock()
 
-    def read(self, offset: int, dtype: np.dtype, count: int) -> np.ndarray:
+    def read(self, offset: int, dtype: np.dtype, count: int, as_dtype: Any) -> np.ndarray:
         self.check_unchanged()  # Reading from a mapped file that has been cut short would kill the process.
         memory, end = _mappings()(self), offset + count * dtype.itemsize
         page, stretch = offset - offset % mmap.PAGESIZE, offset - offset % HUGE_PAGE
         memory.madvise(mmap.MADV_WILLNEED, page, end - page)  # One request to the disk, and not one for each page.
-        content = memory[offset:end]
+        ids = np.frombuffer(memory, dtype, count, offset).astype(as_dtype)  # Other threads run while NumPy waits.
         # The pages stay in the system's cache, but no longer count as this process's memory.
         memory.madvise(mmap.MADV_DONTNEED, stretch, end + -end % HUGE_PAGE - stretch)
-        self.check_unchanged()
-        return np.frombuffer(content, dtype)
+        return ids
 
     def check_unchanged(self) -> None:
         try:
@@ -153,9 +152,9 @@ class TokenStream:
             index = bisect.bisect_right(self.starts, start) - 1
             shard, count = self.shards[index], min(stop, self.starts[index + 1]) - start
             offset = shard.offset + (start - self.starts[index]) * shard.dtype.itemsize
-            parts.append(shard.file.read(offset, shard.dtype, count))
+            parts.append(shard.file.read(offset, shard.dtype, count, dtype))
             start += count
-        return np.concatenate(parts or [np.empty(0)], dtype=dtype, casting="unsafe")
+        return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, dtype), *parts])
 
     def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
         stop = self.n_tokens if stop is None else stop

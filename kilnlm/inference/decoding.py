@@ -25,17 +25,21 @@ class Sampling:
     top_p: float = 1.0
     seed: int = 0
     stop_id: int | None = None
-    batch_rows: int = 16
+    batch_rows: int = 32
     more_stop_ids: Collection[int] = ()
 
     def choose(self, logits: Tensor, generator: torch.Generator) -> int:
         logits = logits[: self.n_ids]
         if self.temperature == 0:
             return int(logits.argmax())
-        values, ids = logits.double().topk(min(self.top_k or len(logits), len(logits)))
-        probabilities = ((values - values[0]) / self.temperature).softmax(0)
-        probabilities[probabilities.cumsum(0) - probabilities >= self.top_p] = 0
-        return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
+        values, ids = logits.double(), torch.arange(len(logits))
+        if self.top_k or self.top_p < 1:  # Sorting takes longer than a small model does.
+            values, ids = values.topk(min(self.top_k or len(values), len(values)))
+        probabilities = ((values - values.max()) / self.temperature).softmax(0)
+        totals = probabilities.cumsum(0)
+        totals = totals[totals - probabilities < self.top_p]
+        draw = torch.rand((), dtype=totals.dtype, generator=generator)
+        return int(ids[torch.searchsorted(totals, (1 - draw) * totals[-1])])
 
 
 def require_causal(model: LanguageModel) -> None:

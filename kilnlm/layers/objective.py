@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention.flex_attention import BlockMask
+from torch.overrides import TorchFunctionMode
 
 from kilnlm.layers import loss as fused
 from kilnlm.layers.attention_kernels import document_mask
@@ -149,12 +150,35 @@ def _on_host(targets: Tensor, metrics: LayerMetrics | None) -> Tensor:
     return metrics.batch.targets[: len(targets)] if metrics and metrics.batch else targets
 
 
+class _FusibleCrossEntropy(TorchFunctionMode):
+    """Writes an objective's usual call of `F.cross_entropy` in a form that compiles to fewer passes over the logits.
+
+    torch's own would copy transposed logits, keep their log-softmax, and scatter the gradient into a tensor of zeros.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is not F.cross_entropy or len(args) != 2 or args[1].dim() != args[0].dim() - 1 or not args[1].dim():
+            return function(*args, **kwargs)
+        if kwargs.get("reduction") != "none" or kwargs.get("weight") is not None or kwargs.get("reduce") is not None:
+            return function(*args, **kwargs)
+        logits, targets, smoothing = args[0].movedim(1, -1).float(), args[1], kwargs.get("label_smoothing", 0)
+        is_target = torch.arange(logits.size(-1), device=logits.device) == targets[..., None]
+        losses = logits.logsumexp(-1) - (1 - smoothing) * torch.where(is_target, logits, 0).sum(-1)
+        if smoothing:
+            losses = losses - smoothing * logits.mean(-1)
+        # A target outside the vocabulary must not pass in silence.
+        losses = torch.where((targets >= 0) & (targets < logits.size(-1)), losses, torch.nan)
+        return torch.where(targets == kwargs.get("ignore_index", IGNORE), 0, losses)
+
+
 def _token_losses(objective: nn.Module, logits: Tensor | None, targets: Tensor, context: Context) -> Tensor:
     if logits is None:
         logits = F.linear(context.hidden, context.head)
     logits = changed_logits(objective, logits) if hasattr(objective, "logits") else logits.float()
     try:
-        losses = objective(logits, targets.clone(), context)
+        with _FusibleCrossEntropy() if torch.compiler.is_compiling() else contextlib.nullcontext():
+            losses = objective(logits, targets.clone(), context)
     except (TypeError, AttributeError) as error:
         if "NoneType" in str(error) and (context.hidden is None or context.head is None):
             hint = "A whole model must set context.hidden and context.head in its forward if the objective reads them"

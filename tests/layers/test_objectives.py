@@ -13,7 +13,7 @@ import kilnlm as library
 from kilnlm.identity import Record
 from kilnlm.layers import loss
 from kilnlm.layers.metrics import LayerMetrics
-from kilnlm.layers.objective import COPIES_OF_LOGITS
+from kilnlm.layers.objective import COPIES_OF_LOGITS, _FusibleCrossEntropy
 from kilnlm.plugins import find
 from models import construct_model
 
@@ -249,3 +249,15 @@ def test_a_rank_with_nothing_to_score_keeps_step_with_the_others(lab):
     for name in ("ddp", "fsdp"):
         assert_close(lab.tensors(name), lab.tensors("alone"))
         assert lab.column("valid/first_token", name) == close(lab.column("valid/first_token", "alone"))
+
+
+@pytest.mark.parametrize("options", [{}, {"label_smoothing": 0.1}, {"ignore_index": 3}, {"weight": torch.rand(7)}])
+@pytest.mark.parametrize("shape", [(10,), (2, 5)])
+def test_the_compiled_form_of_the_cross_entropy_is_torchs(options, shape):
+    logits, targets = torch.randn(*shape, 7, requires_grad=True), torch.arange(10).view(shape) % 7
+    targets.view(-1)[1] = options.get("ignore_index", -100)
+    expected = F.cross_entropy(logits.movedim(-1, 1), targets, reduction="none", **options)
+    with _FusibleCrossEntropy():
+        found = F.cross_entropy(logits.movedim(-1, 1), targets, reduction="none", **options)
+    assert (found.grad_fn.name() == "WhereBackward0") == ("weight" not in options)
+    torch.testing.assert_close(*([one, *torch.autograd.grad(one.square().sum(), logits)] for one in (found, expected)))

@@ -7,8 +7,8 @@ only on the seed and the epoch's number, and several sources are interleaved in 
 An update reads the positions [rows_seen, rows_seen + batch_size) of that stream, which are its global batch. Ranks and
 micro-batches only divide that range among themselves, in parts of at most `micro_batch_size` rows. So the one integer
 `rows_seen` says where a resumed run or a branch continues, with any number of ranks, and the loader has no state to
-save. Only a branch that changes the training data starts a new stream, and counts from 0 again. In a source that its
-ancestors have read, that stream goes on after their rows.
+save. Only a stage or a branch with other training data starts a new stream. In a source that has been read before, that
+stream goes on after those rows.
 """
 
 import math
@@ -22,14 +22,14 @@ import torch
 from torch import Tensor
 
 from kilnlm.corpus.datasets import Datasets
-from kilnlm.corpus.order import Mixture, rows_read, shuffled
+from kilnlm.corpus.order import Mixture, rows_read, shuffled, stretch_at, stretches
 from kilnlm.corpus.stream import TokenStream
 from kilnlm.identity import Record
 from kilnlm.layers.loss import IGNORE
 from kilnlm.resolve import Resolved
 from torch_utils import World, derive_seed
 
-Row = tuple[TokenStream, int]  # a source, and the number of a row in it
+Row = tuple[TokenStream, int, int]  # A source, the number of a row in it, and where in that row to start.
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ class Batch:
 class Layout:
     """How a global batch is divided among ranks and micro-batches, and in what order a source's rows come."""
 
-    def __init__(self, cfg: Resolved, world: World, batch_size: int | None = None) -> None:
+    def __init__(self, cfg: Resolved, world: World, batch_size: int | None = None, seq_len: int | None = None) -> None:
         self.cfg, self.world = cfg, world
-        self.batch_size = batch_size or cfg.batch_size
+        self.batch_size, self.seq_len = batch_size or cfg.batch_size, seq_len or cfg.seq_len
         # Every rank must run the same number of micro-batches. If the batch doesn't divide evenly, the last are padded.
         self.accumulation_steps = math.ceil(self.batch_size / (world.size * cfg.micro_batch_size))
         self.micro_batch_size = math.ceil(self.batch_size / (world.size * self.accumulation_steps))
@@ -73,12 +73,9 @@ class Layout:
 class TrainLoader:
     def __init__(self, datasets: Datasets, record: Record, world: World) -> None:
         self.datasets, self.cfg, self.world = datasets, record.settings, world
-        self._mixture = Mixture(record.data.weights.values())
-        # A branch that changes the data counts rows_seen from 0 again. In each source it then continues after the
-        # rows that its ancestors have read. For any other run these counts are 0.
-        inherited = rows_read(record, 0)  # What had been read from each source when rows_seen was 0.
-        self._rows_inherited = inherited.total()
-        self._source_offsets = [inherited[source] for source in record.data.weights]
+        self._sources = dict(zip(record.data.keys, datasets.train, strict=True))
+        self._stretches = stretches(record)  # There is one, unless stages change the data or the length of the rows.
+        self._rows_inherited = sum(n for _, n in record.earlier_data)  # What a branch's ancestors read of other data.
         self._plainlm_shuffle = record.plainlm_shuffle
         self._pool = ThreadPoolExecutor(self.cfg.num_workers) if self.cfg.num_workers else None
         self._prefetched: dict[tuple[int, int], Future[list[Batch]]] = {}
@@ -93,32 +90,38 @@ class TrainLoader:
         return self._prefetched.pop((rows_seen, size)).result()
 
     def _read(self, rows_seen: int, batch_size: int) -> list[Batch]:
-        layout = Layout(self.cfg, self.world, batch_size)
+        stretch = stretch_at(self._stretches, rows_seen)
+        layout = Layout(self.cfg, self.world, batch_size, stretch.seq_len)
+        mixture, keys = Mixture(stretch.weights.values()), list(stretch.weights)
+        read_before = rows_read(stretch.earlier)
+
+        def locate(position: int) -> Row:
+            n_full_rows, piece = divmod(position - stretch.first_row, stretch.pieces)
+            index, n_taken = mixture.locate(stretch.position + n_full_rows)
+            source = self._sources[keys[index]]
+            return source, self._row_of(source, read_before[keys[index]] + n_taken, layout), piece * stretch.seq_len
+
         targets_per_row = None
         if any(source.is_labelled for source in self.datasets.train):
-            all_rows = (self._locate(position, layout) for position in range(rows_seen, rows_seen + batch_size))
-            targets_per_row = sum(source.n_scored(row, self.cfg.seq_len) for source, row in all_rows) / batch_size
+            all_rows = map(locate, range(rows_seen, rows_seen + batch_size))
+            targets_per_row = sum(source.n_scored(row, self.cfg.seq_len) for source, row, _ in all_rows) / batch_size
         batches = []
         for share in layout.shares(rows_seen):
-            batch = collate([self._locate(position, layout) for position in share], self.datasets, layout)
+            batch = collate(list(map(locate, share)), self.datasets, layout)
             seed = derive_seed(self.cfg.seed, self._rows_inherited + share.start)
             row_seeds = tuple(derive_seed(self.cfg.seed, "row", self._rows_inherited + row) for row in share)
             batches.append(replace(batch, seed=seed, targets_per_row=targets_per_row, row_seeds=row_seeds))
         return batches
 
-    def _locate(self, position: int, layout: Layout) -> Row:
-        """The row at a position of the stream."""
-        index, n_taken = self._mixture.locate(position)
-        n_taken += self._source_offsets[index]
-        source = self.datasets.train[index]
+    def _row_of(self, source: TokenStream, n_taken: int, layout: Layout) -> int:
         n_rows = source.n_rows(self.cfg.seq_len)
         if self._plainlm_shuffle:  # A branch of a plainLM run finishes the first epoch in plainLM's order.
             from kilnlm.plainlm import plainlm_order
 
             seed, n_ranks, shuffled_source = self._plainlm_shuffle
             if shuffled_source == source.key and n_taken < n_rows:
-                return source, plainlm_order(n_rows, seed, n_ranks)[n_taken].item()
-        return source, layout.row_at(n_taken, n_rows)
+                return int(plainlm_order(n_rows, seed, n_ranks)[n_taken])
+        return layout.row_at(n_taken, n_rows)
 
 
 class ValidLoader:
@@ -136,34 +139,35 @@ class ValidLoader:
         # Every rank gets the same number of batches, even if some are empty, or FSDP2 would hang.
         for start in range(0, n_rows, self.world.size * size):
             first = start + self.world.rank * size
-            rows = [(stream, row) for row in range(first, min(first + size, n_rows))]
+            rows = [(stream, row, 0) for row in range(first, min(first + size, n_rows))]
             batch = collate(rows, self.datasets, layout, max_targets=max(n_targets - first * seq_len, 0))
             # The run's seed has no part in these, so that all runs are validated on the same noise.
-            yield replace(batch, row_seeds=tuple(derive_seed("valid", row) for _, row in rows))
+            yield replace(batch, row_seeds=tuple(derive_seed("valid", row) for _, row, _ in rows))
 
 
 def collate(rows: list[Row], datasets: Datasets, layout: Layout, max_targets: int | None = None) -> Batch:
     """Read rows into a micro-batch. What is missing is padded and not scored, so that compiled code sees one shape."""
     cfg, device = layout.cfg, layout.world.device
-    shape = (layout.micro_batch_size, cfg.seq_len)
+    shape = (layout.micro_batch_size, layout.seq_len)
     inputs, targets = np.empty(shape, np.int64), np.empty(shape, np.int64)
     inputs[len(rows) :], targets[len(rows) :] = 0, IGNORE
     document_starts = np.zeros(shape if cfg.intra_doc_masking else 0, np.int64)  # A start holds its column's number.
-    for i, (source, row) in enumerate(rows):
+    for i, (source, row, first) in enumerate(rows):
         tokens = source.row(row, cfg.seq_len)
-        length = len(tokens) - 1
-        inputs[i, :length], targets[i, :length] = tokens[:-1], source.labels(row, tokens)[1:]
-        if length < cfg.seq_len:
+        length = min(len(tokens) - 1, layout.seq_len)
+        inputs[i, :length] = tokens[first : first + length]
+        targets[i, :length] = source.labels(row, tokens)[first + 1 : first + 1 + length]
+        if length < layout.seq_len:
             inputs[i, length:], targets[i, length:] = 0, IGNORE
         if cfg.intra_doc_masking:
-            starts = source.document_starts(row, tokens, datasets.separator_id)
-            starts = starts[starts < cfg.seq_len]
+            starts = source.document_starts(row, tokens, datasets.separator_id) - first
+            starts = starts[(starts > 0) & (starts < layout.seq_len)]
             document_starts[i, starts] = starts
     if max_targets is not None:
         targets.flat[max_targets:] = IGNORE
     positions = None
     if cfg.intra_doc_masking:
-        positions = _to_tensor(np.arange(cfg.seq_len) - np.maximum.accumulate(document_starts, axis=1), device)
+        positions = _to_tensor(np.arange(layout.seq_len) - np.maximum.accumulate(document_starts, axis=1), device)
     return Batch(_to_tensor(inputs, device), _to_tensor(targets, device), positions)
 
 

@@ -231,11 +231,15 @@ class TorchEngine:
         with self._gradient_sync(last):
             loss = self._forward(batch, so_far.layer_metrics)  # This is a sum over the scored tokens.
             # Divide by the tokens of a full batch for now, and undo DDP's averaging. The count is corrected later.
-            self.scaler.scale(loss * (self.world.size / (self.cfg.batch_size * self.cfg.seq_len))).backward()
+            self.scaler.scale(loss * (self.world.size / self._full_batch_tokens())).backward()
         scored = so_far.layer_metrics.batch.targets != IGNORE  # The objective may have changed the targets.
         so_far.losses.append(loss.detach())
         so_far.tokens += int(scored.sum())
         so_far.rows += int(scored.any(-1).sum())
+
+    def _full_batch_tokens(self) -> int:
+        stage = self.cfg.stage_at(getattr(self.model, "step", 0))
+        return stage.batch_size * stage.seq_len
 
     def _forward(self, batch: Batch, layer_metrics: LayerMetrics) -> Tensor:
         layer_metrics.batch = batch
@@ -265,7 +269,7 @@ class TorchEngine:
             self._unused.drop_zero_grads(totals.unused_parameters > 0, self.world.device)
 
         tokens = max(totals.tokens, 1)  # Only now is it known how many were scored.
-        correction = self.cfg.batch_size * self.cfg.seq_len / tokens
+        correction = self._full_batch_tokens() / tokens
         if correction != 1:
             self._scale_gradients(correction)
         loss, grad_norm = totals.loss / tokens, math.sqrt(totals.squared_grad_norm) * correction

@@ -141,8 +141,8 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
             stopwatch = Stopwatch()
 
             # Accumulate the gradients of this rank's part of the global batch.
-            rows = cfg.rows_at(progress.step)  # This is batch_size, unless the batch size is still ramping up.
-            batches = on_all_ranks(world, loader.micro_batches, progress.rows_seen, rows)
+            stage = cfg.stage_at(progress.step)  # It has batch_size and seq_len, which only `stages` and a ramp change.
+            batches = on_all_ranks(world, loader.micro_batches, progress.rows_seen, stage.batch_size)
             data_seconds = stopwatch.read()["seconds"]
             for batch in batches:
                 engine.step(batch, last=batch is batches[-1])  # One forward and backward pass.
@@ -150,9 +150,9 @@ def run(given: Settings, world: World, folder: RunFolder, stop: StopFlag, job: J
             # Update the weights. If any rank wants to stop or to save, `stats` tells all of them.
             stats = engine.update(progress.step, stop=bool(stop.reason()), save=checkpoints.timer_has_expired())
             if isinstance(data, TextData):  # Budgets and speeds count all input tokens, and not only the scored ones.
-                stats = dataclasses.replace(stats, tokens=rows * cfg.seq_len)
+                stats = dataclasses.replace(stats, tokens=stage.batch_size * stage.seq_len)
             stats = dataclasses.replace(stats, **stopwatch.read(), data_seconds=data_seconds)
-            progress = advance(progress, rows, stats)
+            progress = advance(progress, stage.batch_size, stats)
             stop_reason = stop.agreed_reason() if stats.stop else None
             log.remember(progress, stats, stop_reason)  # So this update is logged even if one of the next lines fails.
             profiler_step()

@@ -34,7 +34,7 @@ from kilnlm.messages import RunError, UserError, collect_notices, notice
 from kilnlm.overview import memory_advice
 from kilnlm.plugins import code_labels, load_plugins
 from kilnlm.probes import probe_model
-from kilnlm.resolve import Resolved
+from kilnlm.resolve import NO_STAGES, Resolved
 from kilnlm.resume import Start
 from kilnlm.run_folder import job_number, run_path
 from kilnlm.settings import Settings
@@ -136,14 +136,15 @@ def _share_of_host(cfg: Resolved) -> float:
 
 
 def measure(
-    record: Record, datasets: Datasets, world: World, usable: int, timed_updates: int = TIMED_UPDATES
+    record: Record, datasets: Datasets, world: World, usable: int, timed_updates: int = TIMED_UPDATES, seq_len: int = 0
 ) -> Measured | None:
-    """None if it runs out of memory. Every rank must call it."""
+    """None if it runs out of memory. `seq_len` is that of a stage with shorter rows. Every rank must call it."""
     # From an update's second micro-batch on, the gradients are held with the activations. Any more add only time.
     layout = Layout(record.settings, world)
     rows = min(layout.accumulation_steps, 2) * layout.micro_batch_size * world.size
     cfg = record.settings.replace(batch_size=rows, micro_batch_size=layout.micro_batch_size, num_workers=0)
-    loader = TrainLoader(datasets, record.replace(settings=cfg), world)
+    cfg = cfg.replace(**NO_STAGES | {"stages": {"step 0": {"seq_len": seq_len or cfg.seq_len}}})
+    loader = TrainLoader(datasets, record.replace(settings=cfg, inherited=None), world)
     updates = [loader.micro_batches(step * rows) for step in range(1 + timed_updates)]
     arguments = record.data.hf_config, updates, layout.accumulation_steps
     found = in_child(_time_updates, cfg, world, usable, *arguments)

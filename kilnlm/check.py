@@ -29,10 +29,11 @@ from kilnlm.overview import memory_advice
 from kilnlm.plugins import find
 from kilnlm.pretraining import TextData, with_tokens_budget
 from kilnlm.probes import probe_optimizers
-from kilnlm.resolve import resolve
+from kilnlm.resolve import NO_STAGES, resolve
 from kilnlm.run_folder import Progress
-from kilnlm.settings import Settings, optimizer_names
+from kilnlm.settings import Settings, mixtures_of, optimizer_names, weights_by_path
 from kilnlm.settings_checks import note_unused, refuse_layers_for_hugging_face, unused_settings
+from kilnlm.stages import tokens_in
 from kilnlm.training_probes import BATCHES, ROWS, run_all_probes
 from models import construct_model
 from torch_utils import World, destroy_ddp, explain_failures, from_rank_zero, is_out_of_memory, pytorch_setup
@@ -94,19 +95,25 @@ class Check:
 
     def count(self) -> None:
         cfg = self.cfg
-        model = construct_model(cfg, meta=True, hf_config=self.record.data.hf_config)
+        model = construct_model(cfg.replace(**NO_STAGES), meta=True, hf_config=self.record.data.hf_config)
         total, idle = sum(param.numel() for param in model.parameters()), idle_params(model)
         self.figures["n_params"] = total
         print_row("parameters", f"{total:,}, {total - idle:,} active for a token" if idle else f"{total:,}")
 
+        flops = total_flops = None
         try:
-            flops = self.figures["flops_per_token"] = planned_flops(model, self.alone)
+            by_length = {cfg.seq_len: planned_flops(model, self.alone)}
+            for stage in (stage for stage in cfg.timeline if stage.seq_len not in by_length):
+                shorter = construct_model(cfg.during(stage), meta=True, hf_config=self.record.data.hf_config)
+                by_length[stage.seq_len] = planned_flops(shorter, self.alone)
+            flops = self.figures["flops_per_token"] = by_length[cfg.seq_len]
+            total_flops = sum(
+                (by_length[stage.seq_len] or 0) * tokens_in([stage], 0, cfg.steps_budget) for stage in cfg.timeline
+            )
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            flops = None
-        tokens = cfg.rows_in(0, cfg.steps_budget) * cfg.seq_len
-        in_all = f", {flops * tokens:.3g} in all" if flops and self.knows_length else ""
+        in_all = f", {total_flops:.3g} in all" if flops and self.knows_length else ""
         print_row("FLOPs", f"{flops:,} a token{in_all}" if flops else "not known")
         if any(find("optimizer", name).closure for name in optimizer_names(cfg)):
             print_row("", "each call of the optimizer's closure costs as much again")
@@ -117,28 +124,27 @@ class Check:
             cfg = cfg.replace(micro_batch_size=largest_micro_batch(self.record, self.datasets, world) or 1)
         rows = self.figures["micro_batch_size"] = Layout(cfg, world).micro_batch_size
         size = f"with micro-batches of {rows} row{'s' * (rows > 1)}"
-        # Each size that the global batch has during the run gets a trial, the largest first.
-        steps = range(cfg.resume_step or 0, cfg.last_step)
-        ramp = steps[: int(cfg.batch_ramp_steps or 0)]
-        n_steps = collections.Counter({cfg.batch_size: len(steps) - len(ramp)})
-        n_steps.update(map(cfg.rows_at, ramp))
+        # Each shape of the global batch gets a trial, with the top-level one first.
+        n_steps = collections.Counter({(cfg.seq_len, cfg.batch_size): 0})
+        for stage in cfg.timeline:
+            n_steps[stage.seq_len, stage.batch_size] += stage.n_steps(cfg.resume_step or 0, cfg.last_step)
         trials = []
-        for batch_size in n_steps:
-            stage = self.record.replace(settings=cfg.replace(batch_size=batch_size))
-            if not (found := measure(stage, self.datasets, world, self.usable)):
+        for seq_len, batch_size in n_steps:
+            shaped = self.record.replace(settings=cfg.replace(batch_size=batch_size))
+            if not (found := measure(shaped, self.datasets, world, self.usable, seq_len=seq_len)):
                 print_row("peak memory", f"more than the {gibibytes(self.usable)} here, {size}")
                 print_row("", f"that does not fit: {memory_advice(cfg.replace(micro_batch_size=rows))}")
                 return
             trials.append(found)
         full, seconds = trials[0], sum(one.step_seconds * n for one, n in zip(trials, n_steps.values(), strict=True))
 
-        peak = full.peak
+        peak = max(one.peak for one in trials)
         by_steps = (cfg.save_every_steps or math.inf) < cfg.last_step
         by_timer = 60 * (cfg.save_every_minutes or math.inf) < seconds
         if cfg.save_intermediate_checkpoints and (by_steps or by_timer):  # Training goes on while the copy is written.
             peak += full.checkpoint if world.device.type == "cpu" else 0
         elif cfg.save_last_checkpoint or cfg.last_step < cfg.steps_budget:
-            peak = full.peak_at_end
+            peak = max(one.peak_at_end for one in trials)
         self.figures |= {"peak_memory": peak, "seconds": seconds if self.knows_length else None}
 
         mode = f"{world.dtype_name}, {'compiled' if full.compiled else 'eager'}"
@@ -169,7 +175,7 @@ class Check:
 
     def probe(self) -> None:
         """Raises an error unless every probe has run and none has failed."""
-        small = self.cfg.replace(batch_size=ROWS, micro_batch_size=ROWS, num_workers=0)
+        small = self.cfg.replace(batch_size=ROWS, micro_batch_size=ROWS, num_workers=0, **NO_STAGES)
         loader = TrainLoader(self.datasets, self.record.replace(settings=small), self.alone)
         batches = [loader.micro_batches(index * ROWS)[0] for index in range(BATCHES)]
         verdicts = in_child(run_all_probes, self.cfg, self.alone, self.usable, self.record.data.hf_config, batches)
@@ -202,8 +208,8 @@ def _duration(seconds: float) -> str:
 
 def _missing_data(cfg: Settings) -> list[str]:
     """The data paths at which there is nothing yet. Data that is there but faulty is left to give its own error."""
-    train, valid = cfg.trainset_path, cfg.validset_path if cfg.eval is not False else None
-    train_paths = [path for path, weight in train.items() if weight] if isinstance(train, dict) else [train]
+    valid = cfg.validset_path if cfg.eval is not False else None
+    train_paths = dict.fromkeys(path for mixture in mixtures_of(cfg) for path in weights_by_path(mixture))
     valid_paths = valid.values() if isinstance(valid, dict) else [valid]
     return [path for path in (*train_paths, *valid_paths) if path and not _exists(path)]
 
@@ -222,6 +228,8 @@ def _random_data(cfg: Settings) -> Iterator[Settings]:
     ids = np.random.default_rng(0).integers(cfg.vocab_size or 1, size=RANDOM_ROWS * cfg.seq_len + 1)
     ids[::RANDOM_DOCUMENT_TOKENS] = separator
     changes: dict[str, Any] = {"validset_path": None, "eval": None, "eval_tasks": None, "separator_id": separator}
+    stages = (cfg.stages or {}).items()
+    changes["stages"] = {key: {k: v for k, v in own.items() if k != "trainset_path"} for key, own in stages} or None
     if cfg.epochs:  # The run's length is unknown, so any that has room for its schedule will do.
         changes |= {"epochs": None, "steps_budget": 1 << 20}
     with tempfile.TemporaryDirectory() as folder:

@@ -168,6 +168,8 @@ def _validated(key: Any, name: str, value: Any) -> Any:
         # Of the types of a union, report the one that the value comes closest to.
         problem = min(error.errors(), key=lambda one: one["type"].endswith("_type"))
         reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
+        if problem["type"] == "extra_forbidden":
+            reason = f"a stage sets trainset_path, seq_len or batch_size, and not {problem['loc'][-1]}"
         raise UserError(f"{name} can't be {value!r:.80}: {reason}") from None
     if name in PART_KEYS and name != "model":
         names = listed(value) if name.endswith("s") else [value.strip()]

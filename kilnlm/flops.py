@@ -57,6 +57,7 @@ class FlopMeter:
             return dataclasses.replace(progress, flops_per_token=None, measure_flops_at=budget)
         count = self._at(step) if step else self.first
         end = math.ceil(budget * (step * self.n_measurements // budget + 1) / self.n_measurements)
+        end = min(end, self.model.cfg.stage_at(step).end if self.model.cfg.stages else end)
         soonest = min(step + max(budget // 100, 1), end)
         if self._reads_step and soonest < end and self._at(end - 1) != count:
             steps = range(soonest, end)
@@ -83,7 +84,7 @@ def flops_per_token(
     try:
         with _leaving_no_trace(model, callbacks):
             model.step = step
-            return _measure(model, dtype)
+            return _measure(model, dtype, model.cfg.stage_at(step).seq_len)
     except (UserError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # If the fault is the model's own, the first step raises it again.
@@ -100,20 +101,26 @@ def planned_flops(model: LanguageModel, world: World | None = None) -> int | Non
         # Fake tensors have shapes and no values, so they cost nothing. A layer that needs the values raises an error.
         blank = models.construct_model(model.cfg, meta=True) if is_meta else model
         with contextlib.suppress(Exception), _leaving_no_trace(blank), FakeTensorMode(allow_non_fake_inputs=True):
-            return _measure(blank.to_empty(device="cpu") if is_meta else blank, torch.float32)
+            fake = blank.to_empty(device="cpu") if is_meta else blank
+            return _measure(fake, torch.float32, model.cfg.stage_at(0).seq_len)
     return flops_per_token((models.construct_model(model.cfg) if is_meta else model).to(world.device), world.dtype)
 
 
-def _measure(model: LanguageModel, dtype: torch.dtype) -> int:
+def _measure(model: LanguageModel, dtype: torch.dtype, seq_len: int) -> int:
     """The row is a whole one, since no shorter row shows how the cost of a layer grows with the length."""
     cfg, device = model.cfg, next(model.parameters()).device
-    with _without_shortcuts(), FlopCounter() as counter:
-        ids = torch.randint(cfg.vocab_size, (1, cfg.seq_len + 1)).to(device)
+    twins = {}
+    if seq_len != cfg.seq_len and any(hasattr(module, "extra_flops") for module in model.modules()):
+        # A layer states its cost for the seq_len that it was built with, so ask one that is built for this stage.
+        twin = models.construct_model(cfg.replace(seq_len=seq_len), True, getattr(model, "hf_config", None))
+        twins = dict(zip(model.modules(), twin.modules(), strict=False))
+    with _without_shortcuts(), FlopCounter(twins) as counter:
+        ids = torch.randint(cfg.vocab_size, (1, seq_len + 1)).to(device)
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
             summed_loss = model.train()(ids[:, :-1], ids[:, 1:])
         counter.in_backward = True
         summed_loss.backward()
-    return round(counter.flops / cfg.seq_len)
+    return round(counter.flops / seq_len)
 
 
 @contextlib.contextmanager
@@ -138,8 +145,9 @@ def _without_shortcuts() -> Iterator[None]:
 class FlopCounter(TorchDispatchMode):
     """Sees every operation that torch runs, and every call of a module."""
 
-    def __init__(self) -> None:
+    def __init__(self, twins: dict[nn.Module, nn.Module] | None = None) -> None:
         super().__init__()
+        self._twins = twins or {}
         self.flops = 0.0
         self.in_backward = False
         self._stating: nn.Module | None = None  # the running layer that states its own cost
@@ -185,7 +193,7 @@ class FlopCounter(TorchDispatchMode):
         x = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
         tokens = x.shape[:-1].numel() if x.is_floating_point() else x.numel()
         share = 1 if torch.is_grad_enabled() else 1 / 3  # A frozen model has no backward pass.
-        self.flops += share * tokens * stated_flops(module)
+        self.flops += share * tokens * stated_flops(self._twins.get(module, module))
 
 
 def stated_flops(layer: nn.Module) -> int:

@@ -8,7 +8,8 @@ the report all ask `difference`. They differ only in which of its entries they a
 
 import dataclasses
 import hashlib
-from collections.abc import Container, Iterable
+import itertools
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -21,10 +22,11 @@ from kilnlm.files import check_schema, checksum
 from kilnlm.messages import UserError
 from kilnlm.plugins import LOADED, Plugin, code_labels, find, known, load_plugins
 from kilnlm.resolve import Resolved
-from kilnlm.settings import EXECUTION, KEYS, MODEL, Settings, Values, default_of, flat, spell
+from kilnlm.settings import EXECUTION, KEYS, LAYER_KEYS, MODEL, Settings, Values, default_of, flat, spell
 from kilnlm.vocabulary import Vocabulary
 
 Changes = dict[str, list[Any]]  # From a name to its old and its new value.
+Weights = dict[str, pydantic.PositiveFloat]  # The weight of each source in a mixture.
 
 # In the identity each checksum's name ends in this, so that no plugin's setting can have the same.
 CHECKSUM = " checksum"
@@ -64,6 +66,17 @@ def is_score(name: str) -> bool:
     return name.startswith(("valid" + CHECKSUM, "valid/", "task/"))
 
 
+def other_layers(given: Settings, changed: Collection[str]) -> list[str]:
+    """Of the settings in which a run differs from the one whose weights it takes, those that only swap its layers.
+
+    The user must have written them, or a forgotten `block=` would swap the block in silence. A swapped layer's plugin
+    brings or takes its own settings.
+    """
+    written = [name for name in changed if name in given.model_fields_set]
+    layers = [name for name in written if name in LAYER_KEYS]
+    return layers + [name for name in changed if name not in KEYS and name.isidentifier()] if layers else []
+
+
 def describe_changes(changes: Changes, names: Iterable[str]) -> str:
     return ", ".join(
         f"{SPOKEN.get(name, name)} (was {spell(changes[name][0])}, now {spell(changes[name][1])})" for name in names
@@ -79,11 +92,18 @@ def _checksum_of_all(*values: Any) -> str:
     return UNRECORDED * any(map(_is_unrecorded, values)) + checksum(*values)
 
 
+def mixture_checksum(weights: Weights) -> str:
+    """A checksum of which sources a mixture has, and in what shares."""
+    total = sum(Fraction(str(weight)) for weight in weights.values())
+    shares = " ".join(f"{source} {Fraction(str(weight)) / total}" for source, weight in weights.items())
+    return hashlib.sha256(shares.encode()).hexdigest()[:12]
+
+
 @dataclass(frozen=True)
 class DataFacts:
     """What was found in the data files. A training source is known by its `TokenStream.key`."""
 
-    weights: dict[str, pydantic.PositiveFloat]  # The weight of each source in the mixture.
+    weights: Weights  # Those of the top-level trainset_path.
     n_rows: int
     vocab_size: int
     tokenizer: Vocabulary | None
@@ -92,13 +112,17 @@ class DataFacts:
     valid_digest: str | None = None
     scored: dict[str, str] = field(default_factory=dict)  # The checksums of task/<name> and valid/<name>.
     objective: str | None = None  # From `validated_objective`. None means that validation measures the cross-entropy.
+    stage_weights: dict[str, Weights] = field(default_factory=dict)  # By the checksum of a stage's trainset_path.
+    source_rows: dict[str, int] = field(default_factory=dict)
+    text_digest: str | None = None  # Of the text that valid/bpb is measured on, whatever its tokens are.
 
     @property
-    def mixture_checksum(self) -> str:
-        """A checksum of which sources the mixture has, and in what shares."""
-        total = sum(Fraction(str(weight)) for weight in self.weights.values())
-        shares = " ".join(f"{source} {Fraction(str(weight)) / total}" for source, weight in self.weights.items())
-        return hashlib.sha256(shares.encode()).hexdigest()[:12]
+    def keys(self) -> list[str]:
+        """Those of all sources, with the top-level ones first."""
+        return list(dict.fromkeys(itertools.chain(self.weights, *self.stage_weights.values())))
+
+    def weights_of(self, trainset_path: Any) -> Weights:
+        return self.stage_weights.get(checksum(trainset_path), self.weights)
 
     def score_checksums(self, cfg: Settings) -> dict[str, str]:
         """A checksum of each validation set and task, together with the settings that decide its score."""
@@ -166,7 +190,7 @@ class Record:
     # A branch's origin.
     parent: Parent | None = None
     parent_digest: str | None = None  # The checksum of the checkpoint that it started from.
-    inherited: list[int] | None = None  # The parent's step, all rows that it read, and its rows of this run's data.
+    inherited: list[int] | None = None  # The parent's step, all its rows, its rows of this run's data, and its tokens.
     ancestry: list[Values] = field(default_factory=list)  # Each ancestor's step, and how it differed from its child.
     # Each mixture that ancestors read before a branch named other data, with the number of rows read.
     earlier_data: list[tuple[dict[str, float], int]] = field(default_factory=list)
@@ -210,7 +234,7 @@ class Record:
             "code": self.code and _checksum_of_all(*self.code.values()),
             "earlier code": self.earlier_code and checksum(*self.earlier_code),
             "tokenizer": data.tokenizer and data.tokenizer.checksum,
-            "train": _checksum_of_all(data.mixture_checksum, *data.digests.values()),
+            "train": _checksum_of_all(mixture_checksum(data.weights), *data.digests.values()),
             "init": self.init_digest or (data.hf_config or {}).get("base"),
             "frozen": self.frozen and checksum(*sorted(self.frozen.values())),
             "parent": self.parent_digest and _checksum_of_all(self.parent_digest),
@@ -221,7 +245,11 @@ class Record:
     def identity(self) -> Values:
         config = {CONFIG + key: value for key, value in (self.data.hf_config or {}).items() if not key.startswith("_")}
         checksums = {name + CHECKSUM: value for name, value in self.checksums.items()}
-        return deciding_settings(self.settings.to_dict()) | {"dtype": self.dtype} | config | checksums
+        stages = {start: dict(overrides) for start, overrides in (self.settings.stages or {}).items()}
+        for overrides in (one for one in stages.values() if "trainset_path" in one):
+            overrides["trainset_path"] = mixture_checksum(self.data.weights_of(overrides["trainset_path"]))
+        by_contents = {"dtype": self.dtype, "stages": stages or None}
+        return deciding_settings(self.settings.to_dict()) | by_contents | config | checksums
 
     def changes_since(self, old: "Record") -> Changes:
         """The `difference` of the two identities, and of the settings that only say how a run is executed.
@@ -264,12 +292,16 @@ class Record:
             found |= {one: label for one in (plugin.checksum, UNRECORDED + alone) if one in self.code.values()}
         return found
 
-    def check_code(self, cfg: Settings, run: Path, trains: bool = True, may_add: bool = True) -> bool:
+    def check_code(
+        self, cfg: Settings, run: Path, trains: bool = True, may_add: bool = True, may_drop: bool = False
+    ) -> bool:
         """Whether `cfg` has other code than this run had. That is refused, unless allow_changed_plugins is set.
 
-        Without `trains` the model is only being loaded, so the optimizer's code doesn't matter.
+        Without `trains` the model is only being loaded, so the optimizer's code doesn't matter. With `may_drop`,
+        a plugin may be left out, though not edited.
         """
-        was = [one for label, one in self.code.items() if trains or not label.startswith("optim=")]
+        needed = [label for label in self.code if trains or not label.startswith("optim=")]
+        was = [self.code[label] for label in needed if not may_drop or label in code_of(cfg)]
         now = [one for one in self.own_code(cfg) if one in was]
         added = [] if may_add else [label for label in code_of(cfg) if label not in self.own_code(cfg).values()]
         if not difference({CODE: was}, {CODE: now + added}):

@@ -1,5 +1,6 @@
 """`kilnlm.run` and `kilnlm.load`: train a model, or open a trained one, from Python."""
 
+import functools
 import os
 import signal
 from collections.abc import Iterable
@@ -64,10 +65,14 @@ def _train(sweep: Sweep, index: int | None) -> Path:
 
 
 def load(model: str | os.PathLike[str], **settings: Any) -> tuple[Any, PromptTokenizer | None]:
-    """A run, a checkpoint or a Hugging Face model in evaluation mode, on the CPU unless `device` is given."""
+    """A run, a checkpoint or a Hugging Face model in evaluation mode, on the CPU unless `device` is given.
+
+    `model.save(folder)` writes its weights as a checkpoint, with any changes that have been made to them.
+    """
     with seeded(0):
         source = open_with_values(os.fspath(model), from_python(settings))
-        loaded = source.load()
+        loaded: Any = source.load()
+        loaded.save = functools.partial(source.save, loaded)
         if "device" in settings:
             loaded.to(pytorch_setup(source.settings).device)
     try:

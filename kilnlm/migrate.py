@@ -215,12 +215,6 @@ def _from_format_1(content: Json, rows: list[Json]) -> None:
 
 def _from_format_2(content: Json, run: Path) -> None:
     settings, data = content["settings"], content["data"]
-    # If a plugin declared a setting whose name kilnlm has taken since, its value is kept as `plugin_<name>`.
-    for name in KEYS.keys() & content.setdefault("own_kinds", {}):
-        for values in (settings, content["own_kinds"], content.get("swept", {}), *content.get("ancestry", [])):
-            if name in values:
-                values[f"plugin_{name}"] = values.pop(name)
-
     # Only the bytes of a plugin's own file were recorded. The run's copy of it gives its syntax tree.
     content["code"] = {}
     for name, sha256 in content.get("plugins", {}).items():
@@ -243,6 +237,14 @@ def _from_format_2(content: Json, run: Path) -> None:
 
 def _from_format_3(content: Json) -> None:
     settings = content["settings"]
+    # If a plugin declared a setting whose name kilnlm has taken since, its value is kept as `plugin_<name>`.
+    for name in KEYS.keys() & content.setdefault("own_kinds", {}):
+        for values in (settings, content["own_kinds"], content.get("swept", {}), *content.get("ancestry", [])):
+            if name in values:
+                values[f"plugin_{name}"] = values.pop(name)
+
+    if content.get("inherited"):  # All rows had the same length.
+        content["inherited"].append(content["inherited"][1] * settings["seq_len"])
     began = content.pop("began_in_format", 2 if content.pop("roles_by_use", None) else 1)
     content["kilnlm"] = f"{RELEASE} {content['format_version']}"
     content["earlier_code"] = [f"{content['kilnlm']} {one}" for one in content.get("earlier_code", [])]

@@ -1,21 +1,22 @@
 """Settings as the run uses them: budgets as steps, fractions as counts, alternatives as one key."""
 
 import bisect
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, Self
 
 from kilnlm.messages import UserError
 from kilnlm.plugins import find
 from kilnlm.settings import BUDGETS, Settings
+from kilnlm.stages import ENDLESS, Stage, Starts, ramp_starts, stage_starts, timeline, tokens_in
 
 # These settings are filled in from others, so two runs may differ in them although the user wrote the same.
 OPEN_KEYS = (
     *BUDGETS, "vocab_size", "n_kv_heads", "warmup_steps", "cooldown_steps", "cooldown_ratio", "lr_start", "lr_end",
-    "lr_end_pct", "batch_ramp_steps",
+    "lr_end_pct", "batch_ramp_steps", "stages",
 )  # fmt: skip
+NO_STAGES = dict.fromkeys(("stages", "batch_size_start", "batch_ramp_steps"))
 
 
 class Resolved(Settings):
@@ -45,21 +46,28 @@ class Resolved(Settings):
     def is_due(self, step: int, interval: float | None) -> bool:
         return step == self.steps_budget or (interval is not None and step % interval == 0)
 
-    def rows_at(self, step: int) -> int:
-        """The global batch of update `step`, counted from 0."""
-        return self.rows_in(step, step + 1)
+    @property
+    def timeline(self) -> list[Stage]:
+        """The run's stages. Without `stages` or a batch ramp there is one."""
+        ramp = ramp_starts(self, int(self.batch_ramp_steps or 0))
+        return timeline(self, ramp, stage_starts(self, ramp, self.steps_budget, None, (0, 0)))
+
+    def stage_at(self, step: int) -> Stage:
+        """The stage of update `step`, counted from 0."""
+        if not self.stages and not self.batch_size_start:  # The loop asks several times in each update.
+            return Stage(0, ENDLESS, self.trainset_path, self.seq_len, self.batch_size)
+        return next(stage for stage in self.timeline if step < stage.end)
 
     def rows_in(self, first: int, end: int) -> int:
         """The rows that the updates in range(first, end) read together."""
-        return _rows_in(first, end, self.batch_size, self.batch_size_start, int(self.batch_ramp_steps or 0))
+        return sum(stage.n_steps(first, end) * stage.batch_size for stage in self.timeline)
 
+    def tokens_in(self, first: int, end: int) -> int:
+        return tokens_in(self.timeline, first, end)
 
-def _rows_in(first: int, end: int, batch_size: int, start_size: int | None, ramp: int) -> int:
-    """The batch doubles in stages of equal length, so that compiled code sees few shapes."""
-    sizes = [start_size << k for k in range(((batch_size - 1) // start_size).bit_length())] if start_size else []
-    edges = [0, *(ramp * (k + 1) // len(sizes) for k in range(len(sizes))), end]
-    stages = zip([*sizes, batch_size], itertools.pairwise(edges), strict=True)
-    return sum(size * max(min(high, end) - max(low, first), 0) for size, (low, high) in stages)
+    def during(self, stage: Stage) -> Self:
+        """The settings of a run that has this stage's shape throughout."""
+        return self.replace(seq_len=stage.seq_len, batch_size=stage.batch_size, **NO_STAGES)
 
 
 def global_batch(cfg: Settings, world_size: int) -> int:
@@ -74,13 +82,18 @@ def resolve(
 ) -> Resolved:
     """Fill in what depends on the data and on the number of processes.
 
-    For a branch, `inherited` holds its parent's steps, rows, and rows of the same data, which count towards the budget.
+    For a branch, `inherited` is that of its `Record`, since what its parent has done counts towards the budget.
     """
     batch_size = global_batch(cfg, world_size)
-    budget = _budget(cfg, batch_size, train_rows, *inherited or (0, 0, 0))
+    length = _Length(cfg.replace(batch_size=batch_size), train_rows, inherited)
+    budget = length.steps()
+    starts = length.starts(budget)
+    is_in_shares = any(key.endswith("%") for key in cfg.stages or ())
+    if is_in_shares and not inherited and sum(step < budget for step in starts) < len(cfg.stages or ()):
+        raise UserError(f"one of the stages gets none of the {budget} steps: set its start further from the next")
     schedule, cooldown = find("schedule", cfg.scheduler), 0
     if cfg.is_cooldown:
-        cooldown = _branch_cooldown(cfg, budget, batch_size, inherited[1] if inherited else None)
+        cooldown = length.cooldown(budget)
         budget = (cfg.resume_step or 0) + cooldown
     elif schedule.may_read("cooldown_steps"):
         cooldown = _count(cfg.cooldown_ratio or cfg.cooldown_steps, budget)
@@ -110,6 +123,7 @@ def resolve(
         # For auto this is only an upper limit, which kilnlm/capacity.py lowers to what fits.
         "micro_batch_size": batch_size if cfg.micro_batch_size == "auto" else cfg.micro_batch_size,
         "batch_ramp_steps": ramp,
+        "stages": {f"step {step}": overrides for step, overrides in starts.items()} or None,
         "warmup_steps": warmup,
         "cooldown_steps": cooldown,
         "lr_start": cfg.lr_start or 0.0,
@@ -134,7 +148,7 @@ def with_budget_for(cfg: Settings, n_params: int | None) -> Settings:
 
 def resolve_model(cfg: Settings, vocab_size: int, train_rows: int) -> Resolved:
     """Settings that are good for building the model, before its size and thus the budget is known."""
-    return resolve(with_budget_for(cfg, 1 << 50), vocab_size, train_rows, world_size=1)
+    return resolve(with_budget_for(cfg.replace(**NO_STAGES), 1 << 50), vocab_size, train_rows, world_size=1)
 
 
 def _exact(value: float) -> Fraction:
@@ -149,39 +163,50 @@ def _count(steps: float | None, budget: int) -> int:
     return math.floor(_exact(steps) * budget) if steps < 1 else int(steps)
 
 
-def _budget(cfg: Settings, batch_size: int, train_rows: int, steps: int, all_rows: int, own_rows: int) -> int:
-    """The length of the run in steps. The last three arguments are what a branch has inherited."""
-    assert cfg.tokens_per_param is None, "with_budget_for must come first"
-    if cfg.tokens_budget is not None:
-        name, rows, done = "tokens_budget", Fraction(cfg.tokens_budget, cfg.seq_len), all_rows
-    elif cfg.epochs is not None:
-        name, rows, done = "epochs", _exact(cfg.epochs) * train_rows, own_rows
-    else:
-        return cfg.steps_budget or 0
-    if rows < batch_size:
-        raise UserError(f"{name}={getattr(cfg, name)} is {math.floor(rows)} rows, less than one update of {batch_size}")
-    if not cfg.batch_size_start:
-        return steps + (rows - done) // batch_size
+class _Length:
+    """Turns a budget or a cooldown into steps, and the stages' shares of the budget into their first steps."""
 
-    def read_by(end: int) -> int:
-        return done + _rows_in(steps, end, batch_size, cfg.batch_size_start, _count(cfg.batch_ramp_steps, end))
+    def __init__(self, cfg: Settings, train_rows: int, inherited: Sequence[int] | None) -> None:
+        assert cfg.tokens_per_param is None, "with_budget_for must come first"
+        self.cfg, self.step_tokens = cfg, global_batch(cfg, 1) * cfg.seq_len
+        self.first, _, own_rows, self.tokens_before = inherited or (0, 0, 0, 0)
+        self.name = "epochs" if cfg.epochs is not None else "tokens_budget"
+        self.tokens = None if cfg.tokens_budget is None else Fraction(cfg.tokens_budget)
+        self.spent = self.tokens_before
+        if cfg.epochs is not None:
+            self.tokens, self.spent = _exact(cfg.epochs) * train_rows * cfg.seq_len, own_rows * cfg.seq_len
 
-    return bisect.bisect_right(range(steps + int(rows) + 1), int(rows), key=read_by) - 1
+    def steps(self) -> int:
+        if self.tokens is None:
+            return self.cfg.steps_budget or 0
+        if self.tokens < self.step_tokens:
+            given, rows = f"{self.name}={getattr(self.cfg, self.name)}", self.tokens // self.cfg.seq_len
+            raise UserError(f"{given} is {rows} rows, less than one update of {self.cfg.batch_size}")
+        return self._end_after(self.first, self.tokens - self.spent, self.starts)
 
+    def cooldown(self, budget: int) -> int:
+        """cooldown_ratio is a share of the tokens, since a step needn't have the same number throughout."""
+        steps, first = _count(self.cfg.cooldown_steps, budget), self.cfg.resume_step or 0
+        if self.cfg.cooldown_ratio:
+            share, starts = _exact(self.cfg.cooldown_ratio), self.starts(budget)
+            tokens = (self.tokens_before or first * self.step_tokens) * share / (1 - share)
+            steps = self._end_after(first, tokens, lambda _: starts) - first
+        if steps == 0:
+            raise UserError("the cooldown comes to 0 steps: give cooldown_steps as a whole number of at least 1")
+        return steps
 
-def _branch_cooldown(cfg: Settings, budget: int, batch_size: int, rows_before: int | None) -> int:
-    """The length of a cooldown in steps. cooldown_ratio is a fraction of the rows, since the batch may be growing."""
-    if cfg.cooldown_ratio:
-        share, first = _exact(cfg.cooldown_ratio), cfg.resume_step or 0
-        rows = math.floor((first * batch_size if rows_before is None else rows_before) * share / (1 - share))
+    def starts(self, budget: int) -> Starts:
+        return stage_starts(self.cfg, self._ramp(budget), budget, self.tokens, (self.first, self.spent))
 
-        def read_in(steps: int) -> int:
-            ramp = _count(cfg.batch_ramp_steps, first + steps)
-            return _rows_in(first, first + steps, batch_size, cfg.batch_size_start, ramp)
+    def _ramp(self, budget: int) -> Starts:
+        return ramp_starts(self.cfg, _count(self.cfg.batch_ramp_steps, budget))
 
-        steps = bisect.bisect_right(range(rows + 1), rows, key=read_in) - 1
-    else:
-        steps = _count(cfg.cooldown_steps, budget)
-    if steps == 0:
-        raise UserError("the cooldown comes to 0 steps: give cooldown_steps as a whole number of at least 1")
-    return steps
+    def _end_after(self, first: int, tokens: Fraction, starts: Callable[[int], Starts]) -> int:
+        """The step up to which these tokens last. Where the stages start may depend on that step."""
+        if not self.cfg.stages and not self.cfg.batch_size_start:
+            return first + tokens // self.step_tokens
+
+        def read_by(end: int) -> int:
+            return tokens_in(timeline(self.cfg, self._ramp(end), starts(end)), first, end)
+
+        return first + bisect.bisect_right(range(first, first + int(tokens) + 1), int(tokens), key=read_by) - 1

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kilnlm import identity
+from kilnlm.corpus.order import continuing, stretch_at, stretches
 from kilnlm.identity import (
     CHECKSUM,
     CODE,
@@ -27,6 +28,7 @@ from kilnlm.identity import (
     difference,
     is_execution,
     is_score,
+    other_layers,
 )
 from kilnlm.messages import UserError, notice
 from kilnlm.plugins import find, known
@@ -46,7 +48,7 @@ from kilnlm.run_folder import (
     read_summary,
     run_path,
 )
-from kilnlm.settings import Settings, Values, optimizers_to_try, spell
+from kilnlm.settings import BUDGETS, Settings, Values, optimizers_to_try, spell
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,7 @@ def _resolve_like(old: Record, command: Command, inherited: list[int] | None, **
         "micro_batch_size": given.micro_batch_size == old.given.get("micro_batch_size"),
         "warmup_steps": given.warmup_steps == old.given.get("warmup_steps") and not before.is_cooldown,
         "batch_ramp_steps": given.batch_ramp_steps == old.given.get("batch_ramp_steps"),
+        "stages": all(getattr(given, name) == old.given.get(name) for name in ("stages", *BUDGETS)),
         # The default became 0 when the run found that its optimizer doesn't decouple the decay.
         "weight_decay": "weight_decay" not in given.model_fields_set
         and not before.weight_decay
@@ -301,9 +304,9 @@ def _start_branch(command: Command, wanted: Parent, digest: str | None = None) -
     step = progress.step
 
     # A budget counts what the ancestors have read: in tokens all of it, and in epochs what came from these sources.
-    data_read = [*parent.earlier_data, (parent.data.weights, progress.rows_seen)]
-    own_rows = [n * mix[key] / sum(mix.values()) for mix, n in data_read for key in mix if key in data.weights]
-    inherited = [step, sum(rows for _, rows in data_read), round(sum(own_rows))]
+    data_read = stretch_at(stretches(parent), progress.rows_seen).history(progress.rows_seen)
+    own_rows = [n * mix[key] / sum(mix.values()) for mix, n in data_read for key in mix if key in data.keys]
+    inherited = [step, sum(rows for _, rows in data_read), round(sum(own_rows)), progress.tokens_seen]
     cfg = _resolve_like(parent, command, inherited).replace(resume_step=step)
     if cfg.is_cooldown:  # It starts from the learning rate that the parent's next update would have had.
         cfg = cfg.replace(lr_start=checkpoint.next_lr)
@@ -317,7 +320,8 @@ def _start_branch(command: Command, wanted: Parent, digest: str | None = None) -
     if own_rows:
         fixed += ["sampler", "sampler_seed"]  # Another order of the same rows would repeat some of them.
     both = record.replace(own_kinds=parent.own_kinds | record.own_kinds)
-    if refused := [name for name in trained if name in fixed or both.shapes_the_model(name)]:
+    swapped = other_layers(command.given, trained)  # Loading the weights shows whether they still fit.
+    if refused := [name for name in trained if name in fixed or (both.shapes_the_model(name) and name not in swapped)]:
         raise UserError(f"a branch of {parent_run} can't change {describe_changes(changes, refused)}")
     if cfg.last_step <= step:
         raise UserError(f"the branch starts at step {step}, so its budget or stop_at_step is already spent")
@@ -326,12 +330,10 @@ def _start_branch(command: Command, wanted: Parent, digest: str | None = None) -
             f"the parent's learning rate at step {step} is {cfg.lr_start} and lr_end is {cfg.lr_end}, "
             "so there is nothing to decay"
         )
-    parent.check_code(cfg, parent_run)
+    parent.check_code(cfg, parent_run, may_drop=bool(swapped))
 
-    if data.mixture_checksum == parent.data.mixture_checksum:
-        data_read.pop()
-    else:  # Other data is a new stream of rows.
-        progress = dataclasses.replace(progress, rows_seen=0)
+    data_read, position = continuing(data_read, data.weights_of(cfg.stage_at(step).trainset_path))
+    progress = dataclasses.replace(progress, rows_seen=position)
     record = _going_on_from(checkpoint, record).replace(
         parent=Parent(wanted.exp_name, step),
         parent_digest=checkpoint.checksum,

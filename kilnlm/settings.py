@@ -11,6 +11,7 @@ from fractions import Fraction
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from typing_extensions import TypedDict
 
 from kilnlm import files
 from kilnlm.messages import UserError
@@ -55,6 +56,27 @@ def _text(value: Any) -> Any:
     return value if isinstance(value, dict | list | None) else str(value)
 
 
+def _stage_start(text: Any) -> str:
+    text = str(text).strip().lower()
+    if text.startswith("step"):
+        return f"step {max(int(text.removeprefix('step')), 0)}"
+    share = number(text.removesuffix("%")) * (1 if text.endswith("%") else 100)
+    if not 0 <= share < 100:
+        raise ValueError("a stage starts at a share of the budget below 100%, such as 30%, or at a step, as `step 30`")
+    return f"{share.normalize():f}%"
+
+
+def _in_order(written: Any) -> Any:
+    if not isinstance(written, dict):
+        return written
+    stages = {_stage_start(start): overrides or {} for start, overrides in written.items()}
+    if len(stages) < len(written):
+        raise ValueError("the same start is given twice")
+    if len({start.endswith("%") for start in stages}) > 1:
+        raise ValueError("give every stage's start as a share of the budget, or every one as a step")
+    return dict(sorted(stages.items(), key=lambda stage: number(stage[0].strip("step %")))) or None
+
+
 NUMBER = BeforeValidator(number)
 ANY_CASE = BeforeValidator(lambda value: str(value).strip().lower())
 NOT_EMPTY = AfterValidator(lambda mapping: dict(sorted(mapping.items())) if mapping else None)
@@ -70,6 +92,16 @@ Ratio = Annotated[str, BeforeValidator(_ratio)]  # Such as 8/3. It is kept as te
 Identifier = Annotated[str, Field(pattern=r"^[^\W\d]\w*$")]
 Mixture = dict[Text, Real]
 NamedSets = Annotated[dict[Annotated[str, Field(pattern=r"^[\w.-]+$")], Text], Field(min_length=1)]
+
+
+class StageOverrides(TypedDict, total=False):
+    __pydantic_config__ = ConfigDict(extra="forbid")  # type: ignore[misc]
+    trainset_path: Text | Mixture
+    seq_len: Count
+    batch_size: BatchSize
+
+
+Stages = Annotated[dict[str, StageOverrides] | None, BeforeValidator(_in_order)]
 
 
 def _of_kind(kind: str) -> Any:
@@ -171,6 +203,8 @@ class Settings(BaseModel):
     batch_size_start: BatchSize | None = training(
         None, "global batch of the first steps, which doubles until it reaches the full size")
     batch_ramp_steps: Steps | None = training(None, "step at which the global batch reaches its full size")
+    stages: Stages = training(
+        None, "another trainset_path, seq_len or batch_size from shares of the budget on, as in {80%: {seq_len: 64}}")
 
     # Optimizer
     optim: Text = shaping("adamw", "the optimizer, or package.Class for an installed one")
@@ -338,12 +372,13 @@ PRETRAINING_KEYS = (
     *TRANSFORMER_KEYS, "model", "init_from", "dropout", "tokenizer", "token_dtype", "intra_doc_masking",
     "tokens_budget", "tokens_per_param", "valid_tokens", "parallel", "activation_checkpointing", "sample_tokens",
     "head_lr", "batch_size_start", "ema_decay", "eval_tasks", "objective", "logit_softcap", "z_loss",
-    "bfloat16_residual",
+    "bfloat16_residual", "stages",
 )  # fmt: skip
 # Names that a plugin's setting can't have, because config files, reports or the settings' own methods use them.
 TAKEN = (
     "variants", "job_numbers", "config", "job_idx", "data", "replace", "to_dict", "from_dict", "is_cooldown",
-    "width_ratio", "last_step", "decay_start", "is_due", "rows_at", "rows_in", "model_copy", "model_fields_set",
+    "width_ratio", "last_step", "decay_start", "is_due", "timeline", "stage_at", "rows_in", "tokens_in", "during",
+    "model_copy", "model_fields_set",
 )  # fmt: skip
 PLUGIN_TYPES: dict[type, Any] = {bool: bool, str: Text, int: Annotated[int, NUMBER], float: Annotated[float, NUMBER]}
 
@@ -421,6 +456,17 @@ def selected_parts(cfg: Settings, keys: Iterable[str] = PART_KEYS) -> list[tuple
     """The kind and the name of each part that these keys select."""
     names = {key: listed(getattr(cfg, key)) for key in keys if key != "model" or is_whole_model(cfg)}
     return [(PART_KEYS[key], name) for key in names for name in names[key]]
+
+
+def mixtures_of(cfg: Settings) -> list[Any]:
+    """The top-level trainset_path, and then that of each stage which has its own."""
+    stages = (cfg.stages or {}).values()
+    return [cfg.trainset_path, *(stage["trainset_path"] for stage in stages if "trainset_path" in stage)]
+
+
+def weights_by_path(trainset_path: Any) -> dict[str, float]:
+    mixture = trainset_path if isinstance(trainset_path, dict) else {trainset_path: 1.0}
+    return {path: weight for path, weight in mixture.items() if weight}
 
 
 def mixer_of_each_layer(cfg: Settings) -> list[str]:

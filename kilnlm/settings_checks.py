@@ -21,8 +21,10 @@ from kilnlm.settings import (
     default_of,
     describe_values,
     is_whole_model,
+    mixtures_of,
     optimizer_names,
     selected_parts,
+    weights_by_path,
 )
 
 MAX_MLP_WIDTH = 1 << 26
@@ -56,10 +58,15 @@ def _run(cfg: Settings) -> Iterator[str]:
             yield f"{' and '.join(given)} say the same thing: keep one"
     if cfg.eval and not cfg.validset_path:
         yield "eval is on but validset_path is not set: set it, or eval=false"
-    if isinstance(cfg.trainset_path, dict) and not any(cfg.trainset_path.values()):
+    stages, paths = (cfg.stages or {}).values(), mixtures_of(cfg)
+    if not all(map(weights_by_path, paths)):
         yield "trainset_path needs a weight above 0"
-    if isinstance(cfg.trainset_path, dict) and len(cfg.trainset_path) > 1 and cfg.epochs is not None:
+    if cfg.epochs is not None and (len(paths) > 1 or (isinstance(paths[0], dict) and len(paths[0]) > 1)):
         yield "a mixture's sources each have their own epochs: set steps_budget or tokens_budget"
+    if (longest := max((stage.get("seq_len", 0) for stage in stages), default=0)) > cfg.seq_len:
+        yield f"the model is built for seq_len, so set that to {longest}, and give the other stages their shorter rows"
+    if any(key.endswith("%") for key in cfg.stages or ()) and not _given(cfg, BUDGETS):
+        yield "stages start at shares of the budget, so give the budget too"
     if not _given(cfg, BUDGETS) and not cfg.is_cooldown:
         yield "the run has no length: set steps_budget, tokens_budget, tokens_per_param or epochs"
     if cfg.micro_batch_size == "auto" and not cfg.batch_size:

@@ -14,6 +14,7 @@ from rounding import close, tolerance
 
 import train
 from kilnlm import migrate, read_runs
+from kilnlm.files import json_sha256
 
 FIXTURES = ROOT / "tests" / "fixtures"
 RELEASES = ("0e5d0f6", "6e0b9da", "510b42d")
@@ -186,7 +187,8 @@ def test_an_old_run_is_held_to_token_files_that_have_no_manifest(lab, capsys):
         content = json.loads(file.read_text())
         (key,) = content["data"]["digests"]
         content["data"]["digests"][key] = migrate.OF_IDS + hashlib.sha256(ids.astype("<u4").data).hexdigest()[:16]
-        file.write_text(json.dumps(content))
+        content.pop("checksum", None)
+        file.write_text(json.dumps(content | {"checksum": json_sha256(content)}))
     np.save(path, np.where(np.arange(len(ids)) == 1500, (ids + 1) % 64, ids))  # Its key doesn't show this change.
     lab.run(code=2, trainset_path=path)
     assert "is not what the run has read" in capsys.readouterr().err

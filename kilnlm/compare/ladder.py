@@ -32,7 +32,7 @@ class Size:
 def build_ladder(baseline: Settings, data: DataFacts, count: int) -> list[Size]:
     """Return `count` sizes that all have the baseline's tokens for each parameter. The first is the baseline itself."""
     first = resolve(with_tokens_budget(baseline, data), data.vocab_size, data.n_rows, world_size=1)
-    first_tokens, step_tokens = first.rows_in(0, first.steps_budget) * first.seq_len, first.batch_size * first.seq_len
+    first_tokens, step_tokens = first.tokens_in(0, first.steps_budget), first.batch_size * first.seq_len
     sizes: list[Size] = []
     for width, depth in shapes(baseline, count):
         width_factor, depth_factor = Fraction(width, baseline.d_model), Fraction(depth, baseline.n_layers)

@@ -7,22 +7,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kilnlm.corpus import checks
-from kilnlm.corpus.order import rows_read
+from kilnlm.corpus.order import rows_of_whole_run
 from kilnlm.corpus.overlap import share_trained_on, without_copies
 from kilnlm.corpus.sources import TokenizerOfModel, open_sources
 from kilnlm.corpus.stream import TokenStream
+from kilnlm.files import checksum
 from kilnlm.identity import DataFacts, Record, validated_objective
 from kilnlm.messages import UserError, notice
 from kilnlm.resolve import Resolved
 from kilnlm.run_folder import Progress
-from kilnlm.settings import Settings
+from kilnlm.settings import Settings, mixtures_of, weights_by_path
 from kilnlm.tokenization import load_tokenizer, located
 from kilnlm.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
 class Datasets:
-    train: list[TokenStream]  # in the order of facts.weights
+    train: list[TokenStream]  # in the order of facts.keys
     held_out: list[TokenStream]  # the validation sets
     names: list[str]  # those of the validation sets, if validset_path is a mapping
     vocabulary: Vocabulary | None
@@ -74,12 +75,13 @@ class Datasets:
         lines = [
             ("batch", f"{cfg.batch_size * cfg.seq_len:,} tokens an update ({cfg.batch_size} rows of {cfg.seq_len})")
         ]
-        if cfg.batch_size_start:
-            lines.append(("ramp", f"{cfg.batch_size_start} rows at first, doubling until step {cfg.batch_ramp_steps}"))
-        read = rows_read(record, start.rows_seen + cfg.rows_in(start.step, cfg.steps_budget))
-        for source, (key, weight) in zip(self.train, self.facts.weights.items(), strict=True):
+        for stage in (stage for stage in cfg.timeline if len(cfg.timeline) > 1 and stage.first < cfg.steps_budget):
+            data = "" if stage.trainset_path == cfg.trainset_path else f" from {stage.trainset_path}"
+            lines.append(("stage", f"from step {stage.first}: {stage.batch_size} rows of {stage.seq_len}{data}"))
+        read = rows_of_whole_run(record, start.step, start.rows_seen)
+        for key, source in zip(self.facts.keys, self.train, strict=True):
             n_rows = source.n_rows(cfg.seq_len)
-            share = f"{weight / sum(self.facts.weights.values()):.1%} of rows, " if len(self.train) > 1 else ""
+            share = f"{read[key] / read.total():.1%} of rows, " if len(self.train) > 1 else ""
             epochs = f"{read[key] / n_rows:.3g} epochs over {n_rows:,} rows"
             left_over = source.n_targets() - n_rows * cfg.seq_len
             detail = "scored by their labels" if source.is_labelled else f"{left_over:,} tokens left over"
@@ -117,9 +119,10 @@ def _scored_bytes(valid: TokenStream, n_targets: int) -> int | None:
 def open_datasets(cfg: Settings, tokenizer_of_start: TokenizerOfModel = lambda: None) -> Datasets:
     """Open and check a run's data. `tokenizer_of_start` names the tokenizer of the model that it starts from."""
     assert cfg.trainset_path
-    mixture = cfg.trainset_path if isinstance(cfg.trainset_path, dict) else {cfg.trainset_path: 1.0}
-    mixture = {name: weight for name, weight in mixture.items() if weight}
-    train, not_trained_on = open_sources(cfg, list(mixture), tokenizer_of_start)
+    paths, stages = mixtures_of(cfg), (cfg.stages or {}).values()
+    mixtures = list(map(weights_by_path, paths))
+    names = list(dict.fromkeys(name for mixture in mixtures for name in mixture))
+    train, not_trained_on = open_sources(cfg, names, tokenizer_of_start)
     held_out = not_trained_on if cfg.eval is not False else []
 
     vocabulary = checks.shared_vocabulary([*train, *held_out], cfg)
@@ -139,19 +142,37 @@ def open_datasets(cfg: Settings, tokenizer_of_start: TokenizerOfModel = lambda: 
     for stream in streams:
         checks.check_stream(stream, cfg, vocab_size, separator_id, for_training=stream in train)
 
-    weights: dict[str, float] = {}
-    for source, weight in zip(train, mixture.values(), strict=True):
-        if source.key in weights:
-            raise UserError(f"{source.name} holds the same tokens as another source: give that one both weights")
-        weights[source.key] = weight
+    by_name = dict(zip(names, train, strict=True))
+    weights, *of_stages = (_by_key(mixture, by_name) for mixture in mixtures)
+    train = list({source.key: source for source in train}.values())
+    has_short_rows = any(stage.get("seq_len", cfg.seq_len) < cfg.seq_len for stage in stages)
+    for source in (source for source in train if source.is_labelled and has_short_rows):
+        raise UserError(f"a stage's shorter rows would part the labels of {source.name} from their prompts")
 
     shares = {valid.name: share_trained_on(valid, train, document_end) for valid in held_out}
     checks.check_start_tokens(streams)
     if cfg.intra_doc_masking:
         checks.check_separator_occurs(train, separator_id)
-    n_rows = sum(source.n_rows(cfg.seq_len) for source in train)
-    facts = DataFacts(weights, n_rows, vocab_size, vocabulary, objective=validated_objective(cfg))
+    rows = {source.key: source.n_rows(cfg.seq_len) for source in train}
+    facts = DataFacts(
+        weights,
+        sum(rows[key] for key in weights),
+        vocab_size,
+        vocabulary,
+        objective=validated_objective(cfg),
+        stage_weights=dict(zip(map(checksum, paths[1:]), of_stages, strict=True)),
+        source_rows=rows,
+    )
     return Datasets(train, held_out, _names(cfg), vocabulary, separator_id, facts, shares)
+
+
+def _by_key(mixture: dict[str, float], sources: dict[str, TokenStream]) -> dict[str, float]:
+    weights: dict[str, float] = {}
+    for name in mixture:
+        if sources[name].key in weights:
+            raise UserError(f"{name} holds the same tokens as another source: give that one both weights")
+        weights[sources[name].key] = mixture[name]
+    return weights
 
 
 def open_validation(cfg: Resolved, assumed: Vocabulary | None) -> Datasets:

@@ -6,9 +6,10 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 from fractions import Fraction
 
-from kilnlm.identity import Record
+from kilnlm.identity import Record, Weights, mixture_checksum
 
 ROUNDS = 6
 MASK = (1 << 64) - 1
@@ -52,13 +53,67 @@ class Mixture:
         return (2 * n * part + whole) // (2 * whole)
 
 
-def rows_read(record: Record, rows_seen: int) -> Counter[str]:
-    """Count the rows that a run and its ancestors have taken from each source, by its key."""
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive stages with the same data and length of rows.
+
+    Sources are always shuffled in rows of the top-level seq_len, and a shorter row is a piece of one. So no token comes
+    twice in an epoch, however the length changes.
+    """
+
+    first_row: int  # The value of rows_seen at its start.
+    seq_len: int
+    pieces: int  # How many of its rows one full row gives.
+    weights: Weights
+    position: int  # Its first full row's place in the stream of this mixture.
+    earlier: list[tuple[Weights, int]]  # Each mixture that was read before, with its number of full rows.
+
+    def history(self, rows_seen: int) -> list[tuple[Weights, int]]:
+        """`earlier`, and then what has been read of this mixture. A full row that has been begun counts as read."""
+        return [*self.earlier, (self.weights, self.position - (self.first_row - rows_seen) // self.pieces)]
+
+
+def stretches(record: Record) -> list[Stretch]:
+    """A stage with another mixture starts a new stream of rows, just as a branch on other data does."""
+    cfg = record.settings
+    found: list[Stretch] = []
+    step, rows_seen = 0, 0
+    if record.inherited and cfg.stages:
+        step, rows_seen = record.inherited[0], record.inherited[1] - sum(n for _, n in record.earlier_data)
+    history = [*record.earlier_data, (record.data.weights_of(cfg.stage_at(step).trainset_path), rows_seen)]
+    for stage in (stage for stage in cfg.timeline if stage.end > step):
+        weights = record.data.weights_of(stage.trainset_path)
+        earlier, position = continuing(history, weights)
+        if not found or earlier != found[-1].earlier or stage.seq_len != found[-1].seq_len:
+            found.append(Stretch(rows_seen, stage.seq_len, cfg.seq_len // stage.seq_len, weights, position, earlier))
+        rows_seen += stage.n_steps(step, stage.end) * stage.batch_size
+        history = found[-1].history(rows_seen)
+    return found
+
+
+def stretch_at(all_stretches: list[Stretch], rows_seen: int) -> Stretch:
+    return next(one for one in reversed(all_stretches) if one.first_row <= rows_seen)
+
+
+def continuing(history: list[tuple[Weights, int]], weights: Weights) -> tuple[list[tuple[Weights, int]], int]:
+    """The earlier mixtures and the first position, for reading on with these weights."""
+    is_same = mixture_checksum(history[-1][0]) == mixture_checksum(weights)
+    return (history[:-1], history[-1][1]) if is_same else (history, 0)
+
+
+def rows_read(history: list[tuple[Weights, int]]) -> Counter[str]:
+    """Count the full rows that have been taken from each source, by its key."""
     read: Counter[str] = Counter()
-    for weights, n in [*record.earlier_data, (record.data.weights, rows_seen)]:
+    for weights, n in history:
         mixture = Mixture(weights.values())
         read.update({key: mixture.count(source, n) for source, key in enumerate(weights)})
     return read
+
+
+def rows_of_whole_run(record: Record, step: int, rows_seen: int) -> Counter[str]:
+    """The full rows that a run at this step, and its ancestors, will have taken from each source by its end."""
+    at_end = rows_seen + record.settings.rows_in(step, record.settings.steps_budget)
+    return rows_read(stretch_at(stretches(record), at_end).history(at_end))
 
 
 def shuffled(index: int, n: int, key: str) -> int:

@@ -26,7 +26,7 @@ class CausalLM(LanguageModel):
     def __init__(self, cfg: Resolved, hf_config: dict[str, Any] | None = None) -> None:
         """`hf_config` is the architecture as a run stores it. Without it, the one that `cfg.model` names is read."""
         super().__init__(cfg)
-        values = hf_config or read_config(cfg.model, cfg) | {"vocab_size": cfg.vocab_size}
+        values = self.hf_config = hf_config or read_config(cfg.model, cfg) | {"vocab_size": cfg.vocab_size}
         config = build_config({key: value for key, value in values.items() if key != "quantization_config"}, cfg)
         self.family = config.model_type
         torch.manual_seed(derive_seed(cfg.seed, "init"))

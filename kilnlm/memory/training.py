@@ -69,7 +69,8 @@ class MemoryData:
 
     def train_loader(self, record: Record, world: World) -> Self:
         self.record, self.cfg, self.layout = record, record.settings, Layout(record.settings, world)
-        self._inherited = rows_read(record, 0)[self.checksum]  # the episodes that a branch's ancestors have read
+        # These are the episodes that a branch's ancestors have read.
+        self._inherited = rows_read(record.earlier_data)[self.checksum]
         return self
 
     def describe(self, record: Record, progress: Progress) -> list[tuple[str, str]]:

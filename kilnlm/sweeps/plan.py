@@ -19,7 +19,7 @@ from kilnlm.settings_checks import note_unselected, note_unused, unused_settings
 from kilnlm.sweeps.jobs import settings_by_number
 
 # These keys decide which tokens a job trains on.
-DATA_KEYS = ("trainset_path", "validset_path", "eval", "token_dtype", "tokenizer", "init_from")
+DATA_KEYS = ("trainset_path", "validset_path", "eval", "token_dtype", "tokenizer", "init_from", "stages")
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,8 @@ def _check_resume(cfg: Settings, path: Path, old: Record, processes: int, data_c
     try:
         if key not in data_cache:
             data_cache[key] = with_plugins(labels, _data_on_disk, cfg, old.data)
-        data = dataclasses.replace(old.data, weights=data_cache[key].weights, digests=data_cache[key].digests)
+        now = data_cache[key]
+        data = dataclasses.replace(old.data, weights=now.weights, stage_weights=now.stage_weights, digests=now.digests)
     except UserError:  # The data may be on a disk that only the compute nodes have.
         if cfg.trainset_path != old.settings.trainset_path:
             raise

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from checkpoint_utils import load_weights
 from kilnlm.corpus.datasets import Datasets
-from kilnlm.identity import DataFacts, Record, difference
+from kilnlm.identity import DataFacts, Record, difference, other_layers
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, read_config
 from kilnlm.messages import UserError, did_you_mean, notice
 from kilnlm.plugins import known
@@ -39,7 +39,7 @@ class StartingPoint:
     def source(self) -> Source:
         """The model that init_from names. Opening it verifies its checksums, so that is done only once."""
         assert self.given.init_from
-        return open_source(self.given.init_from, self.given)
+        return open_source(self.given.init_from, self.given, weights_only=True)
 
     def tokenizer_name(self) -> str | None:
         """The tokenizer that raw text is to be encoded with."""
@@ -106,7 +106,8 @@ class StartingPoint:
             ours, theirs = vars(resolve_model(given, vocab_size, datasets.facts.n_rows)), vars(source.settings)
             of_plugins = [name for name, key in known("setting").items() if key.title == MODEL and name in theirs]
             shape = ("model", *TRANSFORMER_KEYS, *of_plugins)
-            if needed := {name: theirs[name] for name in difference(ours, theirs) if name in shape}:
+            changed = [name for name in difference(ours, theirs) if name in shape]
+            if needed := {name: theirs[name] for name in changed if name not in other_layers(given, changed)}:
                 raise UserError(f"init_from is another model than these settings build: set {describe_values(needed)}")
         elif own_config:
             own_config.get("text_config", own_config)["vocab_size"] = vocab_size

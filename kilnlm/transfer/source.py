@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,21 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from checkpoint_utils import load_weights, read_tensors
+from checkpoint_utils import load_weights, read_tensors, save_checkpoint
 from kilnlm import files, plainlm, plugins
 from kilnlm.config import single_values
-from kilnlm.identity import Record, code_of
+from kilnlm.identity import DataFacts, Record, code_of, difference, other_layers
 from kilnlm.isolation import has_edited_code, has_only, in_new_process
 from kilnlm.layers.hf_config import GENERATION, ORIGIN, build_config, load_transformers, read_config, read_generation
 from kilnlm.messages import UserError, collect_notices, first_line, is_rank_zero, notice
 from kilnlm.plugins import known
-from kilnlm.resolve import Resolved
+from kilnlm.resolve import Resolved, resolve_model
 from kilnlm.run_folder import (
     META,
     SUPERSEDED,
     TOKENIZER,
     Checkpoint,
     Damaged,
+    Progress,
     checkpoint_path,
     checkpoint_steps,
     open_checkpoint,
@@ -34,10 +36,10 @@ from kilnlm.run_folder import (
 )
 from kilnlm.saved_state import has_plugin_state, own_tensors, under
 from kilnlm.settings import KEYS, LAYER_KEYS, MODEL, Settings, Values, selected_parts
-from kilnlm.tokenization import load_tokenizer, load_vocabulary, located, located_if_possible
+from kilnlm.tokenization import keep_copy, load_tokenizer, load_vocabulary, located, located_if_possible
 from kilnlm.vocabulary import Tokenizer, Vocabulary
 from models import LanguageModel, construct_model
-from torch_utils import seeded
+from torch_utils import seeded, weights_checksum
 
 TRUST_KEYS = ("plugins", "allow_changed_plugins", "trust_remote_code", "import_packages")
 LOADING_KEYS = (*TRUST_KEYS, "device", "tokenizer")
@@ -153,6 +155,26 @@ class Source:
         model.step = self.checkpoint.progress.step if self.checkpoint else 0
         return model.eval()
 
+    def save(self, model: LanguageModel, folder: str | os.PathLike[str]) -> None:
+        """Write the model's weights, as they are now, as a checkpoint. Its identity says that they were changed."""
+        path = files.user_path(folder)
+        if os.path.lexists(path) and not (path.is_dir() and not os.listdir(path)):
+            raise UserError(f"{folder} exists and is not empty: save the model to another folder")
+        weights = {f"model.{name}": tensor.detach().cpu() for name, tensor in own_tensors(model).items()}
+        if self.checkpoint and not self.checkpoint.is_plainlms:
+            record, progress, saved = self.checkpoint.record, self.checkpoint.progress, read_tensors(self.checkpoint)
+            weights = {key: saved[key] for key in saved if not key.startswith(("model.", "optim.", "ema"))} | weights
+        else:
+            cfg = self.settings.replace(steps_budget=1, batch_size=1)
+            facts = DataFacts({}, 0, cfg.vocab_size, self.vocabulary, self.untied_if_saved_so().hf_config)
+            record, progress = Record.new(cfg, resolve_model(cfg.replace(micro_batch_size=1), 0, 0), facts), Progress()
+        record = record.replace(earlier_code=[*record.earlier_code, f"changed to {weights_checksum(weights)}"])
+        path.parent.mkdir(parents=True, exist_ok=True)
+        state = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in weights.items()}
+        save_checkpoint(state, Checkpoint(path, record, progress, 0.0, has_optimizer=False, kind="permanent"))
+        if self.vocabulary:
+            keep_copy(self.vocabulary, path / TOKENIZER)
+
     def check_tokenizer_of(self, data: Vocabulary | None, what: str) -> None:
         """Refuse token ids that may not mean what they mean to the model. `what` names them in the message."""
         if not self.vocabulary:
@@ -211,8 +233,11 @@ def open_with_values(name: str, values: Values, more_keys: tuple[str, ...] = ())
     return dataclasses.replace(source, settings=settings, vocabulary=vocabulary, ema=weights == "ema")
 
 
-def open_source(name: str, cfg: Settings) -> Source:
-    """Of `cfg`, only TRUST_KEYS are used. They may name more plugins than the model was trained with."""
+def open_source(name: str, cfg: Settings, weights_only: bool = False) -> Source:
+    """Of `cfg`, only TRUST_KEYS are used. They may name more plugins than the model was trained with.
+
+    With `weights_only`, the plugins of the layers that `cfg` swaps for others aren't needed.
+    """
     trust: dict[str, Any] = {key: getattr(cfg, key) for key in TRUST_KEYS}
     checkpoint = find_checkpoint(files.user_path(name))
     if not checkpoint:
@@ -222,9 +247,12 @@ def open_source(name: str, cfg: Settings) -> Source:
     settings = inherited_settings(checkpoint).replace(**trust)
     if settings.mode != "pretrain":
         raise UserError(f"{name} is of mode={settings.mode}, and no language model by itself: see `kilnlm memory`")
-    settings = _with_plugin_settings(settings, record, name)
-    other_code = record.check_code(cfg, run, trains=False)
-    vocabulary = record.data.tokenizer and located_if_possible(record.data.tokenizer, run / TOKENIZER)
+    is_swapped = weights_only and bool(other_layers(cfg, difference(vars(cfg), vars(settings))))
+    settings = settings if is_swapped else _with_plugin_settings(settings, record, name)
+    other_code = record.check_code(cfg, run, trains=False, may_drop=is_swapped)
+    vocabulary = record.data.tokenizer and located_if_possible(
+        record.data.tokenizer, checkpoint.path / TOKENIZER, run / TOKENIZER
+    )
     return Source(name, settings, record.data.hf_config, vocabulary, checkpoint, other_code=other_code)
 
 

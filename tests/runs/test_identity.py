@@ -240,7 +240,8 @@ def test_a_start_token_on_one_side_only_is_refused():
 @pytest.mark.parametrize("name", [name for name, key in KEYS.items() if key.title != "execution"])
 def test_every_setting_that_decides_a_number_is_part_of_the_identity(name):
     record = Record.new(tiny(), tiny(), DataFacts({"a": 1}, 1, 64, None))
-    other = record.replace(settings=record.settings.replace(**{name: {"x": 1} if name == "optim_args" else "other"}))
+    mappings = {"optim_args": {"x": 1}, "stages": {"step 1": {"seq_len": 8}}}
+    other = record.replace(settings=record.settings.replace(**{name: mappings.get(name, "other")}))
     assert list(difference(record.identity, other.identity)) == [name + ".x" * (name == "optim_args")]
     assert fingerprint(record.identity) != fingerprint(other.identity)
 

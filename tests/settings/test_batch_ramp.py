@@ -31,6 +31,6 @@ def test_a_growing_batch_reads_each_row_once_and_resumes_exactly(lab, monkeypatc
 def test_a_token_budget_is_never_overspent_and_leaves_less_than_an_update(start, more, ramp, rows):
     sizes = {"batch_size_start": start, "batch_size": start + more, "batch_ramp_steps": ramp}
     cfg = tiny(steps_budget=None, tokens_budget=16 * rows, **sizes)
-    batches = [cfg.rows_at(step) for step in range(cfg.steps_budget)]
+    batches = [cfg.stage_at(step).batch_size for step in range(cfg.steps_budget)]
     assert batches == sorted(batches) and rows - 2 * cfg.batch_size < sum(batches) <= rows
-    assert cfg.rows_at(cfg.batch_ramp_steps) == cfg.batch_size
+    assert cfg.stage_at(cfg.batch_ramp_steps).batch_size == cfg.batch_size

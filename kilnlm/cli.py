@@ -65,7 +65,7 @@ def choose_job(
     if index is None and _is_plain_run(cfg := sweep.job()):
         job = Job(cluster)
     else:
-        from kilnlm.sweeps.jobs import choose_in_sweep
+        from kilnlm.jobs.choosing import choose_in_sweep
 
         cfg, job = choose_in_sweep(sweep, index, cluster, record)
     load_plugins(code_labels(vars(cfg)))

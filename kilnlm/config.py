@@ -234,7 +234,7 @@ class Sweep:
 
     name: str
     config: Values  # As it was written.
-    numbers: tuple[int, ...] = ()  # The jobs' numbers in file order, from kilnlm/sweeps/. Empty means 0, 1, 2...
+    numbers: tuple[int, ...] = ()  # The jobs' numbers in file order, from kilnlm/jobs/. Empty means 0, 1, 2...
     _converted: dict[int, Values] = field(default_factory=dict, compare=False)  # By a job's place in the file.
 
     @functools.cached_property

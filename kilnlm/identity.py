@@ -66,6 +66,17 @@ def is_score(name: str) -> bool:
     return name.startswith(("valid" + CHECKSUM, "valid/", "task/"))
 
 
+def source_of(score: str) -> str:
+    """The validation set or the task that a score such as valid/code/loss is measured on."""
+    return score.rpartition("/")[0]
+
+
+def averaged(score: str) -> str:
+    """The name of the same score for the moving average of the weights."""
+    source, _, name = score.rpartition("/")
+    return f"{source}/ema_{name}"
+
+
 def other_layers(given: Settings, changed: Collection[str]) -> list[str]:
     """Of the settings in which a run differs from the one whose weights it takes, those that only swap its layers.
 
@@ -114,7 +125,6 @@ class DataFacts:
     objective: str | None = None  # From `validated_objective`. None means that validation measures the cross-entropy.
     stage_weights: dict[str, Weights] = field(default_factory=dict)  # By the checksum of a stage's trainset_path.
     source_rows: dict[str, int] = field(default_factory=dict)
-    text_digest: str | None = None  # Of the text that valid/bpb is measured on, whatever its tokens are.
 
     @property
     def keys(self) -> list[str]:

@@ -49,6 +49,8 @@ from kilnlm.tokenization import keep_copy
 LOSSES = ("train/loss", "valid/loss")
 SHOWN_SCORES = re.compile(r"valid/(.+/)?loss|task/.+/acc")
 SECONDS_BETWEEN_SUMMARIES, SECONDS_BETWEEN_LINES = 30, 5
+COMMIT = "COMMIT"  # A sweep's copy of the source has this file in place of .git.
+SHARES_DEVICE = "KILNLM_SHARES_DEVICE"  # A sweep sets this variable for jobs that run side by side on one device.
 Row = dict[str, Any]
 
 
@@ -197,7 +199,8 @@ class RunLog:
         previous, facts, step, changes = self.folder.summary or {}, self.facts, self.progress.step, self.start.changes
         environment: Row = {"hardware": facts.hardware, "git_commit": git_commit()}
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        starts = [*previous.get("starts", []), {"time": now, "step": step, **environment, "changes": changes}]
+        start = {"time": now, "step": step, **environment, "changes": changes}
+        starts = [*previous.get("starts", []), start | {"shared_device": SHARES_DEVICE in os.environ}]
         for row in rows:
             current = {key: value for key, value in row.items() if is_current(key, row["step"], starts)}
             self._latest |= {key: current[key] for key in LOSSES if key in current}
@@ -351,6 +354,8 @@ def perplexity(loss: float | None) -> float | None:
 
 def git_commit() -> str | None:
     """The commit of the kilnlm checkout, followed by `-dirty` if it has been edited. None for an installed copy."""
+    if (files.ROOT / COMMIT).exists():
+        return (files.ROOT / COMMIT).read_text() or None
     if not (files.ROOT / ".git").exists():
         return None
     command = ["git", "-C", str(files.ROOT), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

@@ -11,7 +11,7 @@ from data import TrainLoader
 from engine import TorchEngine
 from kilnlm import migrate
 from kilnlm.corpus.datasets import open_datasets
-from kilnlm.identity import DataFacts, Record
+from kilnlm.identity import DataFacts, Record, averaged
 from kilnlm.inference.validation import validation_metrics
 from kilnlm.layers.language_model import LanguageModel
 from kilnlm.layers.roles import idle_params
@@ -89,20 +89,21 @@ class TextData:
         def watching(items: Iterable[Any]) -> Iterable[Any]:
             return stop.watching(items, engine.world) if stop else items
 
-        metrics: dict[str, float | None] = {}
-        if self.datasets.valid:
-            with engine.evaluating():
-                metrics |= validation_metrics(engine.model, self.datasets, engine.cfg, engine.world, watching)
-        if self.datasets.valid and engine.callbacks and engine.callbacks.ema:
-            with engine.evaluating(engine.callbacks.ema.in_place()):
-                of_average = validation_metrics(engine.model, self.datasets, engine.cfg, engine.world, watching)
-            for key in (key for key in of_average if key.endswith("/loss")):
-                metrics[key.removesuffix("loss") + "ema_loss"] = of_average[key]
-        for task in self.tasks:
-            from kilnlm.inference.likelihood import Scorer
+        def scores() -> dict[str, float | None]:
+            found = validation_metrics(engine.model, self.datasets, engine.cfg, engine.world, watching)
+            for task in self.tasks:
+                from kilnlm.inference.likelihood import Scorer
 
-            with engine.evaluating():
-                metrics |= task.score(Scorer(engine.model, self.tokenizer, engine.cfg.seq_len, engine.world, watching))
+                found |= task.score(Scorer(engine.model, self.tokenizer, engine.cfg.seq_len, engine.world, watching))
+            return found
+
+        if not self.datasets.valid and not self.tasks:
+            return {}
+        with engine.evaluating():
+            metrics = scores()
+        if engine.callbacks and engine.callbacks.ema:
+            with engine.evaluating(engine.callbacks.ema.in_place()):
+                metrics |= {averaged(key): value for key, value in scores().items()}
         return metrics
 
     def show_sample(self, engine: TorchEngine) -> None:

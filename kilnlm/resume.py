@@ -226,9 +226,14 @@ def _continue_run(command: Command, folder: RunFolder) -> Start:
                 f"{run} is finished, and was scored on other data for {', '.join(rescored)}: "
                 "`kilnlm eval` scores it on this, and another exp_name starts a new run"
             )
-        return Start(record, finished=True)
+        is_scored = not any(is_score(name) and pair[0] is None for name, pair in changes.items())
+        if is_scored or cfg.steps_budget not in checkpoint_steps(run):
+            return Start(record, finished=True)
+        checkpoint = open_own_checkpoint(run, cfg.steps_budget)  # Its last weights get the scores that it lacks.
+        record = record.replace(kilnlm=old.kilnlm, code=old.code)  # No other code has trained them.
+        return Start(record, checkpoint, checkpoint.progress, changes, pending_log_row=checkpoint.stats)
     elif is_finished or checkpoint_steps(run):
-        checkpoint = _resumable_checkpoint(run, last_step=last_step)
+        checkpoint = _resumable_checkpoint(run, last_step=last_step, budget=cfg.steps_budget)
     elif record.parent:
         return _start_branch(command, record.parent, record.parent_digest)
     else:
@@ -242,13 +247,15 @@ def _continue_run(command: Command, folder: RunFolder) -> Start:
     return Start(record, checkpoint, progress, changes, pending_log_row=_pending_log_row(checkpoint, cfg))
 
 
-def _resumable_checkpoint(run: Path, at: int | None = None, last_step: int | None = None) -> Checkpoint:
+def _resumable_checkpoint(
+    run: Path, at: int | None = None, last_step: int | None = None, budget: int = 0
+) -> Checkpoint:
     """The checkpoint at a step, or else the newest one up to `last_step` that training can go on from."""
     steps = [step for step in _steps_with(run, at) if last_step is None or step <= last_step]
     for step in [at] if at else reversed(steps):
         try:
             checkpoint = open_own_checkpoint(run, step)
-            if checkpoint.has_optimizer:
+            if checkpoint.has_optimizer or step == budget:  # After the last update, only its validation is left.
                 return checkpoint
             reason = "some state could not be saved" if checkpoint.record.settings.save_optim else "of save_optim=false"
             raise Damaged(f"{checkpoint.path} holds only weights, because {reason}, so training can't go on from it")

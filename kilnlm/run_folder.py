@@ -495,10 +495,8 @@ class RunFolder:
                 raise UserError(f"over_write would take the run {path} with it: move that, or choose another exp_name")
 
     def set_aside(self) -> None:
-        """For over_write, which never deletes a run: it takes the first free name of NAME.previous, NAME.2.previous."""
-        run = self.first_path
-        place = _first_free(Path(f"{run}{f'.{n}' if n > 1 else ''}{PREVIOUS}") for n in itertools.count(1))
-        files.rename(run, place)
+        """For over_write, which never deletes a run."""
+        place = set_aside(self.first_path)
         self.close()
         (place / files.LEASE).unlink(missing_ok=True)
         self.summary = None
@@ -549,6 +547,13 @@ class RunFolder:
             self._lease = files.Lease(path)
         except OSError as error:
             raise UserError(f"cannot write to {path} ({error.strerror}): choose another out_dir") from None
+
+
+def set_aside(run: Path) -> Path:
+    """Give a run the first free name of NAME.previous, NAME.2.previous and so on."""
+    place = _first_free(Path(f"{run}{f'.{n}' if n > 1 else ''}{PREVIOUS}") for n in itertools.count(1))
+    files.rename(run, place)
+    return place
 
 
 def _first_free(paths: Iterable[Path]) -> Path:

@@ -18,7 +18,7 @@ from kilnlm import files
 from kilnlm.files import IN_CHECKOUT, MAIN_MODULES, PACKAGE, ROOT
 
 # These parts of the package start runs or read their results, and compute none of a run's numbers.
-NOT_TRAINING = ("commands", "compare", "report", "sweeps")
+NOT_TRAINING = ("commands", "jobs", "report", "study", "sweep.py", "compare.py")
 # Fields of the syntax tree that follow from the others, or from how the text is written.
 IGNORED_FIELDS = ("ctx", "kind", "type_comment", "type_ignores")
 
@@ -38,8 +38,8 @@ class SourceFile:
 
 def training_files() -> list[Path]:
     """kilnlm's own training code. Researchers edit it, and so does `git pull`."""
-    paths = {*PACKAGE.rglob("[!.]*.py"), *(ROOT / f"{name}.py" for name in MAIN_MODULES)}
-    return sorted(path for path in paths if path.parent.name not in NOT_TRAINING or path.parent == ROOT)
+    paths = {path for path in PACKAGE.rglob("[!.]*.py") if path.relative_to(PACKAGE).parts[0] not in NOT_TRAINING}
+    return sorted(paths | {ROOT / f"{name}.py" for name in MAIN_MODULES})
 
 
 @functools.cache

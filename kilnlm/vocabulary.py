@@ -59,10 +59,13 @@ class Tokenizer:
     to_bytes: Callable[[Sequence[int]], bytes]
     save: Callable[[Path], object] | None = None  # writes a Hugging Face tokenizer into a folder
 
-    def count_bytes(self, ids: np.ndarray) -> int:
-        """The size of the text that the ids stand for, without separators and start tokens."""
+    def text_of(self, ids: np.ndarray) -> bytes:
+        """The text that the ids stand for, without separators and start tokens."""
         is_special = np.isin(ids, [self.vocabulary.eot_id, *self.vocabulary.start_ids])
-        return len(self.to_bytes(ids[~is_special].tolist()))
+        return self.to_bytes(ids[~is_special].tolist())
+
+    def count_bytes(self, ids: np.ndarray) -> int:
+        return len(self.text_of(ids))
 
     def to_text(self, ids: Sequence[int]) -> str:
         """Decode for a terminal: documents become paragraphs, and control characters are dropped."""

@@ -19,12 +19,25 @@ for asked in "$(count "${SLURM_GPUS_PER_NODE:-}")" "$(count "${SLURM_GPUS_PER_TA
     exit 2
   fi
 done
+if ((${SLURM_CPUS_ON_NODE:-8} < 4 * gpus)); then
+  echo "warning: $gpus GPUs share ${SLURM_CPUS_ON_NODE:-8} cores here. Give them --cpus-per-task=$((8 * gpus))" \
+    "and --mem-per-gpu=32G, if the nodes have that many" >&2
+fi
+# Triton's cache would follow TORCHINDUCTOR_CACHE_DIR to shared storage, where jobs that compile at once fail.
+export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-${SLURM_TMPDIR:-/tmp}/triton_$UID}
 
+requeue() {
+  ((${SLURM_RESTART_COUNT:-0} < max_restarts)) && scontrol requeue "$job" && return
+  echo "not requeued: SLURM refused, or it has had the $max_restarts restarts that slurm/launch.sh allows" >&2
+  return 1
+}
 warned='' cancelled='' folder=''
 # torchrun dies of USR1, so the warning reaches the workers as a stop file.
 stop() { [[ -z $folder ]] || { mkdir -p -- "$folder" && touch -- "$folder/STOP"; }; }
 trap 'warned=1; stop' USR1
-trap 'cancelled=1' TERM # The workers get it too. This shell must outlive them while they save.
+# The workers get TERM too, and this shell must outlive them while they save. If the time limit has come before they
+# could save, the job goes on from its last checkpoint.
+trap 'cancelled=1; [[ $(squeue --noheader --jobs="$job" --format=%r) != TimeLimit ]] || requeue' TERM
 
 folder=$("$python" "$root/slurm/run_folder.py" "$@") || exit
 [[ ${SLURM_RESTART_COUNT:-0} == 0 ]] || rm -f -- "$folder/STOP"
@@ -58,12 +71,7 @@ if [[ $summary != "$before" ]] && grep -q '^  "status": "stopped"' <<<"$summary"
   code=0
   # Under preemption with a grace time, the workers get TERM and this shell doesn't.
   if [[ -z $cancelled ]] && { [[ $warned ]] || grep -q '^  "stop_reason": "SIGTERM"' <<<"$summary"; }; then
-    if ((${SLURM_RESTART_COUNT:-0} >= max_restarts)); then
-      echo "not requeued: $max_restarts restarts is the limit in slurm/launch.sh" >&2
-      code=1
-    elif [[ $(squeue --noheader --jobs="$job" --format=%T) == RUNNING ]]; then
-      scontrol requeue "$job"
-    fi
+    [[ $(squeue --noheader --jobs="$job" --format=%T) != RUNNING ]] || requeue || code=1
   fi
 elif [[ $warned ]]; then
   rm -f -- "$folder/STOP"

@@ -1,5 +1,5 @@
 #!/bin/bash
-# sbatch --nodes=4 --gres=gpu:8 slurm/multi_node.sbatch --config FILE [key=value ...]
+# sbatch --nodes=4 --gres=gpu:8 --cpus-per-task=64 --mem-per-gpu=32G slurm/multi_node.sbatch --config FILE [key=value ...]
 #SBATCH --nodes=2
 #SBATCH --cpus-per-task=8
 #SBATCH --gres=gpu:1

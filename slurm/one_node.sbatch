@@ -1,5 +1,5 @@
 #!/bin/bash
-# sbatch --gres=gpu:4 slurm/one_node.sbatch --config FILE [--job_idx K] [key=value ...]
+# sbatch --gres=gpu:4 --cpus-per-task=32 --mem-per-gpu=32G slurm/one_node.sbatch --config FILE [--job_idx K] [key=value ...]
 #SBATCH --nodes=1
 #SBATCH --cpus-per-task=8
 #SBATCH --gres=gpu:1

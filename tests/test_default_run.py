@@ -6,11 +6,11 @@ from helpers import ROOT, call
 
 MAX_FILES = 20
 OPTIONAL = (
-    *("kilnlm.memory", "kilnlm.report", "kilnlm.transfer", "kilnlm.sweeps", "kilnlm.inference.tasks"),
+    *("kilnlm.memory", "kilnlm.report", "kilnlm.transfer", "kilnlm.sweep", "kilnlm.jobs", "kilnlm.inference.tasks"),
     *("kilnlm.layers.huggingface", "kilnlm.layers.hf_", "transformers"),
     *("kilnlm.plainlm", "kilnlm.parallel", "kilnlm.optim.probes", "kilnlm.optim.optimizers"),
     *("kilnlm.callbacks", "kilnlm.closure", "kilnlm.optim.ema", "kilnlm.optim.norms"),
-    *("kilnlm.compare", "kilnlm.check", "kilnlm.capacity", "kilnlm.training_probes", "scipy"),
+    *("kilnlm.compare", "kilnlm.study", "kilnlm.check", "kilnlm.capacity", "kilnlm.training_probes", "scipy", "pandas"),
 )
 # It records the calls of all threads from the start of the third update to the start of the sixth.
 PROFILED_RUN = """

@@ -127,11 +127,17 @@ def test_an_unfinished_study_opens_and_goes_on_only_if_its_code_may_change(disk,
     assert "optim=sgd" in kilnlm("report", study)
     before = {path.parent: snapshot(path.parent) for path in study.glob("*/*/summary.json")}
     assert "kilnlm's own code has changed" in kilnlm("compare", *expected["arguments"], "--seeds=2", code=2)
-    found = json.loads(kilnlm("compare", *expected["arguments"], "--seeds=2", "allow_changed_plugins=true"))
-    gaps = {one["variant"]: one["gap"] for one in found["comparisons"]}
-    assert gaps == pytest.approx(expected["gaps"], abs=5 * tolerance(torch.float32))
+    found = json.loads(
+        kilnlm("compare", *expected["arguments"], "--seeds=2", "--max_seeds=2", "allow_changed_plugins=true")
+    )
+    assert {one["variant"] for one in found["comparisons"]} == set(expected["gaps"])
+    losses = {}  # That release's gaps are the means over the seeds 0 to 2.
+    for run in (run for run in read_runs(study) if run.summary["step"] == 8):
+        losses.setdefault(run.path.parent.name[:5], []).append(run.summary["valid/loss"])
+    gaps = [np.mean(losses[name]) - np.mean(losses["basel"]) for name in ("mixer", "optim")]
+    assert gaps == pytest.approx(list(expected["gaps"].values()), abs=5 * tolerance(torch.float32))
     assert before == {path: snapshot(path) for path in before}
-    assert len(list(study.glob("*/*/summary.json"))) == len(before) + 2
+    assert len(list(study.glob("*/*/summary.json"))) == len(before) + 3
 
 
 @pytest.mark.parametrize("release", ["510b42d"])

@@ -1,4 +1,5 @@
-"""usage: kilnlm report (DIR | TABLE.csv) [--by KEY] [--baseline KEY=VALUE] [--column ROLE=NAME] [--json]
+"""usage: kilnlm report (DIR | TABLE.csv) [--by KEY] [--baseline KEY=VALUE] [--metric NAME] [--json]
+                     [--column ROLE=NAME]
 
 Compare the runs below DIR: in the terminal, in DIR/report.html, as a table in DIR/report.csv, .md and .tex, and as
 PDFs in DIR/report_figures. With --baseline, say whether each other variant is better. Where the runs vary in size or
@@ -12,7 +13,7 @@ from kilnlm import files
 from kilnlm.cli import parse_flags, take_plugins
 from kilnlm.messages import UserError, notice, table
 from kilnlm.report.findings import Findings, Question, report_on_runs, report_on_table
-from kilnlm.report.paper_table import paper_table
+from kilnlm.report.paper_table import as_text
 from kilnlm.report.table_file import ROLES, role_of
 
 BETWEEN_PAIRS = r",\s*(?=[\w.]+=)"  # a comma before KEY=, since a value may hold commas too
@@ -28,9 +29,11 @@ def main(argv: list[str]) -> None:
         if values.column:
             raise UserError("--column needs a CSV file, not a folder of runs")
         found = report_on_runs(path, question)
+    elif values.metric:
+        raise UserError("--metric is for a folder of runs: in a CSV file, choose the column with --column loss=NAME")
     else:
         found = report_on_table(path, _named_columns(values.column), question)
-    print(found.to_json() if values.json else _as_text(found))
+    print(found.to_json() if values.json else _as_text(found, path.is_dir()))
     for warning in found.warnings:
         notice(f"warning: {warning}")
     if path.is_dir():
@@ -39,13 +42,11 @@ def main(argv: list[str]) -> None:
         write_report(found, path)
 
 
-def _as_text(found: Findings) -> str:
+def _as_text(found: Findings, is_folder: bool) -> str:
     parts = []
-    if found.rows and (found.results or (found.by and not found.comparisons)):
+    if found.results and (is_folder or not found.comparisons) and found.rows:
         parts.append(table(found.text_rows(rounded=True)))
-    parts.append("\n".join(found.notes))
-    if found.comparisons:
-        parts += [table(paper_table(found).as_text()), "\n".join(found.sentences)]
+    parts += ["\n".join(found.notes), as_text(found)]
     return "\n\n".join(filter(None, parts))
 
 
@@ -55,6 +56,9 @@ def _define_flags() -> flags.FlagValues:
     flags.DEFINE_string("baseline", None, "KEY=VALUE: the variant to compare the others with", flag_values=values)
     flags.DEFINE_multi_string(
         "column", [], f"ROLE=NAME: which column of a table is its {', '.join(ROLES)}", flag_values=values
+    )
+    flags.DEFINE_string(
+        "metric", None, "the score to judge, such as valid/bpb (default: valid/loss)", flag_values=values
     )
     flags.DEFINE_bool("json", False, "print the report as one JSON object", flag_values=values)
     flags.DEFINE_list("predict", [], "sizes to predict the loss of (default: twice the largest)", flag_values=values)
@@ -80,6 +84,7 @@ def _question(values: flags.FlagValues) -> Question:
         predict=[_positive_number(text, "predict") for text in values.predict],
         flops=[_positive_number(text, "flops") for text in values.flops],
         drop_worst=values.drop_worst,
+        metric=values.metric,
     )
 
 

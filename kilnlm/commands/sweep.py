@@ -1,4 +1,5 @@
-"""usage: kilnlm sweep --config FILE (--list | --local | --slurm) [key=value ...] [-- SBATCH OPTIONS]
+"""usage: kilnlm sweep --config FILE (--list | --local [--jobs_per_gpu N] | --slurm) [key=value ...]
+                    [-- SBATCH OPTIONS]
 
 Check every job of a sweep file. Then list them, or run those that are not finished, diverged or running."""
 
@@ -6,33 +7,35 @@ from absl import flags
 
 from kilnlm.cli import parse_flags
 from kilnlm.config import Sweep, read_sweep
+from kilnlm.jobs.numbering import number_jobs
+from kilnlm.jobs.states import check_jobs
 from kilnlm.messages import UserError, table
 from kilnlm.settings import describe_values
-from kilnlm.sweeps.launch import start_unfinished
-from kilnlm.sweeps.numbering import number_jobs
-from kilnlm.sweeps.plan import check_jobs
-from kilnlm.sweeps.slurm import split_sbatch_options
+from kilnlm.sweep import define_jobs_per_gpu, split_sbatch_options, start_unfinished
 
 
 def main(argv: list[str]) -> None:
     values = flags.FlagValues()
     flags.DEFINE_string("config", None, "a YAML file or a preset's name", flag_values=values)
     flags.DEFINE_bool("list", False, "show each job's index, values and status", flag_values=values)
-    flags.DEFINE_bool("local", False, "run them here, one on each GPU or else each core", flag_values=values)
+    flags.DEFINE_bool("local", False, "run them on this machine's GPUs, or else its cores", flag_values=values)
     flags.DEFINE_bool("slurm", False, "submit them as one job array", flag_values=values)
+    define_jobs_per_gpu(values)
     argv, sbatch_options = split_sbatch_options(argv)
     overrides = parse_flags(values, argv, __doc__)
     if not values.config or [values.list, values.local, values.slurm].count(True) != 1:
         raise UserError("sweep needs --config FILE and one of --list, --local and --slurm")
     if sbatch_options and not values.slurm:
         raise UserError("what follows -- goes to sbatch, so it needs --slurm")
+    if values.jobs_per_gpu and values.slurm:
+        raise UserError("--jobs_per_gpu is for jobs on this machine: under SLURM each job gets its own GPUs")
 
     sweep = read_sweep(values.config, overrides)
     sweep.refuse_unknown_keys()
     if values.list:
         print(listing(number_jobs(sweep).sweep))
     else:
-        start_unfinished(sweep, sbatch_options if values.slurm else None)
+        start_unfinished(sweep, sbatch_options if values.slurm else None, values.jobs_per_gpu)
 
 
 def listing(sweep: Sweep) -> str:

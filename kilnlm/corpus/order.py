@@ -116,6 +116,13 @@ def rows_of_whole_run(record: Record, step: int, rows_seen: int) -> Counter[str]
     return rows_read(stretch_at(stretches(record), at_end).history(at_end))
 
 
+def most_epochs(record: Record) -> float:
+    """How often a run and its ancestors go through the source that they repeat most, by the end of the budget."""
+    step, rows = (record.inherited[0], record.inherited[1]) if record.inherited else (0, 0)
+    read = rows_of_whole_run(record, step, rows - sum(n for _, n in record.earlier_data))
+    return max(read[key] / record.data.source_rows.get(key, record.data.n_rows or 1) for key in record.data.keys)
+
+
 def shuffled(index: int, n: int, key: str) -> int:
     """Map an index to its place in a shuffle of range(n), without storing the shuffle.
 

@@ -26,6 +26,7 @@ class HarnessTask:
     loaded: dict[str, Any]  # as lm-eval's TaskManager gives it
     requests: list[Request]
     checksums: dict[str, str]
+    score_names: list[str]
 
     def score(self, scorer: Any) -> Scores:
         results = _evaluate(self.loaded, scorer, scorer.whole_texts)["results"]
@@ -105,7 +106,8 @@ def _try_out(name: str, loaded: dict[str, Any]) -> HarnessTask:
         checksums[own] = checksum(
             [sorted(checksums[task.task_name] for task in group.get_all_tasks()), rounded_metrics(own)]
         )
-    return HarnessTask(name, loaded, requests, checksums)
+    score_names = [f"task/{own}/{key}" for own in checksums for key in rounded_metrics(own)]
+    return HarnessTask(name, loaded, requests, checksums, score_names)
 
 
 def _evaluate(

@@ -35,6 +35,9 @@ class Task(Protocol):
     def checksums(self) -> dict[str, str]:
         """A checksum of the prompted items and the metrics, for its own name and, in a group, for each member's."""
 
+    @property
+    def score_names(self) -> list[str]: ...
+
     def score(self, scorer: Any, /) -> Scores: ...
 
 
@@ -57,6 +60,10 @@ class FileTask:
     @property
     def checksums(self) -> dict[str, str]:
         return {self.name: checksum([vars(item) for item in self.items])}
+
+    @property
+    def score_names(self) -> list[str]:
+        return list(self.score(lambda requests: [(0.0, False)] * len(requests)))
 
     def score_items(self, likelihoods: Likelihoods) -> list[dict[str, float]]:
         answers = iter(likelihoods(self.requests))

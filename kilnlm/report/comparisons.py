@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kilnlm.report import savings
-from kilnlm.report.intervals import FALSE_ALARMS, Difference, difference, seeds_needed
 from kilnlm.report.savings import Saving
-from kilnlm.report.tuning import Best, Trial, best_of
+from kilnlm.report.statistics import LATER_LOOK, Best, Difference, Trial, best_of, difference, seeds_needed
 
 SAME_TOKENS = 1.02  # Batches of other sizes round a budget differently.
 SAME_PARAMS = 1.05  # A setting that adds a few parameters doesn't make another size.
 NEAR_PARAMS = 1.5  # An idea's size is compared with the baseline's nearest one, if they are within this factor.
 COSTS = ("tokens", "flops", "seconds")
+Estimate = tuple[Any, Any, Any]  # A number and the two ends of its interval, with None for what is unknown.
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +48,8 @@ class Comparison:
     gap_low: float | None = None
     gap_high: float | None = None
     seeds_needed: int | None = None
+    more_seeds_may_tell: bool = False  # False once the gap is surely smaller than what finer tuning could gain.
+    scores: dict[str, Estimate] = field(default_factory=dict)  # the gap in each other score
     savings: dict[str, Saving] = field(default_factory=dict)  # in each of COSTS, where known
     saving_from: str | None = None
 
@@ -64,30 +66,43 @@ class Comparison:
         return self.measured.mean if self.measured else None
 
     @property
+    def gap_in_metric(self) -> Estimate:
+        """With the metric's own sign, so that a higher accuracy is a positive gap."""
+        estimate = self.gap, self.gap_low, self.gap_high
+        if self.idea.trial.sign > 0:
+            return estimate
+        gap, high, low = (None if value is None else -value for value in estimate)
+        return gap, low, high
+
+    @property
+    def is_identical(self) -> bool:
+        return bool(self.measured and self.measured.paired and self.gap == 0 and not self.measured.error)
+
+    @property
     def is_lopsided(self) -> bool:
         """Whether only one side has several settings."""
         return (len(self.idea.trials) > 1) != (len(self.baseline.trials) > 1)
 
-    def saving(self, cost: str = "tokens") -> tuple[float | None, ...]:
+    def saving(self, cost: str = "tokens") -> Estimate:
         """The ratio and the two ends of its interval."""
         return self.savings[cost].ratios() if cost in self.savings else (None, None, None)
 
     def to_json(self) -> dict[str, Any]:
+        ends = ("gap", "gap_low", "gap_high")
         content: dict[str, Any] = {
             "variant": self.variant,
             "n_params": self.idea.trial.n_params,
             "tokens": self.idea.trial.tokens,
-            "gap": self.gap,
-            "gap_low": self.gap_low,
-            "gap_high": self.gap_high,
+            **dict(zip(ends, self.gap_in_metric, strict=True)),
             "verdict": self.verdict,
             "seeds": self.measured.seeds if self.measured else None,
             "seeds_needed": self.seeds_needed,
+            "scores": {name: dict(zip(ends, estimate, strict=True)) for name, estimate in self.scores.items()},
         }
         for cost, name in zip(COSTS, ("saving", "flops_saving", "seconds_saving"), strict=True):
             content |= dict(zip((name, f"{name}_low", f"{name}_high"), self.saving(cost), strict=True))
         for name, cell in (("best", self.idea), ("baseline_best", self.baseline)):
-            content[name] = cell.best.trial.values if cell.best else None
+            content[name] = cell.best.trial.tuned if cell.best else None
         return content
 
 
@@ -131,7 +146,7 @@ def compare_cells(cells: list[Cell], baseline: str) -> list[Comparison]:
     for partner, ideas in ideas_of.items():
         for idea in ideas:
             # Bonferroni's correction: the intervals of all ideas at this size and budget hold together.
-            comparison = _judge(idea, partner, FALSE_ALARMS / len(ideas))
+            comparison = _judge(idea, partner, len(ideas))
             _price(comparison, cells)
             comparisons.append(comparison)
     return comparisons
@@ -166,15 +181,23 @@ def matching_cell(idea: Cell, cells: list[Cell], baseline: str) -> Cell | None:
     return next((cell for cell in cells if (cell.variant, cell.shape, cell.size, cell.budget) == wanted), None)
 
 
-def _judge(idea: Cell, baseline: Cell, false_alarms: float) -> Comparison:
-    comparison = Comparison(idea, baseline)
+def _judge(idea: Cell, baseline: Cell, n_ideas: int) -> Comparison:
+    comparison, false_alarms = Comparison(idea, baseline), idea.trial.false_alarms / n_ideas
     if not idea.best or not baseline.best:
         never_finished = not any(math.isfinite(loss) for trial in idea.trials for loss in trial.losses.values())
         if baseline.best and never_finished:
             comparison.verdict = "worse"
         return comparison
     gap = comparison.measured = difference(idea.best.losses, baseline.best.losses)
+    same_tokens = idea.trial.scored_with.get("tokenizer") == baseline.trial.scored_with.get("tokenizer")
+    comparable = [name for name in idea.trial.scores if same_tokens or name.startswith("task/")]
+    for name in (name for name in comparable if idea.best.score(name) and baseline.best.score(name)):
+        other = difference(idea.best.score(name), baseline.best.score(name))
+        margin = other.margin(false_alarms)
+        low, high = (None, None) if other.error is None else (other.mean - margin, other.mean + margin)
+        comparison.scores[name] = other.mean, low, high
     if gap.error is None:
+        comparison.more_seeds_may_tell = not comparison.is_identical
         return comparison
 
     # To win, a side must stay ahead with its own luck taken away and with the other side tuned more finely.
@@ -188,6 +211,10 @@ def _judge(idea: Cell, baseline: Cell, false_alarms: float) -> Comparison:
     elif comparison.gap_low > 0:
         comparison.verdict = "worse"
     else:
+        margin = gap.margin(false_alarms)
+        comparison.more_seeds_may_tell = margin - gap.mean > against_idea[1] or margin + gap.mean > against_baseline[1]
+        if idea.trial.held_out is not None:  # More seeds would be a further look.
+            false_alarms = LATER_LOOK / n_ideas
         comparison.seeds_needed = seeds_needed(gap, false_alarms, *(against_idea if gap.mean < 0 else against_baseline))
     return comparison
 
@@ -196,6 +223,8 @@ def _price(comparison: Comparison, cells: list[Cell]) -> None:
     """Read the saving from the baseline's other budgets, or from the idea's if the baseline has none."""
     idea, baseline, gap = comparison.idea.best, comparison.baseline.best, comparison.measured
     if not idea or not baseline or not gap or not idea.trial.tokens or not baseline.trial.tokens:
+        return
+    if idea.trial.repeats_data or baseline.trial.repeats_data:
         return
     low = -math.inf if comparison.gap_low is None else comparison.gap_low
     high = math.inf if comparison.gap_high is None else comparison.gap_high
@@ -219,9 +248,9 @@ def _price(comparison: Comparison, cells: list[Cell]) -> None:
 
 
 def _other_budgets(cell: Cell, cells: list[Cell]) -> list[Best]:
-    """A run whose learning rate never decayed is not on the same curve as those whose learning rate did."""
+    """A run whose learning rate never decayed is not on the same curve as the others, nor one that repeats data."""
 
     def curve_of(one: Cell) -> tuple[Any, ...]:
-        return one.variant, one.shape, one.size, one.trial.decayed
+        return one.variant, one.shape, one.size, one.trial.decayed, one.trial.repeats_data
 
     return [other.best for other in cells if other.best and other is not cell and curve_of(other) == curve_of(cell)]

@@ -12,16 +12,18 @@ from kilnlm.run_folder import METRICS, metrics_rows
 
 MAX_POINTS = 300
 LINES_PER_POINT = 8  # Each point of a long run's training loss is the mean of this many logged steps.
+POINTS_PER_REACH = 20  # A training loss is averaged over a tenth of the run.
 COLUMNS = ("step", "tokens", "loss", "flops", "seconds")
 COSTS = ("tokens", "flops", "seconds")
 
 
 def read_curves(
-    run: Path, later: list[dict[str, Any]], name_of: Callable[[str, int], str | None]
+    run: Path, later: list[dict[str, Any]], name_of: Callable[[str, int], str | None], also: Sequence[str] = ()
 ) -> dict[str, np.ndarray]:
     """For each loss, score and norm, rows of COLUMNS; what is unknown is NaN. A training loss is a mean over steps.
 
     `name_of` gives the curve that a key logged at a step belongs to, if any. `later` are rows of evals.json.
+    `also` names further scores to read.
     """
     lines: list[bytes] = []
     with contextlib.suppress(OSError):
@@ -31,7 +33,7 @@ def read_curves(
     rows = metrics_rows(lines[index] for index in sorted(chosen))
     by_step = {}
     for row in rows:
-        drawn = {name_of(key, row["step"]): value for key, value in row.items() if is_drawn(key)}
+        drawn = {name_of(key, row["step"]): value for key, value in row.items() if is_drawn(key) or key in also}
         by_step[row["step"]] = {key: row.get(key) for key in COLUMNS} | {key: drawn[key] for key in drawn if key}
     for row in later:
         scores = {key: value for key, value in row["scores"].items() if is_drawn(key.partition(" @")[0])}
@@ -41,7 +43,9 @@ def read_curves(
         for key in (key for key in row if key not in COLUMNS and type(row[key]) in (int, float)):
             costs = [row.get(name) if type(row.get(name)) is float else None for name in COLUMNS[3:]]
             points.setdefault(key, []).append([row["step"], row["tokens"], row[key], *costs])
-    return {key: _thinned(np.array(found, float).reshape(-1, len(COLUMNS))) for key, found in points.items()}
+    curves = {key: _thinned(np.array(found, float).reshape(-1, len(COLUMNS))) for key, found in points.items()}
+    curves["train/loss"][:, 2] = _smoothed(curves["train/loss"][:, 2])
+    return curves
 
 
 @functools.cache
@@ -58,6 +62,13 @@ def mean_curve(curves: list[np.ndarray]) -> np.ndarray:
     steps = steps[(steps >= max(c[0, 0] for c in curves)) & (steps <= min(c[-1, 0] for c in curves))]
     seeds = np.array([[np.interp(steps, curve[:, 0], column) for column in curve.T] for curve in curves])
     return np.vstack([seeds.mean(0), seeds[:, 2].min(0), seeds[:, 2].max(0)]).T
+
+
+def _smoothed(losses: np.ndarray) -> np.ndarray:
+    """The loss of a single batch is too noisy to show a gap. This is a moving average, which narrows at both ends."""
+    reach = len(losses) // POINTS_PER_REACH
+    spans = (min(reach, index, len(losses) - 1 - index) for index in range(len(losses)))
+    return np.array([losses[index - span : index + span + 1].mean() for index, span in enumerate(spans)])
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:

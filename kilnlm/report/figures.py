@@ -24,10 +24,10 @@ from kilnlm.report.drawing import (
     nth_color,
     variant_colors,
 )
-from kilnlm.report.findings import Findings
+from kilnlm.report.findings import Findings, setting_of
 from kilnlm.report.laws import Laws, PowerLaw, predicted_loss
-from kilnlm.report.results import Group, Results
-from kilnlm.report.tuning import FAR_ABOVE
+from kilnlm.report.statistics import FAR_ABOVE
+from kilnlm.report.table import Results, Row, Setting, plain
 from kilnlm.report.wording import size_of
 from kilnlm.settings import describe_values, spell
 
@@ -38,7 +38,7 @@ Curves = dict[str, np.ndarray]  # of one run, by metric
 def figures(found: Findings) -> Iterator[Picture]:
     """Each is drawn only when it is asked for, and has a name that is safe for a file."""
     parts = found.results.parts if found.results else []
-    variants = [part.variant_name(group, found.by) for part in parts for group in part.groups]
+    variants = [setting.variant for part in parts for setting in part.settings]
     colors = variant_colors([*variants, *(cell.variant for cell in found.cells)], found.baseline)
     pictures = itertools.chain(
         _comparison_figures(found, colors),
@@ -63,8 +63,9 @@ def _comparison_figures(found: Findings, colors: Colors) -> Iterator[Picture]:
     has_sizes = len({one.baseline.size for one in found.comparisons}) > 1
     has_budgets = len({one.baseline.budget for one in found.comparisons}) > 1
     along, unit = ("budget", "tokens") if has_budgets and not has_sizes else ("size", "parameters")
+    side = "Above" if found.results and found.results.sign < 0 else "Below"
     quantities = {
-        "gap": ("loss minus the baseline's", 0, "The gap in final loss to the baseline. Below 0 is better."),
+        "gap": (f"{found.metric} minus the baseline's", 0, f"The final gap to the baseline. {side} 0 is better."),
         "saving": (
             "saving in tokens",
             1,
@@ -74,7 +75,7 @@ def _comparison_figures(found: Findings, colors: Colors) -> Iterator[Picture]:
     for name, (label, level, caption) in quantities.items():
         points: dict[str, list[tuple[Comparison, Any]]] = defaultdict(list)
         for one in found.comparisons:
-            value = (one.gap, one.gap_low, one.gap_high) if name == "gap" else one.saving()
+            value = one.gap_in_metric if name == "gap" else one.saving()
             if value[0] is not None and getattr(one.baseline, along):
                 points[one.variant].append((one, value))
         if not points:
@@ -121,42 +122,42 @@ def _tuning_figures(found: Findings, colors: Colors) -> Iterator[Picture]:
             panels[key, cell.shape, cell.budget].append(cell)
     for (key, _, _), cells in panels.items():
         size = size_of(next((cell for cell in cells if cell.variant == found.baseline), cells[0]))
-        figure, axes = new_figure(size, key, found.results.metric if found.results else "loss")
+        figure, axes = new_figure(size, key, found.metric)
         values: list[float] = []
         has_crosses = False
         for cell in sorted(cells, key=lambda cell: cell.variant):
             assert cell.best
             curve, color = cell.best.curve(key), colors[cell.variant]
-            lowest = min(curve.values())
-            losses = [loss if loss <= (1 + FAR_ABOVE) * lowest else math.nan for loss in curve.values()]
+            chosen, sign = curve[cell.trial.tuned[key]], cell.trial.sign
+            losses = [sign * loss if loss <= chosen + FAR_ABOVE * abs(chosen) else math.nan for loss in curve.values()]
             axes.plot(list(curve), losses, "o-", color=color, label=cell.variant)
-            axes.plot(cell.trial.values[key], lowest, "*", color=color, markersize=8)
+            axes.plot(cell.trial.tuned[key], sign * chosen, "*", color=color, markersize=8)
             off_scale = [value for value, loss in zip(curve, losses, strict=True) if math.isnan(loss)]
             axes.plot(off_scale, [0.97] * len(off_scale), "x", color=color, transform=axes.get_xaxis_transform())
             values += curve
             has_crosses |= bool(off_scale)
         if min(values) > 0:
             log_x_axis(axes, values)
-        caption = f"Tuning of {key}: the final loss on the seeds that chose the best setting, which has a star."
+        caption = f"Tuning of {key}: the final score on the seeds that chose the best setting, which has a star."
         if has_crosses:
             caption += " A cross marks a setting that diverged or ended far higher."
         yield Picture(f"tuning {key}", figure, caption)
 
 
 def _part_figures(found: Findings, part: Results, colors: Colors) -> Iterator[Picture]:
-    if found.by:  # Only each variant's best setting is drawn, at the largest size and budget at which it is compared.
-        own = {id(group) for group in part.groups}
+    if part.by:  # Only each variant's best setting is drawn, at the largest size and budget at which it is compared.
         compared = {cell for one in found.comparisons for cell in (one.idea, one.baseline)}
-        cells = [cell for cell in found.cells if cell.best and id(found.groups[cell.trial]) in own]
+        cells = [cell for cell in found.cells if cell.best and cell.trial in part.settings]
         largest = {cell.variant: cell for cell in sorted(cells, key=lambda cell: cell in compared)}
         same_size = len({(cell.shape, cell.budget) for cell in largest.values()}) == 1
         shown = [
-            (variant if same_size else f"{variant}, {size_of(cell)}", found.groups[cell.trial])
+            (variant if same_size else f"{variant}, {size_of(cell)}", setting_of(cell))
             for variant, cell in sorted(largest.items())
         ]
     else:
-        shown = [(describe_values(part.free_values(group)) or group.runs[0].name, group) for group in part.groups]
-    shades = line_colors([part.variant_name(group, found.by) for _, group in shown[:MAX_LEGEND]], colors)
+        names = (describe_values({axis: one.values[axis] for axis in part.free_axes}) for one in part.settings)
+        shown = [(name or one.runs[0].name, one) for name, one in zip(names, part.settings, strict=True)]
+    shades = line_colors([setting.variant for _, setting in shown[:MAX_LEGEND]], colors)
     pictures = _run_figures(shown, shades, part)
     if not part.study:  # A study's settings have different seeds, and its tuning figures show them.
         pictures = itertools.chain(pictures, _final_losses(found, part, colors))
@@ -166,23 +167,24 @@ def _part_figures(found: Findings, part: Results, colors: Colors) -> Iterator[Pi
         yield Picture(f"{part.label} {name}", figure, caption)
 
 
-def _run_figures(settings: list[tuple[str, Group]], shades: list[Any], results: Results) -> Iterator[Picture]:
+def _run_figures(settings: list[tuple[str, Setting]], shades: list[Any], results: Results) -> Iterator[Picture]:
     shown = settings[:MAX_LEGEND]
-    logs = [_curves_of_seeds(group, results) for _, group in shown]
+    logs = [_curves_of_seeds(setting, results) for _, setting in shown]
     details = ""
     if len(settings) > len(shown):
         details += f" These are the best {len(shown)} of {len(settings)} settings."
     if any(len(seeds) > 1 for seeds in logs):
         details += " Lines are means over seeds, and bands span the lowest to the highest seed."
-    if any(group.runs[0].summary["parent"] for _, group in shown):
+    if any(setting.runs[0].summary["parent"] for _, setting in shown):
         details += " Branches are dashed."
     keys = [key for seeds in logs for log in seeds for key in log if "_norm/" not in key]
-    for key in dict.fromkeys(["valid/loss", *keys]):
+    for key in dict.fromkeys([results.metric, *keys]):
         means = [mean_curve([log[key] for log in seeds if key in log]) for seeds in logs]
         for cost in COSTS if key in (results.metric, "train/loss") else COSTS[:1]:
             if any(np.isfinite(mean[:, COLUMNS.index(cost)]).sum() > 1 for mean in means):
+                what = "A moving average of train/loss" if key == "train/loss" else key
                 figure = _curves(shown, shades, means, key, cost)
-                yield Picture(f"{key} by {cost}", figure, f"{key} against {figure.axes[0].get_xlabel()}.{details}")
+                yield Picture(f"{key} by {cost}", figure, f"{what} against {figure.axes[0].get_xlabel()}.{details}")
     first_seeds = [(label, seeds[0]) for (label, _), seeds in zip(shown, logs, strict=True)]
     with_norms = [(label, log) for label, log in first_seeds if any("_norm/" in key for key in log)]
     for (label, log), kind in itertools.product(with_norms[:MAX_NORMS], ("weight", "grad", "update")):
@@ -193,11 +195,11 @@ def _run_figures(settings: list[tuple[str, Group]], shades: list[Any], results: 
         yield Picture(f"{kind} norms {label}", figure, f"Each layer's {kind} norm, in the first seed of {label}.")
 
 
-def _curves_of_seeds(group: Group, results: Results) -> list[Curves]:
+def _curves_of_seeds(setting: Setting, results: Results) -> list[Curves]:
     """A branch's curves start on those of its parent."""
-    by_name = {run.summary["settings"]["exp_name"]: run for other in results.groups for run in other.runs}
+    by_name: dict[str, Row] = {run.summary["settings"]["exp_name"]: run for one in results.settings for run in one.runs}
     logs = []
-    for run in group.runs:
+    for run in (run for run in setting.runs if run.held_out or not setting.held_out):
         log, parent = run.curves(), run.summary["parent"]
         if parent and parent["exp_name"] in by_name:
             for key, stem in by_name[parent["exp_name"]].curves().items():
@@ -206,14 +208,16 @@ def _curves_of_seeds(group: Group, results: Results) -> list[Curves]:
     return logs
 
 
-def _curves(shown: list[tuple[str, Group]], shades: list[Any], means: list[np.ndarray], key: str, cost: str) -> Figure:
+def _curves(
+    shown: list[tuple[str, Setting]], shades: list[Any], means: list[np.ndarray], key: str, cost: str
+) -> Figure:
     figure, axes = new_figure("", "FLOPs" if cost == "flops" else cost, key)
-    for (label, group), color, mean in zip(shown, shades, means, strict=True):
-        x, line = mean[:, COLUMNS.index(cost)], "--" if group.runs[0].summary["parent"] else "-"
+    for (label, setting), color, mean in zip(shown, shades, means, strict=True):
+        x, line = mean[:, COLUMNS.index(cost)], "--" if setting.runs[0].summary["parent"] else "-"
         axes.plot(x, mean[:, 2], "o" if len(mean) == 1 else line, color=color, label=label)
         axes.fill_between(x, mean[:, -2], mean[:, -1], color=color, alpha=0.2, linewidth=0)
     late = np.concatenate([mean[len(mean) // 10 :, 2] for mean in means])
-    is_loss = key.partition(" @")[0].endswith("loss")
+    is_loss = plain(key).endswith("loss")
     if is_loss and np.ptp(late):  # The first steps and a diverging run would squeeze the rest flat.
         low, high = late.min(), np.quantile(late, 0.98)
         axes.set_ylim(low - 0.05 * (high - low), high + 0.15 * (high - low))
@@ -224,30 +228,29 @@ def _final_losses(found: Findings, results: Results, colors: Colors) -> Iterator
     """For each axis, a line for each variant and size, through its best setting at each value."""
     tuned = {key for cell in found.cells if cell.best for key in cell.best.tuned_keys}
     for axis in results.free_axes if results.ranked else []:
-        if axis in tuned or (found.comparisons and axis in found.by):  # These have figures of their own.
+        if axis in tuned or (found.comparisons and axis in results.by):  # These have figures of their own.
             continue
-        lines: dict[tuple[str, str], dict[str, Group]] = defaultdict(dict)
-        for group in results.ranked:  # the best first
+        lines: dict[tuple[str, str], dict[str, Setting]] = defaultdict(dict)
+        for setting in results.ranked:  # the best first
             size = describe_values(
-                {key: value for key, value in results.sizes(group).items() if key not in (axis, *found.by)}
+                {key: value for key, value in results.sizes(setting).items() if key not in (axis, *results.by)}
             )
-            variant = "" if axis in results.variant(group, found.by) else results.variant_name(group, found.by)
-            others = describe_values(
-                {key: value for key, value in results.variant(group, found.by).items() if key != axis}
-            )
-            lines[variant or others, size].setdefault(repr(group.values[axis]), group)
+            variant = "" if axis in results.kinds else setting.variant
+            others = describe_values({key: setting.values[key] for key in results.kinds if key != axis})
+            lines[variant or others, size].setdefault(repr(setting.values[axis]), setting)
         names = sorted(lines, key=lambda name: _natural(" ".join(name)))
         # A line that joins several variants is gray, so that it doesn't look like one of them.
         shades = line_colors([variant if variant in colors else "" for variant, _ in names], colors)
 
         figure, axes = new_figure("", axis, results.metric)
-        values = [group.values[axis] for group in results.ranked]
+        values = [setting.values[axis] for setting in results.ranked]
         is_numeric = all(type(value) in (int, float) for value in values)
         sizes = sorted({size for _, size in names}, key=_natural)
         for name, color in zip(names, shades, strict=True):
-            groups = sorted(lines[name].values(), key=lambda group: _order(group.values[axis]))
-            x = [group.values[axis] if is_numeric else spell(group.values[axis]) for group in groups]
-            y, spreads = [group.loss for group in groups], [group.spread or 0 for group in groups]
+            settings = sorted(lines[name].values(), key=lambda setting: _order(setting.values[axis]))
+            x = [setting.values[axis] if is_numeric else spell(setting.values[axis]) for setting in settings]
+            y = [results.sign * setting.loss for setting in settings]
+            spreads = [np.std(list(setting.losses.values()), ddof=len(setting.losses) > 1) for setting in settings]
             style = STYLES[sizes.index(name[1]) % len(STYLES)]
             axes.errorbar(x, y, spreads, fmt=style, color=color, label=" ".join(name).strip() or None)
         if not is_numeric:
@@ -256,7 +259,7 @@ def _final_losses(found: Findings, results: Results, colors: Colors) -> Iterator
             axes.tick_params("x", rotation=20 if max(map(len, ticks)) * len(ticks) > 40 else 0)
         elif 0 < 4 * min(values) <= max(values):
             log_x_axis(axes, values)
-        caption = f"The best final loss at each {axis}. Any bars are standard deviations over seeds."
+        caption = f"The best final {results.metric} at each {axis}. Any bars are standard deviations over seeds."
         yield Picture(f"final loss by {axis}", figure, caption)
 
 

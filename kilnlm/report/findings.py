@@ -1,14 +1,15 @@
-"""What a report says about a folder of runs or a CSV table: its rows, comparisons, scaling laws and warnings."""
+"""What a report says about a table of results: its rows, comparisons, scaling laws and warnings."""
 
 import json
 import re
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from kilnlm.config import guess
 from kilnlm.messages import UserError
 from kilnlm.report import laws, wording
 from kilnlm.report.comparisons import (
@@ -17,6 +18,7 @@ from kilnlm.report.comparisons import (
     SAME_TOKENS,
     Cell,
     Comparison,
+    Estimate,
     cells_of,
     compare_cells,
     matching_cell,
@@ -24,12 +26,11 @@ from kilnlm.report.comparisons import (
     trends_of,
 )
 from kilnlm.report.laws import Laws, Points, PowerLaw, Row
-from kilnlm.report.results import SCORED_ON, STUDY_VARIANT, Group, Results, collect, decayed
-from kilnlm.report.study import BASELINE
-from kilnlm.report.table_file import SIZES, Column, read_table
-from kilnlm.report.table_sizes import read_with_sizes, refuse_other_units, with_both_sizes
-from kilnlm.report.trials import matching_variants, trials_of_runs, trials_of_table
-from kilnlm.report.tuning import Trial
+from kilnlm.report.listing import BASELINE, Listing
+from kilnlm.report.runs import collect
+from kilnlm.report.table import SCORED_ON, SIZES, Results, Setting
+from kilnlm.report.table_file import read_table
+from kilnlm.report.table_rows import points_of, read_with_sizes, refuse_other_units, results_of, vary, with_both_sizes
 from kilnlm.settings import describe_values, spell
 
 SAME_TOKENS_PER_PARAM = 1.3
@@ -45,6 +46,7 @@ class Question:
     predict: Sequence[float] = ()  # sizes to predict the loss of
     flops: Sequence[float] = ()  # budgets to give the best size for
     drop_worst: int = 0
+    metric: str | None = None
 
 
 @dataclass
@@ -54,17 +56,31 @@ class Findings:
     warnings: list[str] = field(default_factory=list)
     power_laws: list[tuple[PowerLaw, list[float]]] = field(default_factory=list)  # each with the sizes to predict
     laws: list[Laws] = field(default_factory=list)  # for each variant, the best one's first
-    results: Results | None = None  # None for a CSV table
-    by: Sequence[str] = ()  # The fields from here on are only filled if there are keys that tell variants apart.
-    cells: list[Cell] = field(default_factory=list)
-    groups: dict[Trial, Group] = field(default_factory=dict)  # the runs of each trial
+    results: Results | None = None  # None for a CSV table that has only the points of a law
+    cells: list[Cell] = field(default_factory=list)  # The fields from here on need keys that tell variants apart.
     baseline: str = ""
     comparisons: list[Comparison] = field(default_factory=list)
     trends: dict[str, str] = field(default_factory=dict)
+    caveats: list[str] = field(default_factory=list)  # those of the notes that concern the verdicts
+    study: Listing = field(default_factory=Listing)
+
+    @property
+    def metric(self) -> str:
+        return self.results.metric if self.results else "loss"
 
     @property
     def sentences(self) -> list[str]:
-        return wording.sentences(self.comparisons, self.trends)
+        return wording.sentences(self.comparisons, self.trends, self.metric, self.study)
+
+    @property
+    def versions(self) -> dict[str, list[str]]:
+        """What the runs were made with."""
+        found: dict[str, dict[str, None]] = defaultdict(dict)
+        for summary in filter(None, self.results.runs["summary"] if self.results else ()):
+            own = {"kilnlm code": summary["kilnlm"], "commit": summary.get("git_commit")}
+            for name, value in (own | dict(summary.get("versions") or {}) | summary["hardware"]).items():
+                found[name][spell(value)] = None
+        return {name: list(values) for name, values in found.items() if list(values) != ["null"]}
 
     def add_power_law(self, points: Points, question: Question) -> None:
         law, sizes = laws.fit_power_law(points), list(question.predict) or [2 * max(points.sizes)]
@@ -83,65 +99,66 @@ class Findings:
         keys = [key for key in self.rows[0] if not (rounded and key.endswith((" low", " high")))]
 
         def text(row: dict[str, Any], key: str) -> str:
-            value, ends = row[key], (row.get(f"{key} low"), row.get(f"{key} high"))
+            value, low, high = row[key], row.get(f"{key} low"), row.get(f"{key} high")
             if self.results and key in self.results.axes:
                 return spell(value)
             if not rounded or not isinstance(value, float):
                 return "" if value is None else str(value)
             if key.endswith(" saving"):
-                return wording.saving_text(value, *ends)
-            return wording.gap_text(value, *ends, ".4f") if key == "gap" else f"{value:.4f}"
+                return wording.saving_text(value, low, high)
+            return wording.gap_text(value, low, high, ".4f") if key.endswith("gap") else f"{value:.4f}"
 
         return [keys, *([text(row, key) for key in keys] for row in self.rows)]
 
     def to_json(self) -> str:
         by_variant = {one.label: one.found for one in self.laws}
         content = {
+            "metric": self.metric,
             "rows": self.rows,
             "comparisons": [one.to_json() for one in self.comparisons],
             "trends": self.trends,
             "sentences": self.sentences,
+            "stopped": self.study.stopped,
+            "failures": self.study.failures,
             "laws": next(iter(by_variant.values()), {}),
             "laws_by_variant": by_variant,
             "power_laws": [
                 {"variant": law.points.variant, "unit": law.points.unit, "a": law.a, "b": law.b, "c": law.c}
                 for law, _ in self.power_laws
             ],
+            "versions": self.versions,
             "notes": self.notes,
             "warnings": self.warnings,
         }
         return json.dumps(content, allow_nan=False)
 
 
+def setting_of(cell: Cell) -> Setting:
+    return cast(Setting, cell.trial)
+
+
 def report_on_runs(folder: Path, question: Question) -> Findings:
     """In the folder of `kilnlm compare`, the variants are the study's own, unless --by names other keys."""
-    results = collect(folder)
-    is_study = results.study is not None and set(question.by) <= set(question.baseline)
-    by = [STUDY_VARIANT] if is_study else question.by
-    found = Findings(_rows_of_all_settings(results), warnings=results.warnings(), results=results, by=by)
-    if by:
-        found.groups = trials_of_runs(results, by)
-        found.cells = cells_of(found.groups)
-        values = {trial: group.runs[0].values for trial, group in found.groups.items()}
-        if is_study:
-            _compare(found, [_baseline_of_study(values, question.baseline)])
-        elif question.baseline:
-            _compare(found, matching_variants(values, question.baseline))
-        found.rows = _rows_of_best_settings(found) or found.rows
-        waiting = len(results.groups) - len(found.groups)
-        if waiting:
-            found.warnings.append(f"{waiting} setting(s) are left out, since not all their seeds have a final loss")
+    results = collect(folder, question.by, question.metric, as_study=set(question.by) <= set(question.baseline))
+    found = _report_on(results, question)
+    found.rows = found.rows or [
+        {"rank": rank if setting.complete else None} | _row(results, setting)
+        for part in results.parts
+        for rank, setting in enumerate(part.settings, 1)
+    ]
+    if results.study:
+        _warn_of_edges(found)
     for part in results.parts:
-        if not is_study:
-            found.warnings += part.edge_warnings(by)
+        if not results.study:
+            found.warnings += _edges_with_advice(part)
         if part.ranked and not found.comparisons:
             best = part.ranked[0]
             setting = describe_values({key: value for key, value in best.values.items() if key != SCORED_ON})
             among = f"best of those {part.label}" if part.label else "best"
-            found.notes.append(f"{among}: {setting or best.runs[0].name}, with {results.metric} {best.loss:.4f}")
-        _add_laws_of_runs(found, part, question)
-    if is_study:
-        _warn_of_edges(found)
+            found.notes.append(
+                f"{among}: {setting or best.runs[0].name}, with {part.metric} {part.sign * best.loss:.4f}"
+            )
+        _add_laws(found, part, question)
     if question.predict and not found.power_laws:
         found.warnings.append(
             f"--predict needs a fit, from finished runs of at least {laws.MIN_SIZES} sizes or budgets"
@@ -151,14 +168,22 @@ def report_on_runs(folder: Path, question: Question) -> Findings:
 
 def report_on_table(path: Path, named_columns: dict[str, str], question: Question) -> Findings:
     if question.by:
-        return _compare_in_table(path, named_columns, question)
+        table = read_table(path, named_columns, keep_diverged=True)
+        results = results_of(table, question.by)
+        found = _report_on(results, question)
+        _warn_of_edges(found)
+        _add_laws(found, results, question, in_both_sizes=bool(question.flops or not question.baseline))
+        if found.laws:
+            refuse_other_units(table)
+        return found
+
     table = read_with_sizes(path, named_columns)
     found = Findings([others | row for row, others in zip(table.rows, table.others, strict=True)], list(table.notes))
     rows = with_both_sizes(table.rows)
     if question.drop_worst:
         rows = sorted(rows, key=lambda row: row["loss"])[: -question.drop_worst]
     try:
-        if "size" not in table.columns and _vary(rows, "n_params") and _vary(rows, "tokens"):
+        if "size" not in table.columns and vary(rows, "n_params") and vary(rows, "tokens"):
             refuse_other_units(table)
             found.add_laws(rows, question)
             if not found.laws[0].found:
@@ -166,7 +191,7 @@ def report_on_table(path: Path, named_columns: dict[str, str], question: Questio
             if question.predict:
                 found.warnings.append("--predict is for a law in one variable; use --flops with this one")
         else:
-            found.add_power_law(_points_of_table(table.columns, rows), question)
+            found.add_power_law(points_of(table.columns, rows), question)
             if question.flops:
                 found.warnings.append("--flops is for a law in both parameters and tokens; use --predict with this one")
     except UserError as error:
@@ -174,46 +199,45 @@ def report_on_table(path: Path, named_columns: dict[str, str], question: Questio
     return found
 
 
-def _compare_in_table(path: Path, named_columns: dict[str, str], question: Question) -> Findings:
-    table = read_table(path, named_columns, keep_diverged=True)
-    values = trials_of_table(table, question.by)
-    found = Findings([], list(table.notes), by=question.by, cells=cells_of(values))
-    # The reader lists as unused the columns that it has no role for, though they may be variants, seeds or settings.
-    used = [f"variants: {', '.join(question.by)}", f"settings: {', '.join(next(iter(values)).values) or 'none'}"]
-    found.notes[0] = "; ".join([table.notes[0].partition("; not used: ")[0], *used])
-    if question.baseline:
-        _compare(found, matching_variants(values, question.baseline))
-    _warn_of_edges(found)
-    for cell, standing in _standings(found).items():
-        trial = cell.trial
-        sizes = {"n_params": trial.n_params, "tokens": trial.tokens}
-        row = {"rank": None} | values[trial] | trial.values | _loss_columns(cell, "loss")
-        found.rows.append(row | {name: size for name, size in sizes.items() if size} | standing)
-    for variant in dict.fromkeys(trial.variant for trial in values):
-        cells = [cell for cell in found.cells if cell.variant == variant and cell.best and cell.size + cell.budget]
-        cells = sorted(cells, key=lambda cell: cell.best.loss if cell.best else 0)
-        cells = cells[: max(len(cells) - question.drop_worst, 0)]
-        best = [
-            (cell.trial.n_params or 0, cell.trial.tokens or 0, list(cell.best.losses.values()))
-            for cell in cells
-            if cell.best
-        ]
-        _add_power_laws(found, best, question, variant)
-        rows = [{"n_params": n, "tokens": d, "loss": statistics.fmean(losses)} for n, d, losses in best]
-        if _vary(rows, "n_params") and _vary(rows, "tokens") and (question.flops or not question.baseline):
-            refuse_other_units(table)
-            found.add_laws(rows, question, variant)
+# Comparisons
+
+
+def _report_on(results: Results, question: Question) -> Findings:
+    """If there are variants, find each one's best settings and compare them with the baseline's."""
+    found = Findings([], list(results.notes), list(results.warnings), results=results, study=results.study or Listing())
+    if results.sign < 0:
+        found.notes.append(f"a higher {results.metric} is taken to be better")
+    if not results.by:
+        return found
+    ended = [setting for setting in results.settings if setting.complete or setting.diverged]
+    found.cells = cells_of(ended)
+    if question.baseline or results.study:
+        _compare(found, _matching_variants(ended, question.baseline) if question.baseline else [BASELINE])
+    found.rows, found.caveats = _rows_of_best_settings(found, results), list(found.notes)
+    if waiting := len(results.settings) - len(ended):
+        found.warnings.append(f"{waiting} setting(s) are left out, since not all their seeds have a final loss")
     return found
 
 
-def _baseline_of_study(values: dict[Trial, dict[str, Any]], wanted: dict[str, str]) -> str:
-    named = {trial: defaultdict(lambda: None, {"variant": trial.variant} | own) for trial, own in values.items()}
-    matching = matching_variants(dict(named), wanted) if wanted else [BASELINE]
-    return BASELINE if BASELINE in matching else matching[0]
+def _matching_variants(settings: list[Setting], wanted: dict[str, str]) -> list[str]:
+    """The variants that have the values of --baseline, with the best first."""
+
+    def values_of(setting: Setting) -> list[Any]:
+        return [({"variant": setting.variant} | setting.runs[0].values).get(key) for key in wanted]
+
+    def matches(setting: Setting) -> bool:
+        pairs = zip(wanted.values(), values_of(setting), strict=True)
+        return all(text.lower() == spell(value).lower() or guess(text) == value for text, value in pairs)
+
+    found = list(dict.fromkeys(setting.variant for setting in settings if matches(setting)))
+    if not found:
+        known = ", ".join(dict.fromkeys(" ".join(map(spell, values_of(setting))) for setting in settings))
+        asked = describe_values(wanted)
+        raise UserError(f"no setting with {asked} has all its seeds finished; those that have: {known or 'none'}")
+    return [BASELINE] if BASELINE in found else found
 
 
 def _compare(found: Findings, baselines: list[str]) -> None:
-    """`baselines` are the variants that fit --baseline, with the best first."""
     found.baseline = baselines[0]
     if len(baselines) > 1:
         found.notes.append(f"the baseline is {baselines[0]}, the best that fits; --baseline takes several keys")
@@ -225,8 +249,15 @@ def _compare(found: Findings, baselines: list[str]) -> None:
             found.warnings.append(f"{variant} is not compared: {missing}")
     for variant in dict.fromkeys(one.variant for one in found.comparisons if one.is_lopsided):
         found.warnings.append(f"only one of {variant} and the baseline was tuned, which may explain their gap")
-    if any(one.measured for one in found.comparisons) and not any(one.savings for one in found.comparisons):
+
+    unpriced = [one for one in found.comparisons if one.measured and not one.savings]
+    if unpriced and any(cell.trial.repeats_data for cell in found.cells):
+        found.notes.append("runs that repeat their training data give no saving, since repeated tokens are worth less")
+    elif unpriced and not any(one.savings for one in found.comparisons):
         found.notes.append("a saving needs finished runs of a second budget, in which the loss falls with tokens")
+    starts = (start for cell in found.cells for run in setting_of(cell).runs for start in run.summary.get("starts", ()))
+    if any(one.savings for one in found.comparisons) and any(start.get("shared_device") for start in starts):
+        found.notes.append("jobs that shared a device give no saving in seconds")
 
 
 def _warn_of_edges(found: Findings) -> None:
@@ -236,103 +267,117 @@ def _warn_of_edges(found: Findings) -> None:
             found.warnings.append(f"the best {key} is at the grid's edge ({where}): try values beyond it")
 
 
-def _standings(found: Findings) -> dict[Cell, dict[str, Any]]:
-    """For each best setting in the table's order, its rank among the variants and its comparison with the baseline."""
-    losses = {cell: cell.best.loss for cell in found.cells if cell.best}
-    variants = {cell.variant for cell in losses}
-    compared = {one.idea: one for one in found.comparisons}
-    standings = {}
-    for cell in sorted(losses, key=lambda cell: (cell.budget, cell.shape, losses[cell])):
+def _edges_with_advice(part: Results) -> Iterable[str]:
+    """A warning for each best setting of a sweep that lies at the edge of its grid."""
+    # The worst come first, so that the best stays.
+    bests = {repr((setting.variant, part.sizes(setting))): setting for setting in reversed(part.ranked)}
+    for best in sorted(bests.values(), key=lambda setting: (setting.n_params, setting.tokens, setting.loss)):
+        for axis in (axis for axis in part.free_axes if axis not in (*SIZES, *part.by) and best.values[axis]):
+            others = [name for name in part.free_axes if name != axis]
+            line = [one.values[axis] for one in part.settings if all(one.values[k] == best.values[k] for k in others)]
+            line = sorted(set(line)) if all(type(value) in (int, float) for value in line) else []
+            if len(line) > 1 and best.values[axis] in (line[0], line[-1]):
+                side = "lowest" if best.values[axis] == line[0] else "highest"
+                edge, inner = (line[0], line[1]) if side == "lowest" else (line[-1], line[-2])
+                text = f"the best {axis} is the {side} tried, at the grid's edge ({describe_values(best.values)})"
+                if axis.endswith("lr") and inner:
+                    text += ": add " + " and ".join(f"{edge * (edge / inner) ** power:.3g}" for power in (1, 2))
+                yield text
+
+
+# The full table
+
+
+def _row(results: Results, setting: Setting, seeds: Iterable[Any] | None = None) -> dict[str, Any]:
+    """With `seeds`, the means are over only those."""
+    seeds = list(setting.losses if seeds is None else seeds) if setting.complete else []
+    losses = [results.sign * setting.losses[seed] for seed in seeds]
+    row = setting.values | {results.metric: _mean(losses), "std": statistics.stdev(losses) if len(losses) > 1 else None}
+    for name in results.score_names:
+        row[name] = _mean([value for seed, value in setting.scores.get(name, {}).items() if seed in seeds])
+    if not setting.runs[0].summary:  # It comes from a CSV file.
+        return row | {name: size for name in ("n_params", "tokens") if (size := getattr(setting, name))}
+    row["status"] = ", ".join(f"{count} {status}" for status, count in setting.statuses.items())
+    return row | {"params": setting.n_params, "tokens": setting.tokens, "runs": setting.names}
+
+
+def _mean(values: list[float]) -> float | None:
+    return statistics.fmean(values) if values else None
+
+
+def _rows_of_best_settings(found: Findings, results: Results) -> list[dict[str, Any]]:
+    """Each has its rank among the variants, and its comparison with the baseline."""
+    bests = {cell: cell.best for cell in found.cells if cell.best}
+    compared, variants = {one.idea: one for one in found.comparisons}, {cell.variant for cell in bests}
+    parts = [part.settings[0].values.get(SCORED_ON) for part in results.parts]
+
+    def order(cell: Cell) -> tuple[Any, ...]:
+        return parts.index(setting_of(cell).values.get(SCORED_ON)), cell.budget, cell.shape, bests[cell].loss
+
+    rows = []
+    for cell in sorted(bests, key=order):
         peers = (matching_cell(cell, found.cells, variant) for variant in variants)
-        others = [losses[peer] for peer in peers if peer in losses]
-        standing: dict[str, Any] = {"rank": 1 + sum(loss < losses[cell] for loss in others)}
-        standing["behind"] = losses[cell] - min(others)
+        loss, others = bests[cell].loss, [bests[peer].loss for peer in peers if peer in bests]
+        row = {"rank": 1 + sum(other < loss for other in others)} | _row(results, setting_of(cell), bests[cell].losses)
+        row.pop("status", None)
+        row |= {"seeds": len(bests[cell].losses), "behind": loss - min(others)}
         if found.baseline:
-            standing |= _comparison_columns(compared.get(cell), is_baseline=cell.variant == found.baseline)
-        standings[cell] = standing
-    return standings
+            row |= _comparison_columns(compared.get(cell), cell.variant == found.baseline, results.score_names)
+        if "runs" in row:
+            row["runs"] = row.pop("runs")  # It is long, so it goes last.
+        rows.append(row)
+    return rows
 
 
-def _comparison_columns(one: Comparison | None, is_baseline: bool) -> dict[str, Any]:
-    unknown = (None, None, None)
-    estimates: dict[str, tuple[float | None, ...]] = {"gap": (one.gap, one.gap_low, one.gap_high) if one else unknown}
+def _comparison_columns(one: Comparison | None, is_baseline: bool, scores: list[str]) -> dict[str, Any]:
+    unknown: Estimate = None, None, None
+    estimates = {"gap": one.gap_in_metric if one else unknown}
     estimates |= {f"{cost} saving": one.saving(cost) if one else unknown for cost in COSTS}
+    estimates |= {f"{name} gap": one.scores.get(name, unknown) if one else unknown for name in scores}
     columns: dict[str, Any] = {"verdict": one.verdict if one else None}
     for name, (value, low, high) in estimates.items():
         columns |= {name: value, f"{name} low": low, f"{name} high": high}
     if is_baseline:
         return columns | {f"{cost} saving": 1.0 for cost in COSTS} | {"saving from": "the baseline"}
     if one:
-        return columns | {"saving from": one.saving_from or "no second budget"}
+        return columns | {"saving from": one.saving_from or "no second budget without repeated data"}
     return columns | {"saving from": "no baseline was scored on these tokens at this size and budget"}
 
 
-def _loss_columns(cell: Cell, metric: str) -> dict[str, Any]:
-    """Of the seeds that are reported, which leaves out those that only served for tuning."""
-    losses = list(cell.best.losses.values()) if cell.best else []
-    spread = statistics.stdev(losses) if len(losses) > 1 else None
-    return {metric: statistics.fmean(losses), "std": spread, "seeds": len(losses)}
+# Scaling laws
 
 
-def _rows_of_all_settings(results: Results) -> list[dict[str, Any]]:
-    return [
-        {"rank": rank if group.complete else None} | _row(results, group)
-        for part in results.parts
-        for rank, group in enumerate(part.groups, 1)
-    ]
-
-
-def _row(results: Results, group: Group) -> dict[str, Any]:
-    statuses = Counter(run.status for run in group.runs) + group.missing
-    return {
-        **group.values,
-        results.metric: group.loss if group.complete else None,
-        "std": group.spread if group.complete else None,
-        **{key: group.score(key) for key in results.score_keys},
-        "status": ", ".join(f"{count} {status}" for status, count in statuses.items()),
-        "params": group.size[0],
-        "tokens": group.size[1],
-        "runs": " ".join(run.name for run in group.runs),
-    }
-
-
-def _rows_of_best_settings(found: Findings) -> list[dict[str, Any]]:
-    assert found.results
-    rows = []
-    for cell, standing in _standings(found).items():
-        row = _row(found.results, found.groups[cell.trial])
-        names, _ = row.pop("runs"), row.pop("status")
-        rows.append({"rank": None} | row | _loss_columns(cell, found.results.metric) | standing | {"runs": names})
-    parts = [part.groups[0].values.get(SCORED_ON) for part in found.results.parts]
-    return sorted(rows, key=lambda row: parts.index(row.get(SCORED_ON)))
-
-
-def _add_laws_of_runs(found: Findings, part: Results, question: Question) -> None:
-    """Each variant gets laws of its own."""
-    groups = decayed(part.ranked[: max(len(part.ranked) - question.drop_worst, 0)])
-    reported = {id(found.groups[cell.trial]): list(cell.best.losses.values()) for cell in found.cells if cell.best}
+def _add_laws(found: Findings, part: Results, question: Question, in_both_sizes: bool = True) -> None:
+    """Each variant gets laws of its own. Runs whose learning rate never decayed are not on the same curve."""
+    settings = part.ranked[: max(len(part.ranked) - question.drop_worst, 0)] if part.sign > 0 else []
+    reported = {cell.trial: cell.best.losses for cell in found.cells if cell.best}
     by_variant = defaultdict(list)
-    for group in groups:
+    for setting in [setting for setting in settings if setting.decayed] or settings:
         # The sizes of Pythia differ in `model`, and are one family.
-        by_variant[re.sub(r"\bmodel=pythia-\S+", "model=pythia", part.variant_name(group, found.by))].append(group)
+        by_variant[re.sub(r"\bmodel=pythia-\S+", "model=pythia", setting.variant)].append(setting)
     for variant, own in by_variant.items():
-        best = [group for group in own if id(group) in reported] if found.by else own
-        results = [(*group.size, reported.get(id(group), group.losses)) for group in best]
-        _add_power_laws(found, results, question, variant, part.label)
+        best = [setting for setting in own if setting in reported or not part.by]
+        results = [(one.n_params or 0, one.tokens or 0, list(reported.get(one, one.losses).values())) for one in best]
+        for points in power_law_points(results, variant, part.label):
+            try:
+                found.add_power_law(points, question)
+            except UserError as error:
+                if question.predict or not found.baseline:
+                    found.warnings.append(f"{variant}: {error}" if variant else str(error))
         rows = _law_rows(own)
-        if rows and (question.flops or (_vary(rows, "n_params") and _vary(rows, "tokens"))):
+        if in_both_sizes and rows and (question.flops or (vary(rows, "n_params") and vary(rows, "tokens"))):
             found.add_laws(rows, question, ", ".join(filter(None, [variant, part.label])))
 
 
-def _add_power_laws(
-    found: Findings, results: Sequence[Result], question: Question, variant: str, part: str = ""
-) -> None:
-    for points in power_law_points(results, variant, part):
-        try:
-            found.add_power_law(points, question)
-        except UserError as error:
-            if question.predict or not found.baseline:
-                found.warnings.append(f"{variant}: {error}" if variant else str(error))
+def _law_rows(settings: list[Setting]) -> list[Row]:
+    """The best setting at each size, budget, learning rate and batch size. `settings` has the best first."""
+    rows: dict[str, Any] = {}
+    for setting in settings:
+        run = setting.runs[0]
+        row = {"n_params": run.n_active_params, "tokens": setting.tokens, "lr": run.lr, "batch": run.batch_tokens}
+        if row["n_params"] and row["tokens"]:  # A model's experts may not have been counted.
+            rows.setdefault(repr(row), row | {"loss": setting.loss})
+    return list(rows.values())
 
 
 def power_law_points(results: Sequence[Result], variant: str = "", part: str = "") -> list[Points]:
@@ -360,29 +405,3 @@ def power_law_points(results: Sequence[Result], variant: str = "", part: str = "
             name = ", ".join(filter(None, [unit, part]))
             found.append(Points(name, [x for x, _ in pairs], [loss for _, loss in pairs], variant))
     return found
-
-
-def _law_rows(groups: list[Group]) -> list[Row]:
-    """The best setting at each size, budget, learning rate and batch size. `groups` has the best first."""
-    rows: dict[str, Row] = {}
-    for group in groups:
-        summary, settings = group.runs[0].summary, group.runs[0].summary["settings"]
-        row = {"n_params": summary.get("n_active_params", summary["n_params"]), "tokens": group.size[1]}
-        if row["n_params"] is None:  # Its experts couldn't be counted.
-            continue
-        row |= {"lr": settings.get("lr"), "batch": settings["batch_size"] * settings.get("seq_len", 1)}
-        rows.setdefault(repr(row), row | {"loss": group.loss})
-    return list(rows.values())
-
-
-def _points_of_table(columns: dict[str, Column], rows: list[Row]) -> Points:
-    """The losses along the size that varies, in its column's unit, at the best learning rate and batch size."""
-    roles = ["size"] if "size" in columns else [role for role in SIZES if role in columns]
-    size = max(roles, key=lambda role: len({row[role] for row in rows}))
-    if _vary(rows, "lr") or _vary(rows, "batch"):
-        rows = list({row[size]: row for row in sorted(rows, key=lambda row: -row["loss"])}.values())
-    return Points(columns[size].name, [row[size] / columns[size].unit for row in rows], [row["loss"] for row in rows])
-
-
-def _vary(rows: list[Row], key: str) -> bool:
-    return len({row.get(key) for row in rows}) > 1

@@ -16,9 +16,13 @@ def as_csv(rows: list[list[str]]) -> str:
 
 
 def as_markdown(rows: list[list[str]]) -> str:
-    lines = [" | ".join(re.sub(r"([\\`*_\[\]<>|&$~!])", r"\\\1", _one_line(cell)) for cell in row) for row in rows]
+    lines = [" | ".join(map(markdown_text, row)) for row in rows]
     lines.insert(1, " | ".join(["---"] * len(rows[0])))
     return "".join(f"| {line} |\n" for line in lines)
+
+
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$~!#])", r"\\\1", _one_line(text))
 
 
 def latex_text(text: str) -> str:

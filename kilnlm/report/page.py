@@ -13,7 +13,7 @@ from kilnlm.report import formats
 from kilnlm.report.drawing import RC
 from kilnlm.report.figures import figures
 from kilnlm.report.findings import Findings
-from kilnlm.report.paper_table import paper_table
+from kilnlm.report.paper_table import other_scores, paper_table
 from kilnlm.report.wording import METHOD
 
 CSV, PAGE, MARKDOWN, LATEX, FIGURES = "report.csv", "report.html", "report.md", "report.tex", "report_figures"
@@ -29,16 +29,23 @@ img { width: 100% } figcaption { font-size: 85% }"""
 def write_report(found: Findings, folder: Path) -> None:
     rounded, narrow = found.text_rows(rounded=True), paper_table(found)
     files.write_text(folder / CSV, formats.as_csv(found.text_rows(rounded=False)))
-    files.write_text(folder / MARKDOWN, formats.as_markdown([row[:-1] for row in rounded]))  # without the runs' names
+    remarks = [*found.notes, *(f"warning: {warning}" for warning in found.warnings)]
+    paragraphs = "".join(f"\n{formats.markdown_text(text)}\n" for text in (*found.sentences, *remarks))
+    without_names = [row[:-1] for row in rounded]
+    files.write_text(folder / MARKDOWN, formats.as_markdown(without_names) + paragraphs)
     files.write_text(folder / LATEX, narrow.as_latex())
 
     title = folder.resolve().name
     parts = [f'<!doctype html><html lang="en"><meta charset="utf-8">{_tags("title", [title])}<style>{STYLE}</style>']
     parts.append(_tags("h1", [title]))
+    parts.append(_tags("p", found.sentences))
     if found.comparisons:
-        parts += [_tags("p", found.sentences), _table(narrow.as_text()), _tags("p", [narrow.caption])]
+        parts += [_table(narrow.as_text()), _tags("p", [narrow.caption])]
+        parts += [_table(scores)] if (scores := other_scores(found)) else []
         parts += [_tags("h2", ["Method"]), _tags("p", [METHOD]), _tags("h2", ["Details"])]
-    parts.append(_tags("p", [*found.notes, *(f"warning: {warning}" for warning in found.warnings)]))
+    failures = [f"{name} failed: {error}" for name, error in found.study.failures.items()]
+    versions = "; ".join(f"{name}: {', '.join(values)}" for name, values in found.versions.items())
+    parts.append(_tags("p", [*failures, *remarks, *filter(None, [found.study.command, versions])]))
     pictures = _write_figures(found, folder / FIGURES)
     parts += [*pictures, _table(rounded)] if len(rounded) > LONG_TABLE else [_table(rounded), *pictures]
     files.write_text(folder / PAGE, "\n".join([*parts, "</html>"]))

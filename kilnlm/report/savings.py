@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from kilnlm.messages import UserError
-from kilnlm.report.intervals import FALSE_ALARMS, BySeed, difference, t_quantile
 from kilnlm.report.laws import MIN_SIZES, Points, fit_power_law
-from kilnlm.report.tuning import Best
+from kilnlm.report.statistics import FALSE_ALARMS, Best, BySeed, difference, t_quantile
 
 # Between budgets the loss is taken to be a D^-b + c. Two budgets don't determine b, so intervals span a range of it.
 USUAL_EXPONENT = 0.35
@@ -31,7 +31,7 @@ class Saving:
     def inverse(self) -> "Saving":
         return Saving(-self.log, -self.log_high, -self.log_low)
 
-    def ratios(self) -> tuple[float | None, ...]:
+    def ratios(self) -> Any:
         """The ratio and the two ends of its interval, with None for what is unknown."""
         return tuple(math.exp(x) if abs(x) < math.log(1e6) else None for x in (self.log, self.log_low, self.log_high))
 

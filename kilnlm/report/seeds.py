@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kilnlm.jobs.manifest import Manifest, read_manifest
+from kilnlm.jobs.numbering import job_key
 from kilnlm.run_folder import JOB_PREFIX, failure_cause, is_running, job_number
 from kilnlm.settings import KEYS, SEEDS
-from kilnlm.sweeps.manifest import Manifest, read_manifest
-from kilnlm.sweeps.numbering import job_key
 
 Summaries = dict[Path, dict[str, Any]]
 

@@ -8,12 +8,14 @@ from fractions import Fraction
 import pytest
 from hypothesis import given, strategies as st
 
-from kilnlm.compare.ladder import scaled_model, shapes
-from kilnlm.compare.plan import make_plan, run_budgets
-from kilnlm.compare.study import Run, read_study
+from kilnlm.compare import make_plan
 from kilnlm.layers.mlp import mlp_width
+from kilnlm.resolve import resolve
 from kilnlm.settings import Settings
 from kilnlm.settings_checks import check
+from kilnlm.study.cost import run_budgets
+from kilnlm.study.ladder import scaled_model, shapes
+from kilnlm.study.variants import Run, read_study, split_overrides
 
 BETTER, WORSE, SAME = "optim=muon", "optim=sgd", "fused_optim=false"
 BEST_LR = {"baseline": 0.01, BETTER: 0.08, WORSE: 0.3, SAME: 0.01}
@@ -22,14 +24,14 @@ GAP = {"baseline": 0, BETTER: -0.1, WORSE: 0.3, SAME: 0}
 
 @pytest.fixture
 def study_of(lab):
-    def study_of(*ideas, overrides=("lr=1e-3",), tune=("lr",), sizes=3, seeds=3):
-        return read_study("compare_demo", [f"out_dir={lab.out}", *overrides], ideas, tune, sizes, seeds)
+    def study_of(*ideas, overrides=("lr=1e-3",), tune=("lr",), sizes=3, seeds=3, max_seeds=None):
+        return read_study("compare_demo", [f"out_dir={lab.out}", *overrides], ideas, tune, sizes, seeds, max_seeds)
 
     return study_of
 
 
 def made_up_loss(study, run):
-    lr = study.overrides(run)["lr"] / BEST_LR[run.variant] * 1.3**run.size
+    lr = study.settings(run).lr / BEST_LR[run.variant] * 1.3**run.size
     if lr > 6:
         return math.inf
     noise = random.Random(repr((GAP[run.variant], run.size, run.point, run.seed)))
@@ -58,7 +60,7 @@ def test_a_study_tunes_confirms_grows_and_keeps_within_its_listed_cost(study_of)
     for (name, size), point in plan.winners.items():
         assert 0.7 < study.variants[name].values(point)["lr"] / BEST_LR[name] * 1.3**size < 1.42
         assert all(Run(name, size, point, seed) in losses for seed in (1, 2, 3))
-    assert {(run.variant, run.size) for run in losses if run.budget == 2} == {("baseline", size) for size in range(3)}
+    assert {(run.variant, run.size) for run in losses if run.budget != 1} == {("baseline", size) for size in range(3)}
     counts = Counter((run.variant, run.size) for run in losses)
     assert (counts[SAME, 1], counts[SAME, 2], counts[WORSE, 1]) == (1, 0, 0)
     assert all(n <= len(run_budgets(study, study.variants[name], size, True)) for (name, size), n in counts.items())
@@ -71,7 +73,7 @@ def test_the_order_in_which_runs_end_changes_nothing(study_of):
 
 
 def test_another_idea_seed_or_size_keeps_every_run(study_of):
-    small, large = study_of(BETTER, sizes=2, seeds=2), study_of(WORSE, BETTER, sizes=3, seeds=3)
+    small, large = study_of(BETTER, sizes=2, seeds=2, max_seeds=2), study_of(WORSE, BETTER, sizes=3, seeds=3)
     before, after = play(small)[1], play(large)[1]
     assert before.keys() < after.keys()
     assert all(small.overrides(run) == large.overrides(run) for run in before)
@@ -106,6 +108,81 @@ def test_settings_that_would_be_refused_are_not_run(study_of):
     assert min(study.overrides(run)["lr"] for run in play(study)[1]) == 0.0283
 
 
+def test_a_dip_in_one_seeds_tuning_curve_is_not_chosen(study_of):
+    study = study_of(BETTER, overrides=["lr=0.01"], sizes=1)
+    first = dict(zip(range(34, 39), (2.521, 2.524, 2.507, 2.580, 2.544), strict=True))
+    truth = dict(zip(range(34, 39), (2.52, 2.51, 2.56, 2.57, 2.58), strict=True))
+
+    def loss(study, run):
+        (index,), noise = run.point, random.Random(repr(run)).gauss(0, 0.01)
+        if run.variant == BETTER:
+            return 2.49 + 0.02 * (index - 36) ** 2 + noise
+        return first.get(index, 2.7) if run.seed == 0 else truth.get(index, 2.7) + noise
+
+    assert play(study, loss)[0].winners["baseline", 0] in [(34,), (35,)]
+
+
+def test_a_clear_tuning_curve_gets_no_third_seed(study_of):
+    _, losses = play(study_of(BETTER, sizes=1), lambda study, run: made_up_loss(study, run) + abs(run.point[0] - 42))
+    assert Counter(run.seed for run in losses if run.seed >= 1000) == {1000: 6}
+
+
+@pytest.mark.parametrize(("gap", "seeds"), [(-0.5, 3), (-0.04, 6), (0, 6)])
+def test_an_idea_gets_seeds_until_it_is_decided(study_of, gap, seeds):
+    study = study_of(BETTER, WORSE, tune=[], sizes=1)
+
+    def loss(study, run):
+        return 3 + {BETTER: gap, WORSE: 1}.get(run.variant, 0) + (run.variant != "baseline") * (-1) ** run.seed / 100
+
+    counts = Counter(run.variant for run in play(study, loss)[1] if run.seed and run.budget == 1)
+    assert counts == {"baseline": seeds, BETTER: seeds, WORSE: 3}
+
+
+def test_no_seeds_are_added_where_only_finer_tuning_could_tell(study_of):
+    def loss(study, run):
+        return 3 + (run.point[0] - 36) ** 2 / 10 + random.Random(repr(run)).gauss(0, 1e-4)
+
+    assert max(run.seed for run in play(study_of(BETTER, sizes=1), loss)[1] if run.seed < 1000) == 3
+
+
+@pytest.mark.parametrize(("tokens", "budgets"), [(100_000, {1, 2}), (250_000, {1, 0.5}), (600_000, {1})])
+def test_the_second_budget_never_repeats_data(study_of, tokens, budgets):
+    study = study_of(BETTER, overrides=[f"tokens_budget={tokens}"], tune=[], sizes=1)
+    assert {run.budget for run in play(study)[1]} == budgets
+
+
+@pytest.mark.parametrize(
+    "idea",
+    [
+        "batch_size=56",
+        "seq_len=64",
+        "batch_size_start=3 batch_ramp_steps=0.3",
+        "stages={0%: {seq_len: 8, batch_size: 7}, 30%: {}}",
+        "stages={step 20: {batch_size: 23}}",
+    ],
+)
+def test_every_idea_gets_the_baselines_tokens_at_every_size(study_of, idea):
+    study = study_of(idea)
+    for index, size in enumerate(study.sizes):
+        cfg = resolve(study.settings(Run(idea, index, (36,), 0)), 257, 10**6, world_size=1)
+        assert size.tokens - cfg.seq_len < cfg.tokens_in(0, cfg.steps_budget) <= size.tokens
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("trainset_path={a: 0.5, b: 0.5} lr=1", ["trainset_path={a: 0.5, b: 0.5}", "lr=1"]),
+        (
+            "lr_scales={'*.a b': 2}  stages={0%: {seq_len: 8}, 9%: {}}",
+            ["lr_scales={'*.a b': 2}", "stages={0%: {seq_len: 8}, 9%: {}}"],
+        ),
+        ("plugins='my idea.py' \"optim_args={a: 1}\"", ["plugins=my idea.py", "optim_args={a: 1}"]),
+    ],
+)
+def test_an_idea_may_hold_a_mapping(text, words):
+    assert split_overrides(text) == words
+
+
 def test_each_variant_tunes_the_keys_that_it_uses(study_of):
     study = study_of(BETTER, tune=["muon_momentum", "lr"], sizes=1)
     assert [list(variant.grids) for variant in study.variants.values()] == [["lr"], ["lr", "muon_momentum"]]
@@ -119,8 +196,8 @@ def test_an_idea_replaces_the_command_lines_values(study_of):
 
 def test_sizes_keep_the_tokens_per_parameter_and_the_schedules_shape(study_of):
     study = study_of(BETTER, overrides=["steps_budget=200", "warmup_steps=20"])
-    runs = [study.overrides(Run(BETTER, size, (0,), 0)) for size in range(3)]
-    assert runs[0]["tokens_budget"] == 200 * 8 * 64
+    runs = [study.overrides(Run(BETTER, size, (36,), 0)) for size in range(3)]
+    assert runs[0]["tokens_budget"] == 200 * 16 * 32
     for run, size in zip(runs, study.sizes, strict=True):
         assert run["tokens_budget"] / size.n_params == pytest.approx(200 * 8 * 64 / study.sizes[0].n_params, rel=0.01)
         assert run["warmup_steps"] == run["tokens_budget"] // (8 * 64) // 10

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import given, strategies as st
 
-from kilnlm.compare.tuner import best_point, grid, max_runs, tune
 from kilnlm.settings import KEYS
+from kilnlm.study.tuner import best_point, grid, max_runs, tune
 
 
 def search(loss, lengths, start, **options):

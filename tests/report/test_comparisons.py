@@ -1,5 +1,6 @@
 """report --by and --baseline, on runs and tables whose losses are set by hand or come from a known law."""
 
+import dataclasses
 import itertools
 import json
 import re
@@ -27,13 +28,15 @@ def plant(lab):
     """Write a run with this final loss, or one that diverged halfway if the loss is None."""
     lab.run("real", steps_budget=2, out_dir=lab.root)
     real = json.loads((lab.root / "real" / "summary.json").read_text())
+    real["data"] |= {"n_rows": 10**6, "source_rows": {}}
     numbers = itertools.count()
 
-    def plant(loss, steps=100, step_seconds=1.0, n_params=10_000, folder="", **changes):
+    def plant(loss, steps=100, step_seconds=1.0, n_params=10_000, folder="", step_flops=1e6, accuracy=None, **changes):
         path = lab.out / folder / f"run{next(numbers)}"
         path.mkdir(parents=True)
         step = steps if loss else steps // 2
-        summary = real | {"step": step, "tokens": 64 * step, "seconds": step_seconds * step, "flops": 1e6 * step}
+        summary = real | {"step": step, "tokens": 64 * step, "seconds": step_seconds * step, "flops": step_flops * step}
+        summary["scores"] = {"valid/loss": loss} | ({"valid/accuracy": accuracy} if accuracy else {})
         summary |= {"valid/loss": loss, "train/loss": loss, "status": "finished" if loss else "diverged"}
         summary |= {"n_params": n_params, "n_active_params": n_params, "given": {"steps_budget": steps}}
         summary["settings"] = (
@@ -80,7 +83,7 @@ def plant_study(lab, plant):
             )
             settings = changes | {"lr": best_lr * factor, "seed": seed, "d_model": 16 * (size + 1)}
             plant(None if factor == 4 else loss, length, 1.0, n_params + len(changes), folder, **settings)
-    (lab.out / "study.json").write_text(json.dumps({"tune": ["lr"], "folders": folders}))
+    (lab.out / "study.json").write_text(json.dumps({"format_version": 1, "tune": ["lr"], "folders": folders}))
 
 
 @pytest.mark.plots
@@ -124,8 +127,8 @@ def test_a_study_is_judged_on_its_fresh_seeds_and_priced_at_every_size(lab, plan
     assert content["trends"] == {"optim=muon": "shrinks", "qk_norm=true": "holds"} and not content["warnings"]
     assert {law["variant"] for law in content["power_laws"]} == {"baseline", "optim=muon", "qk_norm=true"}
     assert re.fullmatch(
-        r"At 90k parameters and 57.6k tokens, optim=muon is better by 0.02\d+ \(.*\) and needs 1.\d\dx fewer tokens "
-        r"\(.*\); the saving shrinks as the model grows.",
+        r"optim=muon is better at all 3 sizes; at 90k parameters and 57.6k tokens it is better by 0.02\d+ \(.*\) "
+        r"and needs 1.\d\dx fewer tokens \(.*\); the saving shrinks as the model grows.",
         found.sentences[0],
     )
     colors = defaultdict(set)
@@ -243,3 +246,58 @@ def test_the_table_compiles_and_fits_a_page(lab, plant):
     command = ["pdflatex", "-halt-on-error", "-interaction=batchmode", "paper.tex"]
     subprocess.run(command, cwd=lab.root, check=True, capture_output=True)
     assert b"Overfull" not in (lab.root / "paper.log").read_bytes()
+
+
+def three_seeds(plant, loss, steps=100, **changes):
+    for seed in range(3):
+        plant(loss + seed / 100 + seed**2 * loss / 1e4, steps, seed=seed, **changes)
+
+
+def test_no_saving_rests_on_repeated_data(lab, plant):
+    for optim, steps, worth in (("adamw", 100, 1), ("adamw", 200, 1), ("muon", 100, 1.5)):
+        three_seeds(plant, law(1e4, 64 * steps * worth), steps, optim=optim)
+    assert report_on_runs(lab.out, ADAMW).comparisons[0].saving()[0] == pytest.approx(1.5, abs=0.02)
+    for path in lab.out.glob("*/summary.json"):  # Now 200 steps of 4 rows are more than one epoch.
+        path.write_text(path.read_text().replace('"n_rows": 1000000', '"n_rows": 799'))
+    found = report_on_runs(lab.out, ADAMW)
+    assert (found.comparisons[0].verdict, found.comparisons[0].savings) == ("better", {})
+    assert any("repeat their training data" in note for note in found.notes)
+
+
+def test_a_larger_idea_has_its_own_size_and_its_saving_in_flops(lab, plant, kilnlm):
+    for steps in (100, 200):
+        three_seeds(plant, law(1e4, 64 * steps), steps, optim="adamw")
+    three_seeds(plant, law(1e4, 64 * 150), optim="muon", n_params=50_000, step_flops=5e6)
+    text = kilnlm("report", lab.out, "--baseline=optim=adamw")
+    assert re.search(
+        r"1\.[45]\dx fewer tokens .* and 3\.3\dx more FLOPs .*it has 50k parameters to the baseline's 10k", text
+    )
+    assert "muon (50k parameters)" in (lab.out / "report.tex").read_text()
+
+
+def test_a_worse_idea_is_not_said_to_save(lab, plant):
+    for width, (optim, steps, worth) in itertools.product(
+        (1, 2, 4), (("adamw", 100, 1), ("adamw", 200, 1), ("sgd", 100, 0.7))
+    ):
+        three_seeds(
+            plant, law(1e4 * width, 64 * steps * worth), steps, n_params=10**4 * width, d_model=16 * width, optim=optim
+        )
+    (sentence,) = report_on_runs(lab.out, ADAMW).sentences
+    assert sentence.startswith("optim=sgd is worse at all 3 sizes") and "x more tokens" in sentence
+    assert sentence.endswith("it stays as far behind as the model grows.") and "saving" not in sentence
+
+
+def test_other_scores_leave_out_the_tuning_seed_and_have_an_interval(lab, plant):
+    accuracies = {"adamw": [0.9, 0.5, 0.52, 0.51], "muon": [0.1, 0.6, 0.61, 0.63]}
+    for optim, own in accuracies.items():
+        for lr, seed in [(0.1, 0), (0.4, 0), *((0.2, seed) for seed in range(4))]:
+            loss = 3 + abs(lr - 0.2) + seed**2 / 997 - len(optim) * seed / 991
+            plant(loss, optim=optim, lr=lr, seed=seed, accuracy=own[seed] - 5 * abs(lr - 0.2))
+    (one,) = json.loads(report_on_runs(lab.out, ADAMW).to_json())["comparisons"]
+    test = scipy.stats.ttest_rel(accuracies["muon"][1:], accuracies["adamw"][1:])
+    assert list(one["scores"]["valid/accuracy"].values()) == pytest.approx([0.31 / 3, *test.confidence_interval()])
+
+    found = json.loads(report_on_runs(lab.out, dataclasses.replace(ADAMW, metric="valid/accuracy")).to_json())
+    (one,) = found["comparisons"]
+    assert one["best"] == {"lr": 0.2} and one["gap_low"] < one["gap"] == pytest.approx(0.31 / 3)
+    assert {row["optim"]: row["rank"] for row in found["rows"]} == {"muon": 1, "adamw": 2}

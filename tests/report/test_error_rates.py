@@ -8,14 +8,17 @@ import csv
 import math
 from collections import Counter, defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import shared_file
 
-from kilnlm.compare.tuner import best_point, tune
+from kilnlm.compare import make_plan
 from kilnlm.report.comparisons import compare_variants, trends_of
-from kilnlm.report.tuning import Trial
+from kilnlm.report.statistics import Trial, looks
+from kilnlm.settings import Settings
+from kilnlm.study.variants import Variant
 
 pytestmark = pytest.mark.slow
 PLACEBO = np.loadtxt(Path(__file__).with_name("placebo_losses.csv"), delimiter=",")
@@ -34,8 +37,11 @@ def real_losses(rng):
         for row in csv.DictReader(file):
             recipes[row["recipe"]].append(float(row["loss"]))
 
+    # No recipe has 40 runs, so for that many all recipes are moved to one mean.
+    pooled = np.concatenate([np.round(3.28 + np.array(losses) - np.mean(losses), 5) for losses in recipes.values()])
+
     def draw(settings, seeds):
-        enough = [losses for losses in recipes.values() if len(losses) >= settings * seeds]
+        enough = [losses for losses in recipes.values() if len(losses) >= settings * seeds] or [pooled]
         return rng.choice(enough[rng.integers(len(enough))], (settings, seeds), replace=False)
 
     return draw
@@ -107,26 +113,75 @@ def test_the_seeds_needed_do_decide(rng):
     assert 0.74 < verdicts(lambda: arms(needed))["better"] < 0.88
 
 
-def tuned(variant, rows, seeds, start):
-    """Replay the tuner of `compare` on the first seed, and confirm its choice on the others."""
-    losses = tune([len(rows)], (start,), lambda points: [rows[index, seeds[0]] for (index,) in points])
-    counts = dict.fromkeys(losses, 1) | {best_point(losses): len(seeds)}
-    return [trial(variant, rows[index, seeds[:count]], lr=rows[index, 0]) for (index,), count in counts.items()]
+def study_verdict(loss_of, seeds, max_seeds, first_looks=(), lrs=None):
+    """Replay the plan of `compare` at one size. `lrs` has each side's grid, and its start on it."""
+    variants = {}
+    for name in ("baseline", "idea"):
+        grid, start = lrs[name] if lrs else (None, None)
+        variants[name] = Variant(name, [], None, Settings.from_dict({"lr": start}), None, {"lr": grid} if lrs else {})
+    study = SimpleNamespace(
+        variants=variants, baseline=variants["baseline"], sizes=[None], n_seeds=seeds, max_seeds=max_seeds
+    )
+    study.tuning_seeds, study.confirmation_seeds = [-1, -2, -3], range(max_seeds)
+    study.first_looks, study.second_budget = {("idea", 0): first_looks}, lambda size: None
+
+    class Losses(dict):
+        __contains__, __missing__ = lambda _, run: True, lambda _, run: loss_of(run)
+        get = lambda _, run, default: loss_of(run)  # noqa: E731
+
+    plan, by_setting = make_plan(study, Losses()), defaultdict(dict)
+    for run in plan.runs:
+        by_setting[run.variant, run.point][run.seed] = loss_of(run)
+    level = plan.false_alarms["idea", 0]
+    trials = [
+        Trial(name, variants[name].values(point), own, held_out=frozenset(own) - {-1, -2, -3}, false_alarms=level)
+        for (name, point), own in by_setting.items()
+    ]
+    return compare_variants(trials, "baseline")[0].verdict
 
 
-@pytest.mark.parametrize("seeds", [3, 8])
+def test_the_label_holds_through_all_looks_also_if_the_user_adds_seeds(real_losses):
+    repeats, default, extended = 6000, 0, 0
+    for _ in range(repeats):
+        arms = dict(zip(("baseline", "idea"), real_losses(2, 20).tolist(), strict=True))
+        found = [
+            study_verdict(lambda run, arms=arms: arms[run.variant][run.seed], seeds, 2 * seeds, list(looks(3, 6)))
+            for seeds in (3, 5, 7, 10)
+        ]
+        arms = dict(zip(("baseline", "idea"), real_losses(2, 6).tolist(), strict=True))
+        default += study_verdict(lambda run, arms=arms: arms[run.variant][run.seed], 3, 6) != "undecided"
+        extended += set(found) != {"undecided"}
+    print(default / repeats, extended / repeats)
+    assert 0.03 < default / repeats <= 0.055 and extended / repeats <= 0.065
+
+
+@pytest.mark.parametrize("seeds", [3, 4])
+def test_a_study_with_up_to_eight_seeds_finds_a_gap_of_two_thousandths(real_losses, seeds):
+    found = []
+    for _ in range(3000):
+        arms = dict(zip(("baseline", "idea"), (real_losses(2, 8) - [[0], [0.002]]).tolist(), strict=True))
+        found.append(study_verdict(lambda run, arms=arms: arms[run.variant][run.seed], seeds, 8))
+    print(found.count("better") / len(found))
+    assert found.count("better") / len(found) >= 0.85
+
+
+@pytest.mark.parametrize(("seeds", "max_seeds"), [(3, 6), (4, 8)])
 @pytest.mark.parametrize("gain", [0, 0.2])
-def test_a_hidden_factor_on_the_learning_rate_is_seldom_called_better(rng, seeds, gain):
+def test_a_hidden_factor_on_the_learning_rate_is_seldom_called_better(rng, seeds, max_seeds, gain):
     """The two sides start anywhere on the curve, on grids that lie half a step apart."""
+    found = []
+    for _ in range(600):
+        columns, offset = 1 + rng.permutation(12), rng.integers(2)
+        rows = {"baseline": PLACEBO[offset::2], "idea": PLACEBO[1 - offset :: 2] - ([0] + [gain] * 12)}
+        lrs = {name: (own[:, 0].tolist(), own[rng.integers(21), 0]) for name, own in rows.items()}
 
-    def make():
-        chosen, offset, starts = 1 + rng.permutation(12)[: 1 + seeds], rng.integers(2), rng.integers(21, size=2)
-        idea = PLACEBO[1 - offset :: 2].copy()
-        idea[:, 1:] -= gain
-        return tuned("baseline", PLACEBO[offset::2], chosen, starts[0]) + tuned("idea", idea, chosen, starts[1])
+        def loss_of(run, rows=rows, columns=columns):
+            return float(rows[run.variant][run.point[0], columns[run.seed]])
 
-    found = verdicts(make)
-    assert found["better"] > 0.8 if gain else found["better"] <= 0.05
+        found.append(study_verdict(loss_of, seeds, max_seeds, lrs=lrs))
+    share = found.count("better") / len(found)
+    print(share)
+    assert share > 0.8 if gain else share <= 0.05
 
 
 @pytest.mark.parametrize("stride", [2, 4, 7])

@@ -13,7 +13,7 @@ from kilnlm.cli import run_command
 from kilnlm.commands import report
 from kilnlm.report.findings import power_law_points
 from kilnlm.report.laws import Points, fit_power_law
-from kilnlm.report.results import collect, decayed
+from kilnlm.report.runs import collect
 
 
 @pytest.fixture
@@ -74,7 +74,8 @@ def test_cooldowns_give_a_law_over_tokens(lab, show):
     lab.run(save_every_steps=16, **shared)
     for step in (16, 32, 64):
         lab.run(**shared | {"scheduler": "linear_cooldown"}, resume=True, resume_step=step, cooldown_ratio=0.2)
-    (points,) = power_law_points([(*group.size, group.losses) for group in decayed(collect(lab.out).ranked)])
+    cooled = [setting for setting in collect(lab.out).ranked if setting.decayed]
+    (points,) = power_law_points([(one.n_params, one.tokens, list(one.losses.values())) for one in cooled])
     assert points.sizes == [64 * 20, 64 * 40, 64 * 80]
     assert points.losses[0] == lab.summary("a/cooldown_from_16_ratio_0.2")["valid/loss"]
     assert "tokens, at 15,408 parameters" in show(lab.out)

@@ -1,5 +1,6 @@
 """Which runs the report averages and ranks together. Drawing is slow, so most tests read what the table is made of."""
 
+import itertools
 import json
 import shutil
 import statistics
@@ -9,13 +10,13 @@ from helpers import ROOT, random_ids, write_tokens
 
 from kilnlm.report.figures import figures
 from kilnlm.report.findings import Question, report_on_runs
-from kilnlm.report.results import collect
+from kilnlm.report.runs import collect
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def rows(folder):
-    return {" ".join(run.name for run in group.runs): group for group in collect(folder).groups}
+    return {setting.names: setting for setting in collect(folder).settings}
 
 
 def jobs(lab, *numbers, **changes):
@@ -77,9 +78,8 @@ def test_a_task_with_other_items_or_another_seq_len_has_columns_of_its_own(lab, 
     perplexities = [lab.summary(f"s{seed}")["scores"]["task/last/perplexity"] for seed in range(3)]
 
     def shown():
-        results = collect(lab.out)
-        (group,) = results.ranked
-        return [group.score(key) for key in results.score_keys if key.startswith("task/last/perplexity")]
+        (group,) = collect(lab.out).ranked
+        return [statistics.mean(own.values()) for key, own in group.scores.items() if key.startswith("task/last/perp")]
 
     assert shown() == pytest.approx([statistics.mean(perplexities[:2]), perplexities[2]])
     task.write_text(json.dumps({"context": "The cat sat on the", "target": "mat"}))
@@ -113,7 +113,7 @@ def test_seeds_that_change_nothing_count_as_one(lab, dropout, seeds):
             f"tuned/{seed}", init_from=lab.out / "first", sampler_seed=7, seed=seed, dropout=dropout, steps_budget=2
         )
     (group,) = collect(lab.out / "tuned").ranked
-    assert len(group.losses) == seeds and (group.spread is None) == (seeds == 1)
+    assert len(group.losses) == seeds
 
 
 @pytest.mark.parametrize("kept", [[0, 1], [1, 2]])
@@ -131,7 +131,7 @@ def test_an_added_seed_leaves_a_setting_unranked_until_it_has_finished(lab):
     jobs(lab, 0, 1, 2, 3)
     lab.write_config(lr=[0.01, 0.001], seed=[0, 1, 2], steps_budget=1)
     jobs(lab, 4)
-    assert [(len(group.runs), group.complete) for group in collect(lab.out).groups] == [(3, True), (2, False)]
+    assert [(len(group.runs), group.complete) for group in collect(lab.out).settings] == [(3, True), (2, False)]
     jobs(lab, 5)
     lab.write_config(lr=[0.01, 0.001], seed=[1, 2], steps_budget=1)
     jobs(lab, 5)
@@ -155,7 +155,7 @@ def test_each_failed_job_has_its_cause(lab):
     lab.write_config(lr=[0.01, 1e30], trainset_path=[str(lab.root / "train"), "nowhere"], steps_budget=4)
     for number, code in enumerate((0, 2, 1)):
         lab.run("s", f"--job_idx={number}", code=code)
-    notes = "\n".join(collect(lab.out).notes)
+    notes = "\n".join(collect(lab.out).warnings)
     assert f"s/job_idx_2 failed: {lab.summary('s/job_idx_2')['error'].splitlines()[0]}" in notes
     assert "nowhere" in notes.partition("s/job_idx_1 failed: ")[2]
 
@@ -164,12 +164,12 @@ def test_each_failed_job_has_its_cause(lab):
 def test_a_new_seed_is_not_averaged_with_the_runs_of_an_earlier_release(lab, monkeypatch, release):
     monkeypatch.chdir(shutil.copytree(FIXTURES / release, lab.root / "disk"))
     names = {str(path.parent.relative_to("runs")) for path in type(lab.root)("runs").rglob("summary.json")}
-    assert {run.name for group in collect(lab.root / "disk" / "runs").groups for run in group.runs} == names
+    assert {run.name for group in collect(lab.root / "disk" / "runs").settings for run in group.runs} == names
     old = shutil.copytree("runs/sweep/job_idx_0", lab.out / "old")
     lab.config = old / "config.yaml"
     lab.run("new", seed=11, sampler_seed=11, out_dir=lab.out, stop_at_step="null")
     results = collect(lab.out)
-    assert [len(group.losses) for group in results.groups] == [1, 1] and "kilnlm code" in results.axes
+    assert [len(group.losses) for group in results.settings] == [1, 1] and "kilnlm code" in results.axes
     assert len(results.parts) == (2 if release == "0e5d0f6" else 1)  # That one knows its validation data only by name.
 
 
@@ -186,3 +186,37 @@ def test_figures_whose_names_begin_alike_are_two_files(lab):
         lab.run(letter, "--job_idx=0")
     names = [name for name, _, _ in figures(report_on_runs(lab.out, Question())) if name.startswith("grad_norms")]
     assert len(set(names)) == 2 and names[1].startswith(names[0])
+
+
+@pytest.mark.parametrize("change", [{"seq_len": 8, "batch_size": 8}, {"intra_doc_masking": True}])
+def test_a_difference_in_scoring_that_the_user_names_is_judged(lab, kilnlm, change):
+    for seed in (0, 1):
+        lab.run(f"a{seed}", steps_budget=2, seed=seed)
+        lab.run(f"b{seed}", steps_budget=2, seed=seed, **change)
+    key = next(iter(change))
+    found = json.loads(kilnlm("report", lab.out, f"--baseline={key}={lab.summary('a0')['settings'][key]}", "--json"))
+    gaps = [lab.summary(f"b{seed}")["valid/loss"] - lab.summary(f"a{seed}")["valid/loss"] for seed in (0, 1)]
+    assert found["comparisons"][0]["gap"] == pytest.approx(statistics.mean(gaps))
+    assert f"same text, each with its own {key}" in found["sentences"][0]
+
+
+def test_bits_per_byte_judge_tokenizers_on_the_same_text_and_no_other(lab, kilnlm, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "510b42d" / "bpe" / "tokenizer", lab.root / "work" / "bpe").parent)
+    text = (ROOT / "LICENSE").read_text()
+    for name, content in {"train": text[::-1], "valid": text, "other": text.replace("the", "eht")}.items():
+        (lab.root / f"{name}.txt").write_text(content)
+    lab.write_config(trainset_path=f"{lab.root}/train.txt", validset_path=f"{lab.root}/valid.txt", steps_budget=2)
+    for name, seed in itertools.product(("bytes", "bpe"), (0, 1)):
+        lab.run(f"{name}{seed}", tokenizer=name, seed=seed)
+    found = json.loads(kilnlm("report", lab.out, "--json"))
+    assert [row["rank"] for row in found["rows"]] == [1, 1] and all(row["valid/bpb"] for row in found["rows"])
+    assert any("--metric valid/bpb" in warning for warning in found["warnings"])
+
+    found = json.loads(kilnlm("report", lab.out, "--metric=valid/bpb", "--baseline=tokenizer=bytes", "--json"))
+    bits = {name: [lab.summary(f"{name}{seed}")["scores"]["valid/bpb"] for seed in (0, 1)] for name in ("bytes", "bpe")}
+    assert found["comparisons"][0]["gap"] == pytest.approx(
+        statistics.mean(bits["bpe"]) - statistics.mean(bits["bytes"])
+    )
+    lab.run("other", tokenizer="bpe", seed=2, validset_path=lab.root / "other.txt")
+    assert sorted(len(part.ranked) for part in collect(lab.out, metric="valid/bpb").parts) == [1, 2]
+    assert "they have train/loss, valid/loss" in kilnlm("report", lab.out, "--metric=valid/bbp", code=2)

@@ -131,7 +131,7 @@ def released(request, tmp_path_factory):
 )
 @given(data=st.data())
 def test_no_value_in_one_of_our_files_causes_a_traceback(released, name, data):
-    from kilnlm.report.results import collect
+    from kilnlm.report.runs import collect
 
     path = released / name
     original = path.read_bytes()
@@ -144,7 +144,7 @@ def test_no_value_in_one_of_our_files_causes_a_traceback(released, name, data):
     path.write_text(json.dumps(content))
     try:
         if name.endswith("summary.json"):
-            assert bool(collect(released / "runs").notes) >= (read_summary(path.parent) is None)
+            assert bool(collect(released / "runs").warnings) >= (read_summary(path.parent) is None)
         else:
             (open_shards if "manifest" in name else open_checkpoint)(path.parent)
     except (UserError, Damaged) as error:

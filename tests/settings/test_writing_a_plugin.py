@@ -7,8 +7,8 @@ import torch
 from helpers import ROOT, load_plugins, tiny
 from rounding import assert_close
 
-from kilnlm.compare.study import read_study
 from kilnlm.messages import collect_notices
+from kilnlm.study.variants import read_study
 from models import construct_model
 
 LOOPED = ROOT / "examples" / "looped.py"

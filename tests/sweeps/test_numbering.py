@@ -8,18 +8,16 @@ import statistics
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import ROOT, TINY, snapshot
+from helpers import ROOT, TINY, command as exit_code, random_ids, snapshot, write_tokens
 
 import train
 from kilnlm import library
 from kilnlm.cli import parse_train_command
 from kilnlm.config import read_sweep
+from kilnlm.jobs.manifest import read_manifest
+from kilnlm.jobs.numbering import number_jobs
 from kilnlm.messages import UserError
-from kilnlm.report.results import collect
-from kilnlm.sweeps import launch
-from kilnlm.sweeps.jobs import job_arguments
-from kilnlm.sweeps.manifest import read_manifest
-from kilnlm.sweeps.numbering import number_jobs
+from kilnlm.report.runs import collect
 
 QUICK = {"exp_name": "s", "steps_budget": 2, "scheduler": None, "print_progress": False, "save_last_checkpoint": False}
 
@@ -38,10 +36,7 @@ def queue(monkeypatch):
     """`sweep --local` leaves its jobs' commands here, as a scheduler would, to be run in this process."""
     commands = []
 
-    def hold(jobs, frozen):
-        commands.extend([f"--job_idx={number}", *job_arguments(frozen)] for number in jobs)
-
-    monkeypatch.setattr(launch, "run_locally", hold)
+    monkeypatch.setattr("kilnlm.sweep.run_locally", lambda jobs, _: commands.extend(job.arguments for job in jobs))
     return commands
 
 
@@ -291,10 +286,40 @@ def test_random_edits_between_partial_runs(lab, kilnlm, queue, seed):
             edit(values, rng)
 
 
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
+def test_random_changes_of_what_the_jobs_read_are_refused_or_told_apart(lab, monkeypatch, seed):
+    """Between partial runs the data, the teacher, dtype, the plugin or kilnlm itself changes, and may change back."""
+    rng, now, trained_with = random.Random(seed), dict.fromkeys(("data", "teacher", "dtype", "plugin", "kilnlm"), 0), {}
+    for version in (0, 1):
+        lab.run(f"t{version}", seed=version, steps_budget=1, out_dir=lab.root)
+    source = (ROOT / "examples" / "distillation.py").read_text()
+    settings = {"plugins": str(lab.root / "idea.py"), "objective": "distillation", "teacher": str(lab.root / "teacher")}
+    monkeypatch.setattr("kilnlm.source_code.kilnlm_checksum", lambda: f"version{now['kilnlm']}")
+    for _ in range(10):
+        lab.write_config(**QUICK, **settings, seed=list(range(6)), dtype=["float32", "bfloat16"][now["dtype"]])
+        write_tokens(lab.root / "train", random_ids(700, seed=10 + now["data"]), 64)
+        shutil.rmtree(lab.root / "teacher", ignore_errors=True)
+        shutil.copytree(lab.root / f"t{now['teacher']}", lab.root / "teacher")
+        (lab.root / "idea.py").write_text(f"{source}\nVERSION = {now['plugin']}\n")
+        for number in rng.sample(range(6), 2):
+            name, stop = f"s/job_idx_{number}", rng.choice([1, None])
+            before = len(lab.metrics(name))
+            code = exit_code(train.main, lab.arguments("s", f"--job_idx={number}", stop_at_step=stop))
+            assert code == 0 or (code == 2 and before == len(lab.metrics(name)) > 0)
+            trained_with.setdefault(f"job_idx_{number}", []).extend(
+                [tuple(now.values())] * (len(lab.metrics(name)) - before)
+            )
+        for setting in collect(lab.out / "s").settings:
+            assert len({trained_with[run.name][0] for run in setting.runs}) == 1
+            assert len({tuple(trained_with[run.name]) for run in setting.runs if run.status == "finished"}) <= 1
+        now[rng.choice(list(now))] ^= 1
+    assert len({history[0] for history in trained_with.values()}) > 1
+
+
 def check_report(folder, losses, wanted):
     """`losses` has the finished jobs and `wanted` those of the file, both by their true settings, the seed last."""
     results, seeds, shown = collect(folder), {job[-1] for job in wanted}, {}
-    for group in results.groups:
+    for group in results.settings:
         jobs = [true_settings(run.summary) for run in group.runs]
         (setting,) = {job[:-1] for job in jobs}
         labels = dict(zip(CHOICES, setting, strict=False)) | {"batch_size": setting[2] * TINY["micro_batch_size"]}
@@ -303,7 +328,7 @@ def check_report(folder, losses, wanted):
         if group.complete:
             assert {job[-1] for job in jobs} >= seeds
             assert group.loss == pytest.approx(statistics.fmean(losses[job] for job in jobs))
-    assert len({repr(group.values) for group in results.groups}) == len(results.groups)
+    assert len({repr(group.values) for group in results.settings}) == len(results.settings)
     for setting in {job[:-1] for job in losses}:
         if all((*setting, seed) in losses for seed in seeds):
             assert shown[setting].complete

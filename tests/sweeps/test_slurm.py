@@ -47,6 +47,7 @@ SlurmdSpoolDir={root}/%n
 SlurmctldPidFile={root}/ctld.pid
 SlurmdPidFile={root}/%n.pid
 MailProg=/bin/true
+KillWait=10
 MpiDefault=none
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -194,6 +195,28 @@ def test_preemption_requeues_and_divergence_does_not(lab, hold):
     assert "JobState=FAILED" in output("scontrol", "show", "job", diverged)
 
 
+SLOW_SAVE = """import os, time, kilnlm
+
+@kilnlm.callback("slow")
+class Slow:
+    def __init__(self, cfg, model):
+        pass
+
+    def after_update(self, step, optimizers):
+        if step == 12 and not os.environ.get("SLURM_RESTART_COUNT"):
+            time.sleep(600)
+"""
+
+
+def test_a_job_that_cannot_save_before_the_time_limit_goes_on_from_its_last_checkpoint(lab):
+    (lab.root / "slow.py").write_text(SLOW_SAVE)
+    settings = {"plugins": lab.root / "slow.py", "callbacks": "slow", "save_every_steps": 5}
+    job = by_hand(lab, "one_node.sbatch", "a", "--time=1", "--signal=B:CONT@1", **settings)
+    until(queue_is_empty)
+    assert restarted(job) and lab.summary()["status"] == "finished"
+    assert [start["step"] for start in lab.summary()["starts"]] == [0, 10]
+
+
 def test_the_docs_run_on_two_nodes_is_requeued_and_ends_as_an_undisturbed_one(lab, hold, monkeypatch):
     (line,) = re.findall(r"^sbatch .*multi_node.*", (ROOT / "docs" / "fineweb.md").read_text(), re.MULTILINE)
     page = shlex.split(line)
@@ -243,8 +266,8 @@ def test_a_finished_sweep_of_the_release_grows_while_an_array_is_queued(lab):
 
 
 def test_a_study_runs_in_rounds_and_survives_kills(lab):
-    lab.write_config(exp_name="s", steps_budget=10, save_last_checkpoint=False)
-    study = ["compare", "--config", lab.config, "--idea=optim=muon", "--sizes=1", "--seeds=2", "--json"]
+    lab.write_config(exp_name="s", steps_budget=4)
+    study = ["compare", "--config", lab.config, "--idea=optim=muon", "--sizes=1", "--seeds=2", "--tune=", "--json"]
 
     def compare(*arguments):
         result = call(ROOT, *study, *arguments, warm=True, cwd=lab.root)

@@ -1,6 +1,8 @@
 import dataclasses
 import json
+import os
 import re
+import shutil
 import signal
 import subprocess
 
@@ -13,13 +15,14 @@ import train
 from kilnlm.cli import parse_train_command, run_command
 from kilnlm.commands import sweep as command
 from kilnlm.config import Sweep, read_sweep
+from kilnlm.jobs.numbering import number_jobs
+from kilnlm.jobs.parents import Parents
+from kilnlm.jobs.states import check_jobs
 from kilnlm.messages import RunError, UserError
 from kilnlm.run_folder import attempt, failure_cause
 from kilnlm.settings import Settings
-from kilnlm.sweeps import launch, local
-from kilnlm.sweeps.numbering import number_jobs
-from kilnlm.sweeps.parents import Parents
-from kilnlm.sweeps.plan import check_jobs
+from kilnlm.source_code import kilnlm_checksum
+from kilnlm.sweep import JobPool, Launch, freeze, run_locally, start_unfinished
 
 WSD = {"scheduler": "wsd", "cooldown_steps": 2, "steps_budget": 8, "save_every_steps": 2}
 COOLDOWN = ["scheduler=linear_cooldown", "resume=true", "resume_step=[2,4]"]
@@ -108,9 +111,61 @@ def test_forked_jobs_have_the_losses_of_separate_runs_and_share_no_plugin(lab):
     assert lab.summary("s/job_idx_0")["train/loss"] != lab.summary("alone")["train/loss"]
 
 
-def test_each_gpu_gets_one_job(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    assert [slot["CUDA_VISIBLE_DEVICES"] for slot in local.job_environments([Settings()] * 3, 2)] == ["5", "7"]
+@pytest.mark.slow
+def test_what_a_plugin_does_to_the_environment_reaches_no_other_job(lab):
+    (lab.root / "sets.py").write_text("import os\nos.environ['LEAKED'] = 'yes'\n")
+    (lab.root / "reads.py").write_text("import os\nprint('leaked:', os.environ.get('LEAKED'))\n")
+    lab.write_config(plugins=[str(lab.root / "sets.py"), str(lab.root / "reads.py")], exp_name="s", steps_budget=1)
+    one_worker = "import os; os.sched_getaffinity = lambda _: {0}; from kilnlm.__main__ import main; main()"
+    assert call("-c", one_worker, "sweep", "--config", lab.config, "--local", cwd=ROOT).returncode == 0
+    assert "leaked: None" in next(lab.out.glob("sweeps/s/*/job_1.log")).read_text()
+
+
+@pytest.mark.slow
+def test_jobs_run_the_source_as_it_was_at_the_launch(lab):
+    checkout = shutil.copytree(ROOT / "kilnlm", lab.root / "checkout" / "kilnlm").parent
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, checkout)
+    breaks = (
+        f"import os\nif 'job_idx' in str(os.sys.argv): open({str(checkout / 'kilnlm/optim/muon.py')!r}, 'w').write('!')"
+    )
+    (lab.root / "edits.py").write_text(breaks)
+    lab.write_config(plugins=str(lab.root / "edits.py"), optim="muon", seed=[0, 1], exp_name="s", steps_budget=1)
+    result = call(checkout, "sweep", "--config", lab.config, "--local")
+    assert result.returncode == 0, result.stderr
+    assert (checkout / "kilnlm/optim/muon.py").read_text() == "!"
+    assert lab.summary("s/job_idx_1")["kilnlm"] == kilnlm_checksum()
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "mfu", "together"), [(1, 0.01, 8), (1, 0.09, 3), (20, 0.01, 2), (1, 0.4, 1), (60, 0.01, 1)]
+)
+def test_as_many_jobs_share_a_gpu_as_fit_and_pay(lab, monkeypatch, gigabytes, mfu, together):
+    """The worker is made up: it has one GPU of 80 GB, and its jobs end at once."""
+    lab.run("first", steps_budget=1)
+    for name, changes in (("summary.json", {"peak_memory": gigabytes << 30}), ("metrics.jsonl", {"mfu": mfu})):
+        path = lab.out / "first" / name
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    started = []
+
+    def answer(pool, job):
+        started.extend([job["environment"]] if job else [])
+        return len(started) if job else [1, 0]
+
+    monkeypatch.setattr(JobPool, "_start_worker", lambda pool: setattr(pool, "_gpus", [("5", 80 << 30)]))
+    monkeypatch.setattr(JobPool, "_ask", answer)
+    monkeypatch.setattr("kilnlm.sweep.usable_cores", lambda: 16)
+    names = ["first", *"abcdefghij"]
+    first, *others = (
+        Launch(Settings(out_dir=str(lab.out), exp_name=name, seed=len(name)), 0, lab.config) for name in names
+    )
+    pool = JobPool([first.cfg])
+    assert pool.start(first) and not pool.start(others[0]) and pool.wait() == (first, 0)
+    assert sum(map(pool.start, others)) == together
+    assert [(job["CUDA_VISIBLE_DEVICES"], "KILNLM_SHARES_DEVICE" in job) for job in started[:2]] == [
+        ("5", False),
+        ("5", together > 1),
+    ]
 
 
 LEAVES_WORK_FOR_THE_EXIT = """
@@ -150,7 +205,7 @@ def shares_of_two_jobs(lab, sweep, device):
 
 @pytest.mark.slow
 def test_forked_jobs_share_the_cores(lab, sweep, monkeypatch):
-    monkeypatch.setattr(local, "usable_cores", lambda: 4)
+    monkeypatch.setattr("kilnlm.sweep.usable_cores", lambda: 4)
     assert [threads for _, threads in shares_of_two_jobs(lab, sweep, "cpu")] == ["2", "2"]
 
 
@@ -160,6 +215,34 @@ def test_forked_jobs_take_different_gpus(lab, sweep):
     gpus = {gpu for gpu, _ in shares_of_two_jobs(lab, sweep, "cuda")}
     assert "None" not in gpus and len(gpus) == min(torch.cuda.device_count(), 2)
     assert lab.summary("s/job_idx_1")["status"] == "finished"
+
+
+HUNGRY_IN_COMPANY = """
+import os, torch, kilnlm
+
+@kilnlm.callback("hungry")
+class Hungry:
+    def __init__(self, cfg, model):
+        if cfg.seed == 1 and "KILNLM_SHARES_DEVICE" in os.environ:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def after_update(self, step, optimizers):
+        pass
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device")
+def test_jobs_that_share_a_gpu_have_the_losses_of_separate_ones_and_run_alone_if_they_must(lab, sweep, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0])
+    (lab.root / "hungry.py").write_text(HUNGRY_IN_COMPANY)
+    plugin = {"plugins": str(lab.root / "hungry.py"), "callbacks": "hungry"}
+    lab.write_config(seed=[0, 1, 2], device="cuda", deterministic=True, dropout=0.1, **plugin)
+    assert "job_idx_1 ran out of memory beside other jobs" in sweep("--local", "--jobs_per_gpu=3", "exp_name=shared")
+    sweep("--local", "--jobs_per_gpu=1", "exp_name=alone")
+    for number in range(3):
+        lab.assert_identical(f"shared/job_idx_{number}", f"alone/job_idx_{number}")
+        assert lab.summary(f"shared/job_idx_{number}")["starts"][-1]["shared_device"] == (number != 1)
 
 
 @pytest.mark.slow
@@ -179,7 +262,7 @@ def test_a_job_that_another_process_has_is_skipped(lab, capsys):
     lab.write_config(lr=[0.01, 0.02], exp_name="s")
     cfg = read_sweep(str(lab.config), []).job(0)
     with attempt(lab.out / "s" / "job_idx_0"):
-        local.run_locally({0: cfg}, lab.config)
+        run_locally([Launch(cfg, 0, lab.config)])
         lab.run("s", "--job_idx=0", code=2)
     messages = capsys.readouterr().err
     assert "job 0 is skipped" in messages and "job_idx_0 is in use" in messages
@@ -232,7 +315,7 @@ def test_a_small_file_of_many_jobs_freezes_to_a_file_that_they_can_read(lab):
     shared = {"weight_decay": 0.01, "warmup_steps": 2, "grad_clip": 0.5, "qk_norm": True, "tie_embeddings": True}
     lab.write_config(variants=[{"optim": optim} | inside | shared for optim in ("adamw", "nadamw")], exp_name="s")
     written = number_jobs(read_sweep(str(lab.config), [])).record()
-    frozen = launch.freeze(written)
+    frozen = freeze(written)
     cfg, _ = parse_train_command([f"--config={frozen}", "--job_idx=9599"])
     assert (cfg.optim, cfg.lr, cfg.beta1, cfg.seed, cfg.exp_name) == ("nadamw", 0.02, 0.19, 11, "s/job_idx_9599")
     assert frozen.stat().st_size < 100_000
@@ -262,13 +345,13 @@ def test_freezing_keeps_any_variants_and_their_order(tmp_path, variants):
 
 def test_any_list_of_settings_gets_its_numbers(lab, monkeypatch):
     started = []
-    monkeypatch.setattr(launch, "run_locally", lambda jobs, *_: started.append(list(jobs)))
+    monkeypatch.setattr("kilnlm.sweep.run_locally", lambda jobs, _: started.append([job.number for job in jobs]))
     lab.write_config(exp_name="s", steps_budget=1)
     base = read_sweep(str(lab.config), [])
 
     def start(*jobs):
         written = Sweep("rounds", base.config | {"variants": list(jobs)})
-        launch.start_unfinished(written)
+        start_unfinished(written)
         return number_jobs(written).sweep.numbers
 
     assert start({"lr": 0.1}, {"lr": 0.2}) == (0, 1)

@@ -3,7 +3,7 @@
 Importing torch takes longer than a small job does. This process never loads a plugin, a model or CUDA, so each job
 starts as it would under `python train.py`. It is run as `python worker.py PATH/TO/train.py`.
 
-It first prints the number of GPUs. Then it answers each line of JSON on stdin with one on stdout. A job is started,
+It first prints each GPU's memory. Then it answers each line of JSON on stdin with one on stdout. A job is started,
 and answered with its process id. `null` waits until any job ends, and is answered with that id and the exit code.
 """
 
@@ -29,7 +29,7 @@ def serve(script: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the sweep, which stops this process with SIGTERM.
     if sys.platform == "linux":  # On macOS, forking is unsafe once system libraries are loaded.
         import_in_advance(script)
-    answer_with_gpu_count(answers)
+    answer_with_gpus(answers)
 
     running: set[int] = set()
     signal.signal(signal.SIGTERM, lambda *_: stop_jobs_and_exit(running))
@@ -79,13 +79,14 @@ def skip_library_destructors() -> None:
     libc.__cxa_atexit(libc.fflush, None, None)
 
 
-def answer_with_gpu_count(answers: int) -> None:
-    """A copy of this process counts them, because counting may initialize CUDA."""
+def answer_with_gpus(answers: int) -> None:
+    """A copy of this process asks, because asking initializes CUDA."""
     pid = os.fork()
     if pid == 0:
         import torch
 
-        answer(answers, torch.cuda.device_count())
+        gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        answer(answers, [gpu.total_memory for gpu in gpus])
         os._exit(0)
     if os.waitpid(pid, 0)[1]:
         sys.exit(1)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kilnlm.identity import deciding_settings, difference, fingerprint
+from kilnlm.jobs.manifest import known_jobs
 from kilnlm.run_folder import checkpoint_steps, job_folders, read_summary
 from kilnlm.settings import BUDGETS, KEYS, MODEL, Settings, Values, flat
-from kilnlm.sweeps.manifest import known_jobs
 
 # A branch has its own values of these keys, so they say nothing about its parent.
 OWN_KEYS = ("scheduler", "cooldown_steps", "cooldown_ratio", "cooldown_shape", "resume_step", "exp_name")

@@ -5,18 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from kilnlm.config import Sweep
+from kilnlm.jobs.manifest import known_jobs
+from kilnlm.jobs.numbering import check_frozen_job, folder_of, number_jobs
+from kilnlm.jobs.parents import Parents
 from kilnlm.messages import UserError, notice
 from kilnlm.resume import name_cooldown_branch
 from kilnlm.run_folder import Job, read_summary, run_path
 from kilnlm.settings import Settings, describe_values
-from kilnlm.sweeps.manifest import known_jobs
-from kilnlm.sweeps.numbering import check_frozen_job, folder_of, number_jobs
-from kilnlm.sweeps.parents import Parents
-
-
-def job_arguments(frozen: Path) -> list[str]:
-    """Return train.py's arguments for any job of a frozen sweep file, except --job_idx."""
-    return ["--config", str(frozen), "over_write=false"]
 
 
 def choose_in_sweep(written: Sweep, number: int | None, cluster: str | None, record: bool) -> tuple[Settings, Job]:

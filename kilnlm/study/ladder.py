@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
+from kilnlm.corpus.order import most_epochs
 from kilnlm.flops import planned_flops
-from kilnlm.identity import DataFacts
+from kilnlm.identity import DataFacts, Record
 from kilnlm.messages import UserError
 from kilnlm.plugins import listed
 from kilnlm.pretraining import active_params, model_for_counting, with_tokens_budget
@@ -25,25 +26,29 @@ class Size:
     width_factor: Fraction
     depth_factor: Fraction
     n_params: int  # Those that are active for a token, with embeddings.
+    n_stored: int  # All of them.
     flops_per_token: int | None
     tokens: int
+    epochs: float  # Of the source that is repeated most.
 
 
 def build_ladder(baseline: Settings, data: DataFacts, count: int) -> list[Size]:
     """Return `count` sizes that all have the baseline's tokens for each parameter. The first is the baseline itself."""
     first = resolve(with_tokens_budget(baseline, data), data.vocab_size, data.n_rows, world_size=1)
     first_tokens, step_tokens = first.tokens_in(0, first.steps_budget), first.batch_size * first.seq_len
+    first_epochs = most_epochs(Record.new(baseline, first, data))
     sizes: list[Size] = []
     for width, depth in shapes(baseline, count):
         width_factor, depth_factor = Fraction(width, baseline.d_model), Fraction(depth, baseline.n_layers)
         model = model_for_counting(baseline.replace(**scaled_model(baseline, width_factor, depth_factor)), data)
-        n_params = active_params(model) or sum(param.numel() for param in model.parameters())
-        tokens = first_tokens
+        n_stored = sum(param.numel() for param in model.parameters())
+        n_params, tokens = active_params(model) or n_stored, first_tokens
         if sizes and n_params <= sizes[-1].n_params:
             raise UserError(f"model={baseline.model} doesn't grow with d_model and n_layers: pass --sizes 1")
         if sizes:
             tokens = round(first_tokens * n_params / sizes[0].n_params / step_tokens) * step_tokens
-        sizes.append(Size(width_factor, depth_factor, n_params, planned_flops(model), tokens))
+        epochs = first_epochs * tokens / first_tokens
+        sizes.append(Size(width_factor, depth_factor, n_params, n_stored, planned_flops(model), tokens, epochs))
     return sizes
 
 
@@ -86,7 +91,24 @@ def _nearest_divisor(number: int, target: Fraction) -> int:
     return min(divisors, key=lambda divisor: abs(math.log(divisor / target)))
 
 
-def scaled_schedule(cfg: Settings, factor: float) -> dict[str, int]:
-    """Stretch the phases that are given in steps, so that they keep their share of a longer run."""
+def scaled_schedule(cfg: Settings, factor: float) -> dict[str, Any]:
+    """Stretch the phases and stages that are given in steps, so that they keep their share of a longer run."""
     phases = {name: getattr(cfg, name) or 0 for name in ("warmup_steps", "cooldown_steps", "batch_ramp_steps")}
-    return {name: math.floor(steps * factor) for name, steps in phases.items() if steps >= 1}
+    values: dict[str, Any] = {name: max(math.floor(steps * factor), 1) for name, steps in phases.items() if steps >= 1}
+    if cfg.stages and min(cfg.stages).startswith("step"):
+        starts = (math.floor(int(start.removeprefix("step")) * factor) for start in cfg.stages)
+        values["stages"] = {f"step {step}": own for step, own in zip(starts, cfg.stages.values(), strict=True)}
+    return values
+
+
+def at_exactly(given: Settings, data: DataFacts) -> dict[str, Any]:
+    """Overrides that spend tokens_budget to within a row. If the batches don't divide it, the last takes the rest."""
+    cfg = resolve(given, data.vocab_size, data.n_rows, world_size=1)
+    last, left = cfg.stage_at(cfg.steps_budget - 1), (given.tokens_budget or 0) - cfg.tokens_in(0, cfg.steps_budget)
+    if left < last.seq_len:
+        return {"tokens_budget": given.tokens_budget}
+    earlier: dict[str, Any] = {
+        start: own for start, own in (cfg.stages or {}).items() if int(start.split()[1]) < cfg.steps_budget
+    }
+    own = [{}, *earlier.values()][-1] | {"batch_size": last.batch_size + left // last.seq_len}
+    return {"steps_budget": cfg.steps_budget, "stages": earlier | {f"step {cfg.steps_budget - 1}": own}}

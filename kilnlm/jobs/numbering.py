@@ -12,12 +12,12 @@ from pathlib import Path
 from kilnlm.config import Sweep
 from kilnlm.identity import Record, deciding_settings, difference, fingerprint, is_execution
 from kilnlm.isolation import with_plugins
+from kilnlm.jobs.manifest import Manifest, known_jobs, lock_manifest, read_manifest, write_manifest
 from kilnlm.messages import UserError
 from kilnlm.plugins import code_labels, find
 from kilnlm.resolve import OPEN_KEYS, resolve, with_budget_for
 from kilnlm.run_folder import Summary, job_folders, read_summary, run_path
 from kilnlm.settings import BUDGETS, Settings, Values
-from kilnlm.sweeps.manifest import Manifest, known_jobs, lock_manifest, read_manifest, write_manifest
 
 # One value of these can be written in several ways, such as a warm-up in steps or as a fraction of the budget.
 RESOLVED = (*OPEN_KEYS, "batch_size", "grad_accumulation_steps", "sampler", "sampler_seed", "weight_decay")

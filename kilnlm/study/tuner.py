@@ -1,7 +1,9 @@
 """Coordinate descent on a grid of settings. It knows nothing of runs, so it can be replayed on a table of losses."""
 
 import math
-from collections.abc import Callable, Sequence
+import operator
+import statistics
+from collections.abc import Callable, Container, Sequence
 from typing import Any, get_args
 
 from kilnlm.settings import Steps, is_valid
@@ -12,6 +14,7 @@ Evaluate = Callable[[list[Point]], list[float]]  # Final losses, with infinity f
 GRID_RATIO = math.sqrt(2)
 GRID_REACH = 36  # Grid points on each side of the starting value.
 COARSE_STRIDE = 3
+TUNING_SEEDS, MAX_RIVALS = 3, 3  # The best point and up to this many rivals get further seeds.
 RUNS_FROM_SCRATCH, RUNS_FROM_NEARBY = 16, 8  # The most runs for each tuned key.
 
 
@@ -46,23 +49,16 @@ def best_point(losses: dict[Point, float]) -> Point:
     return min(losses, key=losses.__getitem__)
 
 
-def tune(
-    lengths: Sequence[int],
-    start: Point,
-    evaluate: Evaluate,
-    from_scratch: bool = True,
-    known: dict[Point, float] | None = None,
-) -> dict[Point, float]:
+def tune(lengths: Sequence[int], start: Point, evaluate: Evaluate, from_scratch: bool = True) -> dict[Point, float]:
     """Search grids of these lengths until the best point has no better neighbour, and return every loss that was seen.
 
     The first key should be the learning rate. A search `from_scratch` begins with large strides, and any other expects
-    the best point to be near `start`. `known` has the losses of an earlier search that this one continues.
+    the best point to be near `start`.
     """
-    losses, limit = dict(known or {}), max_runs(len(lengths), from_scratch)
+    losses, limit = dict[Point, float](), max_runs(len(lengths), from_scratch)
 
     def visit(points: list[Point]) -> None:
-        on_grid = [point for point in points if all(0 <= i < n for i, n in zip(point, lengths, strict=True))]
-        new = [point for point in dict.fromkeys(on_grid) if point not in losses][: max(limit - len(losses), 0)]
+        new = _untried(points, lengths, losses)[: max(limit - len(losses), 0)]
         losses.update(zip(new, evaluate(new), strict=True))
 
     def descend(stride: int) -> None:
@@ -92,6 +88,50 @@ def tune(
                 visit([_moved(previous, 0, -3 * COARSE_STRIDE)])
     descend(1)
     return losses
+
+
+def best_on_more_seeds(
+    lengths: Sequence[int], first: dict[Point, float], evaluate: Callable[[list[Point], int], list[list[float]]]
+) -> Point | None:
+    """Choose among the points of a search, one of which may have had a lucky seed. None means that all diverge.
+
+    The best few get a second seed, which shows how noisy their differences are. Then all points that are within that
+    noise of the best get a third. `evaluate` gives each point's losses on so many seeds.
+    """
+    losses = {point: [loss] for point, loss in first.items() if math.isfinite(loss)}
+    tried, rivals = set(first), sorted(losses, key=losses.__getitem__)[:MAX_RIVALS]
+    n_seeds = 1
+    while len(rivals) > 1 and n_seeds < TUNING_SEEDS:
+        n_seeds += 1
+        losses |= zip(rivals, evaluate(rivals, n_seeds), strict=True)
+        losses = {point: own for point, own in losses.items() if math.isfinite(sum(own))}
+        stable = [point for point in rivals if point in losses]
+        if not stable:
+            return min(losses, key=losses.__getitem__, default=None)
+        best = min(stable, key=lambda point: sum(losses[point]))
+        around = [point for axis in range(len(lengths)) for point in _neighbours(best, axis, 1)]
+        new = _untried(around, lengths, tried)
+        losses |= {point: own for point, own in zip(new, evaluate(new, 1), strict=True) if math.isfinite(sum(own))}
+        tried.update(new)
+
+        gaps = {point: list(map(operator.sub, own, losses[best])) for point, own in losses.items() if point != best}
+        variances = [statistics.variance(gaps[point]) for point in stable if point != best]
+        noise = math.sqrt(statistics.fmean(variances)) if variances else 0.0
+        # How many standard errors each point lies behind the best, times the noise.
+        behind = {point: sum(own) / math.sqrt(len(own)) for point, own in gaps.items()}
+        rivals = [best, *sorted((point for point in gaps if behind[point] < 2 * noise), key=behind.__getitem__)]
+        rivals = rivals[: 1 + MAX_RIVALS]
+    return rivals[0] if rivals else None
+
+
+def max_further_runs(n_keys: int) -> int:
+    """The most runs that `best_on_more_seeds` adds."""
+    return (MAX_RIVALS + 2 * (1 + MAX_RIVALS) + 4 * n_keys) * bool(n_keys)
+
+
+def _untried(points: list[Point], lengths: Sequence[int], tried: Container[Point]) -> list[Point]:
+    on_grid = (point for point in points if all(0 <= i < n for i, n in zip(point, lengths, strict=True)))
+    return [point for point in dict.fromkeys(on_grid) if point not in tried]
 
 
 def _neighbours(point: Point, axis: int, stride: int) -> list[Point]:

@@ -8,6 +8,7 @@ from kilnlm.config import Sweep
 from kilnlm.corpus.datasets import open_datasets
 from kilnlm.identity import DataFacts, Record
 from kilnlm.isolation import with_plugins
+from kilnlm.jobs.choosing import settings_by_number
 from kilnlm.memory.records import documents_checksum, read_documents
 from kilnlm.messages import UserError, collect_notices, notice
 from kilnlm.plugins import code_labels
@@ -16,7 +17,6 @@ from kilnlm.resume import Command, continued_record
 from kilnlm.run_folder import checkpoint_steps, current_status, failure_cause, is_running, read_summary, run_path
 from kilnlm.settings import Settings, default_of
 from kilnlm.settings_checks import note_unselected, note_unused, unused_settings
-from kilnlm.sweeps.jobs import settings_by_number
 
 # These keys decide which tokens a job trains on.
 DATA_KEYS = ("trainset_path", "validset_path", "eval", "token_dtype", "tokenizer", "init_from", "stages")

@@ -26,7 +26,7 @@ from kilnlm.commands import export
 from kilnlm.inference.likelihood import Scorer
 from kilnlm.inference.tasks import read_task
 from kilnlm.tokenization import load_tokenizer
-from kilnlm.transfer.source import open_with_values
+from kilnlm.transfer.load import open_with_values
 from torch_utils import pytorch_setup
 
 

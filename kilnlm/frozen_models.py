@@ -44,7 +44,7 @@ class Frozen:
 
     def load(self) -> None:
         if self.model is None:
-            from kilnlm.transfer.source import open_with_values
+            from kilnlm.transfer.load import open_with_values
 
             # The caller may be building on the meta device, or drawing its initial weights. If this model was
             # itself distilled, its own teacher is not needed. The plugins' modules keep the caller's state.

@@ -14,7 +14,7 @@ from kilnlm.config import Sweep, from_python, read_sweep
 from kilnlm.isolation import has_edited_code, has_only, in_new_process
 from kilnlm.messages import UserError, notice
 from kilnlm.run_folder import Run, read_summary, run_path
-from kilnlm.transfer.source import open_with_values
+from kilnlm.transfer.load import open_with_values
 from kilnlm.vocabulary import Tokenizer
 from torch_utils import pytorch_setup, seeded
 from train import train

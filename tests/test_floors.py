@@ -10,7 +10,7 @@ from helpers import ROOT, random_ids
 from rounding import assert_close
 
 from kilnlm.corpus.shards import open_shards
-from kilnlm.transfer.source import open_with_values
+from kilnlm.transfer.load import open_with_values
 
 DEMO = {"trainset_path": "demo:train", "validset_path": "demo:valid", "valid_tokens": 256}
 

@@ -112,6 +112,12 @@ def test_an_installed_copy_trains_with_a_plugin_beside_the_users_own_modules(tmp
     losses = [json.loads(path.read_text())["valid/loss"] for path in (tmp_path / "runs").rglob("summary.json")]
     assert len(losses) == 2 and losses[0] == losses[1] < 4.5  # An untrained model's loss is 5.5.
 
+    study = ["--config=compare_demo", "--idea=conv: plugins=idea.py mixers=gated_conv", "--tune=", "--sizes=1"]
+    run(
+        *command, "compare", *study, "--seeds=2", "--max_seeds=2", "steps_budget=4", "valid_tokens=256", "out_dir=study"
+    )
+    assert "\nconv is " in (tmp_path / "study" / "compare_demo" / "report.md").read_text()
+
 
 def test_no_module_of_the_package_hides_a_library():
     """An installed train.py is run as a script, which puts the package's own folder first on the import path."""
@@ -121,3 +127,13 @@ def test_no_module_of_the_package_hides_a_library():
 
 def test_the_settings_page_is_current():
     assert f"```text\n{list_of_settings()}\n```" in (ROOT / "docs" / "settings.md").read_text()
+
+
+def test_the_readme_maps_every_file_of_the_source():
+    block = (ROOT / "README.md").read_text().rpartition("```text\n")[2].partition("```")[0]
+    folder, mapped = "", set()
+    for line in block.splitlines():
+        heading, names = line[:13].rstrip(), line[13:].split()
+        folder = folder + heading.strip() if heading.startswith(" ") or not heading else heading * heading.endswith("/")
+        mapped |= {f"{folder}{name}.py" for name in names}
+    assert mapped == {path.relative_to(ROOT / "kilnlm").as_posix() for path in ROOT.glob("kilnlm/**/[!_]*.py")}

@@ -36,7 +36,7 @@ def main(argv: list[str]) -> None:
     name, overrides = parse_model_command(values, argv, __doc__)
 
     from kilnlm.transfer.evaluation import Evaluator, keep_scores
-    from kilnlm.transfer.source import open_with_values
+    from kilnlm.transfer.load import open_with_values
     from torch_utils import destroy_ddp
 
     settings = read_arguments(overrides)

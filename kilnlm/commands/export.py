@@ -31,7 +31,7 @@ def main(argv: list[str]) -> None:
         raise UserError(f"{values.out} exists and is not empty: choose another --out")
 
     from kilnlm.transfer.exporting import write_export
-    from kilnlm.transfer.source import open_with_values
+    from kilnlm.transfer.load import open_with_values
 
     source = open_with_values(name, read_arguments(overrides))
     if source.vocabulary:

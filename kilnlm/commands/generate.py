@@ -47,7 +47,7 @@ def main(argv: list[str]) -> None:
     records = read_prompts(files.user_path(values.input)) if values.input else [(values.prompt, [])]
 
     from kilnlm.inference.decoding import Sampling, generate, require_causal
-    from kilnlm.transfer.source import open_with_values
+    from kilnlm.transfer.load import open_with_values
     from torch_utils import pytorch_setup
 
     source = open_with_values(name, read_arguments(overrides))

@@ -14,7 +14,7 @@ from kilnlm.layers.huggingface import CACHE_NAMES
 from kilnlm.messages import UserError
 from kilnlm.saved_state import own_tensors
 from kilnlm.settings import Settings
-from kilnlm.transfer.source import open_source
+from kilnlm.transfer.load import open_source
 from kilnlm.transfer.stock import stock_model
 
 MAX_ANSWER_TOKENS = 16

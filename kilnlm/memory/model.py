@@ -20,7 +20,7 @@ from kilnlm.layers.loss import IGNORE
 from kilnlm.memory.base import FrozenBase
 from kilnlm.messages import UserError, first_line
 from kilnlm.settings import Settings
-from kilnlm.transfer.source import find_checkpoint, inherited_settings
+from kilnlm.transfer.load import find_checkpoint, inherited_settings
 from torch_utils import derive_seed, pytorch_setup
 
 BLOCKS, HEADS, QUESTIONS_AT_ONCE = 4, 8, 64

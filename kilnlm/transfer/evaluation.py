@@ -18,7 +18,7 @@ from kilnlm.log import perplexity
 from kilnlm.messages import Diverged, RunError, UserError, notice
 from kilnlm.plugins import listed
 from kilnlm.run_folder import read_evals, read_summary, write_evals
-from kilnlm.transfer.source import Source, run_of
+from kilnlm.transfer.load import Source, run_of
 from torch_utils import World, best_dtype, explain_failures, pytorch_setup
 
 BATCH_TOKENS = 2048  # Some models compute all logits of a batch at once, so batches are small.

@@ -10,7 +10,7 @@ from kilnlm.layers.hf_config import GENERATION, ORIGIN, load_transformers
 from kilnlm.layers.hf_experts import N_EXPERTS
 from kilnlm.messages import UserError, first_line, notice
 from kilnlm.tokenization import load_tokenizer
-from kilnlm.transfer.source import Source, computes_in_new_process, sample_logits
+from kilnlm.transfer.load import Source, computes_in_new_process, sample_logits
 from kilnlm.transfer.stock import stock_model, stock_tokenizer
 
 # Architectures with an activation that isn't their usual one, which only transformers reads from the config.

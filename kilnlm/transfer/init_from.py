@@ -22,7 +22,7 @@ from kilnlm.run_folder import read_summary, run_path
 from kilnlm.saved_state import own_tensors
 from kilnlm.settings import MODEL, TRANSFORMER_KEYS, Settings, describe_values, is_whole_model
 from kilnlm.tokenization import located
-from kilnlm.transfer.source import Source, open_source
+from kilnlm.transfer.load import Source, open_source
 from models import LanguageModel
 from torch_utils import World, all_gather, derive_seed, full_tensor, weights_checksum
 

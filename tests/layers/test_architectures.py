@@ -17,7 +17,7 @@ from kilnlm.layers import deltanet
 from kilnlm.layers.context import Context, KVCache
 from kilnlm.layers.delta_rule import in_chunks
 from kilnlm.layers.language_model import rotation
-from kilnlm.transfer.source import open_with_values
+from kilnlm.transfer.load import open_with_values
 from models import construct_model, rotate
 
 MOE = {"mlp_class": "moe", "n_experts": 4, "expert_width": 24}

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from helpers import ROOT, call, random_ids
 from rounding import close, in_float64, launch_in_float64
 
-from kilnlm.transfer.source import open_with_values
+from kilnlm.transfer.load import open_with_values
 
 datasets = pytest.importorskip("datasets")
 IDS = random_ids(24 * 17).reshape(24, 17)

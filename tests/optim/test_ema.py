@@ -17,7 +17,7 @@ def test_the_average_has_no_bias_resumes_exactly_and_changes_no_bit_of_training(
     lab.run(ema_decay=0.7, **settings)
     lab.assert_identical("a", "straight")
     assert all(torch.equal(tensor, lab.tensors()[key]) for key, tensor in lab.tensors("plain").items())
-    from kilnlm.transfer.source import open_with_values
+    from kilnlm.transfer.load import open_with_values
 
     models = [open_with_values(str(lab.out / "straight" / f"ckpt_step_{step}"), {}).load() for step in range(1, 7)]
     shares = 0.7 ** torch.arange(5.0, -1, -1)

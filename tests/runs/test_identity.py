@@ -229,7 +229,7 @@ def test_weights_ema_selects_the_average(lab, kilnlm):
 
 
 def test_a_start_token_on_one_side_only_is_refused():
-    from kilnlm.transfer.source import Source
+    from kilnlm.transfer.load import Source
     from kilnlm.vocabulary import Vocabulary
 
     source = Source("the model", None, None, Vocabulary("t", 9, 8, "digest", start_id=7), None)

@@ -14,7 +14,7 @@ from kilnlm.inference.decoding import Sampling, generate
 from kilnlm.inference.scores import score
 from kilnlm.tokenization import BUILT_IN, load_tokenizer
 from kilnlm.transfer.families import FAMILIES
-from kilnlm.transfer.source import open_with_values
+from kilnlm.transfer.load import open_with_values
 from kilnlm.transfer.stock import stock_tokenizer
 from models import construct_model
 

@@ -344,7 +344,7 @@ def plot_losses(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     axes.set_title(title, parse_math=False)
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path, dpi=120)
+    figure.savefig(path, dpi=120, format="png")
 
 
 def perplexity(loss: float | None) -> float | None:

@@ -16,9 +16,10 @@ import os
 import runpy
 import signal
 import sys
+from pathlib import Path
 
-# Every job imports these sooner or later: to build its optimizer, and to draw its plot.
-LATE_IMPORTS = ("torch._dynamo", "matplotlib.figure", "matplotlib.backends.backend_agg")
+# Every job imports these sooner or later: to build its optimizer, and to find its number.
+LATE_IMPORTS = ("torch._dynamo", "kilnlm.jobs.choosing")
 STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 
 
@@ -60,13 +61,24 @@ def import_in_advance(script: str) -> None:
     gc.disable()
     with contextlib.suppress(Exception):  # The job will meet the same error, and report it in its own log.
         runpy.run_path(script)
-        importlib.import_module("kilnlm.source_code").kilnlm_checksum()  # That of the code which the jobs inherit.
         for module in LATE_IMPORTS:
             importlib.import_module(module)
+        fill_caches()
     gc.freeze()  # A collection in the job would write to every page of memory, and so copy it.
     gc.enable()
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     skip_library_destructors()
+
+
+def fill_caches() -> None:
+    """Do once what every job would do for itself: checksum the code, build validators and load fonts."""
+    from kilnlm import config, files, log, run_folder, settings, source_code
+
+    source_code.kilnlm_checksum()
+    config.convert({name: key.default for name, key in settings.KEYS.items()})
+    settings.Settings.model_rebuild()
+    files.validator(run_folder.Checkpoint)
+    log.plot_losses([{"step": 1, "train/loss": 1.0}], "", Path(os.devnull))
 
 
 def skip_library_destructors() -> None:

@@ -69,7 +69,8 @@ def line_colors(variants: list[str], colors: Colors) -> list[Any]:
 def log_x_axis(axes: Any, values: Iterable[float]) -> None:
     """Put ticks at those of the values whose labels have room."""
     values = sorted(set(values))
-    ticks, least_ratio = values[:1], (values[-1] / values[0]) ** (1 / 5.5)
+    n_spaces = min(5.5, 34 / (1 + max(len(short_count(value)) for value in values)))
+    ticks, least_ratio = values[:1], (values[-1] / values[0]) ** (1 / n_spaces)
     for value in values[1:]:
         if value / ticks[-1] > least_ratio:
             ticks.append(value)

@@ -96,13 +96,14 @@ def best_on_more_seeds(
     """Choose among the points of a search, one of which may have had a lucky seed. None means that all diverge.
 
     The best few get a second seed, which shows how noisy their differences are. Then all points that are within that
-    noise of the best get a third. `evaluate` gives each point's losses on so many seeds.
+    noise of the best get a third, and so do any such neighbours of a new best.
+    `evaluate` gives each point's losses on so many seeds.
     """
     losses = {point: [loss] for point, loss in first.items() if math.isfinite(loss)}
     tried, rivals = set(first), sorted(losses, key=losses.__getitem__)[:MAX_RIVALS]
-    n_seeds = 1
-    while len(rivals) > 1 and n_seeds < TUNING_SEEDS:
-        n_seeds += 1
+    for n_seeds in (*range(2, TUNING_SEEDS + 1), TUNING_SEEDS):
+        if len(rivals) < 2 or all(len(losses[point]) >= n_seeds for point in rivals):
+            break
         losses |= zip(rivals, evaluate(rivals, n_seeds), strict=True)
         losses = {point: own for point, own in losses.items() if math.isfinite(sum(own))}
         stable = [point for point in rivals if point in losses]
@@ -126,7 +127,7 @@ def best_on_more_seeds(
 
 def max_further_runs(n_keys: int) -> int:
     """The most runs that `best_on_more_seeds` adds."""
-    return (MAX_RIVALS + 2 * (1 + MAX_RIVALS) + 4 * n_keys) * bool(n_keys)
+    return (MAX_RIVALS + 2 * (1 + 2 * MAX_RIVALS) + 6 * n_keys) * bool(n_keys)
 
 
 def _untried(points: list[Point], lengths: Sequence[int], tried: Container[Point]) -> list[Point]:

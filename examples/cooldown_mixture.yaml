@@ -1,7 +1,8 @@
 # Mostly Python code, and during the cooldown mostly the prose that is validated on. Run it in the checkout.
 #
 #     python train.py --config examples/cooldown_mixture.yaml
-#     kilnlm compare --config examples/cooldown_mixture.yaml --idea 'plain: stages=null' --sizes 1
+#     kilnlm compare --config examples/cooldown_mixture.yaml stages=null --sizes 1 \
+#         --idea 'annealed: stages={70%: {trainset_path: {tests/*/test_*.py: 0.2, demo:train: 0.8}}}'
 trainset_path: {"tests/*/test_*.py": 0.8, "demo:train": 0.2}
 stages:
   70%:

@@ -1,7 +1,8 @@
 # Rows of 16 tokens at first, then 32, then 64. The batch shrinks as they grow, so every update has the same tokens.
 #
 #     python train.py --config examples/growing_context.yaml
-#     kilnlm compare --config examples/growing_context.yaml --idea 'plain: stages=null' --sizes 1
+#     kilnlm compare --config examples/growing_context.yaml stages=null --sizes 1 \
+#         --idea 'growing: stages={0%: {seq_len: 16, batch_size: 32}, 30%: {seq_len: 32, batch_size: 16}, 60%: {}}'
 seq_len: 64
 batch_size: 8
 stages:

@@ -5,22 +5,19 @@ answer is scored and the last line of output has the means. weights=ema uses the
 
 import json
 import statistics
-from pathlib import Path
 from typing import Any
 
 from absl import flags
 from tqdm import tqdm
 
-from kilnlm import files
 from kilnlm.cli import parse_model_command
 from kilnlm.config import read_arguments
-from kilnlm.corpus.jsonl import checked_text, json_object
+from kilnlm.corpus.jsonl import checked_text, lines_of, parse_records, read_whole
 from kilnlm.inference.scores import score
 from kilnlm.messages import UserError, notice
 from kilnlm.vocabulary import printable
 
 REFERENCE_FIELDS = ("reference", "references", "answer", "answers")
-MAX_INPUT_BYTES = 1 << 30
 
 
 def main(argv: list[str]) -> None:
@@ -44,7 +41,7 @@ def main(argv: list[str]) -> None:
         checked_text(values.prompt or "", "prompt")
     except ValueError as error:
         raise UserError(f"--prompt is {error}") from None
-    records = read_prompts(files.user_path(values.input)) if values.input else [(values.prompt, [])]
+    records = read_prompts(values.input) if values.input else [(values.prompt, [])]
 
     from kilnlm.inference.decoding import Sampling, generate, require_causal
     from kilnlm.transfer.load import open_with_values
@@ -110,23 +107,11 @@ def print_answers(records: list[tuple[str, list[str]]], answers: list[str]) -> N
         )
 
 
-def read_prompts(path: Path) -> list[tuple[str, list[str]]]:
-    if not path.is_file() or path.stat().st_size > MAX_INPUT_BYTES:
-        raise UserError(f"--input {path} must be a file of at most 1 GB")
-    records = []
-    for number, line in enumerate(path.read_text("utf-8-sig", "surrogateescape").split("\n"), 1):
-        try:
-            if line.strip():
-                records.append(_record(line))
-        except ValueError as error:
-            raise UserError(f"{path}, line {number}: {error}") from None
-    if not records:
-        raise UserError(f"{path} holds no prompts")
-    return records
+def read_prompts(name: str) -> list[tuple[str, list[str]]]:
+    return parse_records(name, lines_of(read_whole(name)), _record)
 
 
-def _record(line: str) -> tuple[str, list[str]]:
-    record = {key.strip().lower(): value for key, value in json_object(checked_text(line, "the line")).items()}
+def _record(record: dict[str, Any]) -> tuple[str, list[str]]:
     if "prompt" not in record:
         raise ValueError(f"no field 'prompt'; the fields are {', '.join(map(repr, record)) or 'none'}")
     found: Any = next((record[field] for field in REFERENCE_FIELDS if record.get(field) is not None), [])

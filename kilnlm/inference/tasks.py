@@ -1,23 +1,20 @@
 """Benchmark tasks: `eval_tasks`, and those of them that are JSONL files. kilnlm/inference/harness.py has lm-eval's."""
 
 import contextlib
-import gzip
 import math
 import statistics
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from kilnlm import files
-from kilnlm.corpus.jsonl import checked_text, json_object
+from kilnlm.corpus.jsonl import checked_text, lines_of, parse_records, read_whole
 from kilnlm.inference.scoring import Answer, Request, Scores, checksum, tokenized
 from kilnlm.messages import UserError
 from kilnlm.plugins import find, listed
 from kilnlm.resolve import Resolved
 from kilnlm.vocabulary import Tokenizer
 
-MAX_CHARS = 1 << 28
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".gz")
 Likelihoods = Callable[[Sequence[Request]], list[Answer]]
 
@@ -125,26 +122,17 @@ def check_scorable(tasks: Sequence[Task], tokenizer: Tokenizer, cfg: Resolved) -
 
 
 def read_task(name: str) -> FileTask:
-    path, items = files.user_path(name), []
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            text = file.read(MAX_CHARS + 1)
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
-        raise UserError(f"eval_tasks: cannot read {name}: {error}") from None
-    if len(text) > MAX_CHARS:
-        raise UserError(f"eval_tasks: {name} is over the limit of {MAX_CHARS:,} characters")
-    for number, line in enumerate(text.split("\n"), 1):
-        try:
-            if line.strip():
-                items.append(_item({key.strip().lower(): value for key, value in json_object(line).items()}))
-                if (items[0].gold is None) != (items[-1].gold is None):
-                    raise ValueError("one file can't have both items with choices and items with a target")
-        except ValueError as error:
-            raise UserError(f"eval_tasks: {name}, line {number}: {error}") from None
-    if not items:
-        raise UserError(f"eval_tasks: {name} holds no items")
-    return FileTask(path.name.partition(".")[0], items)
+    has_choices = set()
+
+    def parse(record: dict[str, Any]) -> Item:
+        item = _item(record)
+        has_choices.add(item.gold is not None)
+        if len(has_choices) > 1:
+            raise ValueError("one file can't have both items with choices and items with a target")
+        return item
+
+    items = parse_records(f"eval_tasks: {name}", lines_of(read_whole(name)), parse)
+    return FileTask(files.user_path(name).name.partition(".")[0], items)
 
 
 def _item(record: dict[str, Any]) -> Item:

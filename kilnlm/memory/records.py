@@ -1,22 +1,18 @@
 """Documents with their questions, from JSONL (plain or gzip) or SQuAD's JSON."""
 
-import gzip
 import hashlib
 import itertools
 import json
 import statistics
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kilnlm import files
-from kilnlm.corpus.jsonl import checked_text, json_object
+from kilnlm.corpus.jsonl import Located, checked_text, lines_of, parse_records, read_whole
 from kilnlm.inference.scores import score
 from kilnlm.messages import UserError
 
-MAX_CHARS = 1 << 30
 SCORES = ("exact_match", "f1")
 
 
@@ -43,15 +39,7 @@ class _Entry(NamedTuple):
 
 def read_documents(name: str, needed: tuple[str, ...] = ("context", "question", "answers")) -> list[Document]:
     """Read a file of questions. Consecutive records with the same context make one document."""
-    text, records = _read(name), []
-    for where, raw in _raw_records(text, name):
-        try:
-            record = json_object(checked_text(raw, "the line")) if isinstance(raw, str) else raw
-            records.append(_fields({key.strip().lower(): value for key, value in record.items()}, needed))
-        except ValueError as error:
-            raise UserError(f"{name}, {where}: {error}") from None
-    if not records:
-        raise UserError(f"{name} holds no records")
+    records = parse_records(name, _raw_records(name), lambda record: _fields(record, needed))
     documents = []
     for context, group in itertools.groupby(records, lambda record: record.context):
         entries = list(group)
@@ -73,29 +61,18 @@ def read_texts(name: str) -> list[str]:
     if Path(name).suffix.lower() not in (".txt", ".md"):
         return [document.text for document in read_documents(name, ("context",))]
     try:
-        return [_fields({"context": _read(name)}, ("context",)).context]
+        return [_fields({"context": read_whole(name)}, ("context",)).context]
     except ValueError:
         raise UserError(f"{name} is empty, or is not UTF-8 text") from None
 
 
-def _read(name: str) -> str:
-    opener: Any = gzip.open if name.lower().endswith(".gz") else open
-    try:
-        with opener(files.user_path(name), "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            text = file.read(MAX_CHARS + 1)
-    except (OSError, EOFError, zlib.error) as error:
-        raise UserError(f"cannot read {name}: {error}") from None
-    if len(text) > MAX_CHARS:
-        raise UserError(f"{name} is over the limit of {MAX_CHARS:,} characters")
-    return text
-
-
-def _raw_records(text: str, name: str) -> Iterator[tuple[str, Any]]:
+def _raw_records(name: str) -> Iterator[Located]:
     """Yield each record with its place in the file: a dict from SQuAD's JSON, or else an unparsed line."""
+    text = read_whole(name)
     try:
         articles = json.loads(text)["data"]
     except (ValueError, KeyError, TypeError, RecursionError):
-        yield from ((f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+        yield from lines_of(text)
         return
     try:
         for number, article in enumerate(articles):

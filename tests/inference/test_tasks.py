@@ -185,7 +185,7 @@ def test_a_file_as_people_save_it(tmp_path):
 @pytest.mark.parametrize(
     ("items", "message"),
     [
-        ([], "holds no items"),
+        ([], "holds no records"),
         ([CHOICES[0] | {"gold": 6}], "line 1: gold must be"),
         ([CHOICES[0] | {"gold": True}], "gold must be"),
         ([CHOICES[0] | {"gold": 0.5}], "gold must be"),

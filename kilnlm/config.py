@@ -170,6 +170,7 @@ def _validated(key: Any, name: str, value: Any) -> Any:
         reason = problem["msg"].removeprefix("Value error, ").replace("Input", "it")
         if problem["type"] == "extra_forbidden":
             reason = f"a stage sets trainset_path, seq_len or batch_size, and not {problem['loc'][-1]}"
+            reason += " (YAML needs a space after the colon)" if ":" in str(problem["loc"][-1]) else ""
         raise UserError(f"{name} can't be {value!r:.80}: {reason}") from None
     if name in PART_KEYS and name != "model":
         names = listed(value) if name.endswith("s") else [value.strip()]

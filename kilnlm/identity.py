@@ -74,7 +74,7 @@ def source_of(score: str) -> str:
 def averaged(score: str) -> str:
     """The name of the same score for the moving average of the weights."""
     source, _, name = score.rpartition("/")
-    return f"{source}/ema_{name}"
+    return f"{source}/ema_{name.removeprefix('ema_')}"
 
 
 def other_layers(given: Settings, changed: Collection[str]) -> list[str]:

@@ -37,10 +37,8 @@ from torch_utils import World, is_sharded, shard_like
 
 Tensors = dict[str, Tensor]
 Json = dict[str, Any]
-MODELS_OWN = (
-    "model",
-    "plugins",
-)  # These paths are needed to evaluate the model, and the others only to resume.
+# These paths are needed to evaluate the model, and the others only to resume.
+MODELS_OWN = ("model", "plugins")
 DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
 FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}  # of a defaultdict
 
@@ -114,9 +112,8 @@ class Changes:
         if id(value) in self.first:
             reference = {"at": self.first[id(value)].path}
             if path.startswith(MODELS_OWN) and not reference["at"].startswith(MODELS_OWN):
-                with contextlib.suppress(
-                    TypeError
-                ):  # A model that is only evaluated has no callbacks to share it with.
+                # A model that is only evaluated has no callbacks to share it with.
+                with contextlib.suppress(TypeError):
                     reference["or"] = self._pack_new(value, path)
             return reference
         if isinstance(value, tuple | frozenset):

@@ -233,8 +233,9 @@ class JobPool:
         pid, code = self._ask(None)
         job, device, share = self._running.pop(pid)
         self._loads[device] -= share
-        if share < 1 and code and (recorded_cause(job.path) or "").startswith("out of memory"):
-            notice(f"{job.path} ran out of memory beside other jobs, and is repeated alone")
+        # A shared GPU can fail a job in many ways: its memory or the host's runs out, or it admits only one process.
+        if share < 1 and code not in (0, REFUSED) and not _is_taken(job.path):
+            notice(f"{job.path} failed beside other jobs, and is repeated alone: {_error_of(job)}")
             self._alone.add(job.path)
             self._limits[_kind(job.cfg)] = share.denominator // 2
             return job, None
@@ -247,9 +248,8 @@ class JobPool:
         source = copy_source(self._most_at_once[0])
         worker = (source / "kilnlm" if IN_CHECKOUT else source) / "jobs" / "worker.py"
         command = [sys.executable, str(worker), str(source / "train.py")]
-        environment = _with_checkout(
-            os.environ | {"OMP_NUM_THREADS": "1"}
-        )  # A pool of threads would not survive a fork.
+        # A pool of threads would not survive a fork.
+        environment = _with_checkout(os.environ | {"OMP_NUM_THREADS": "1"})
         self._worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
         memories = self._read_answer()
         if any(cfg.device in ("auto", "cuda") for cfg in self._most_at_once):
@@ -357,7 +357,8 @@ def with_resources(options: list[str]) -> list[str]:
     gpus, asks_with_gpus = 1, any(option.startswith(("--gpus", "-G")) for option in options)
     for option in options:
         if option.startswith(("--gpus", "-G") if asks_with_gpus else "--gres"):
-            count = re.search(r"[:=G]([0-9]+)$", option)
+            # --gres may list other resources too, as in gpu:a100:2,scratch:100.
+            count = re.search(r"[:=G]([0-9]+)$" if asks_with_gpus else r"\bgpu(?::[^:,]+)?:([0-9]+)(?:,|$)", option)
             gpus = int(count[1]) if count else int("gpu" in option)
     ours = ["--gres=none"] if asks_with_gpus else []  # Otherwise the script's own --gres would win over those.
     if gpus and not any(option.startswith(("-c", "--cpus")) for option in options):

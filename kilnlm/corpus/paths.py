@@ -54,7 +54,7 @@ def token_files(path: Path) -> list[Path]:
         raise UserError(f"{path} is not ready: `kilnlm prepare` is still running, or has to be run again")
     if not paths:
         problem = "holds no token files" if found or path.exists() else "does not exist"
-        raise UserError(f"{path} {problem}: `kilnlm prepare` makes them from text")
+        raise UserError(f"{path} {problem}: `kilnlm prepare` makes token files from text")
     if paths[0].name == "shard_000000.bin" and paths[0].parent.parent.name == UNFINISHED:
         raise UserError(f"{paths[0].parent} is unfinished: run its `kilnlm prepare` command again")
     suffixes = {file.suffix.lower() for file in paths}

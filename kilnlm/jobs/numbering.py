@@ -158,9 +158,8 @@ def _resolves_to(job: Values, summary: Summary | None) -> bool:
             given = with_budget_for(Settings.from_dict(job), summary.get("n_active_params", summary["n_params"]))
             cfg = resolve(given, run.data.vocab_size, run.data.n_rows, processes, run.inherited)
             changed = difference(*(deciding_settings(vars(one)) for one in (run.settings, cfg)))
-            return changed.keys() <= (
-                {"lr_start"} if cfg.is_cooldown else set()
-            )  # A cooldown gets that from its parent.
+            # A cooldown gets that from its parent.
+            return changed.keys() <= ({"lr_start"} if cfg.is_cooldown else set())
     return False
 
 

@@ -97,8 +97,10 @@ def answer_with_gpus(answers: int) -> None:
     if pid == 0:
         import torch
 
-        gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-        answer(answers, [gpu.total_memory for gpu in gpus])
+        memories = [0] * torch.cuda.device_count()
+        with contextlib.suppress(RuntimeError):  # If CUDA can't start, a job that needs it says so in its own log.
+            memories = [torch.cuda.get_device_properties(index).total_memory for index in range(len(memories))]
+        answer(answers, memories)
         os._exit(0)
     if os.waitpid(pid, 0)[1]:
         sys.exit(1)

@@ -4,6 +4,7 @@ docs/reports.md explains the method, and tests/report/test_error_rates.py measur
 """
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ SAME_TOKENS = 1.02  # Batches of other sizes round a budget differently.
 SAME_PARAMS = 1.05  # A setting that adds a few parameters doesn't make another size.
 NEAR_PARAMS = 1.5  # An idea's size is compared with the baseline's nearest one, if they are within this factor.
 COSTS = ("tokens", "flops", "seconds")
+FOLLOW_THE_LOSS = re.compile(r"valid/(.+/)?(bpb|ema_loss|ema_bpb)")
 Estimate = tuple[Any, Any, Any]  # A number and the two ends of its interval, with None for what is unknown.
 
 
@@ -73,6 +75,17 @@ class Comparison:
             return estimate
         gap, high, low = (None if value is None else -value for value in estimate)
         return gap, low, high
+
+    @property
+    def other_scores(self) -> dict[str, Estimate]:
+        """The gaps that add something to the judged one."""
+        names = (name for name in self.scores if name != self.judged_set and not FOLLOW_THE_LOSS.fullmatch(name))
+        return {name: self.scores[name] for name in names}
+
+    @property
+    def judged_set(self) -> str | None:
+        """The first of several validation sets gives valid/loss, and the same values under a name of its own."""
+        return next((name for name, gap in self.scores.items() if name.endswith("/loss") and gap[0] == self.gap), None)
 
     @property
     def is_identical(self) -> bool:

@@ -139,6 +139,7 @@ def _tuning_figures(found: Findings, colors: Colors) -> Iterator[Picture]:
         if min(values) > 0:
             log_x_axis(axes, values)
         caption = f"Tuning of {key}: the final score on the seeds that chose the best setting, which has a star."
+        caption += " A setting with fewer seeds is drawn at its distance from the best on the seeds that both have."
         if has_crosses:
             caption += " A cross marks a setting that diverged or ended far higher."
         yield Picture(f"tuning {key}", figure, caption)

@@ -214,6 +214,9 @@ def _report_on(results: Results, question: Question) -> Findings:
     if question.baseline or results.study:
         _compare(found, _matching_variants(ended, question.baseline) if question.baseline else [BASELINE])
     found.rows, found.caveats = _rows_of_best_settings(found, results), list(found.notes)
+    starts = (start for cell in found.cells for run in setting_of(cell).runs for start in run.summary.get("starts", ()))
+    if any(one.savings for one in found.comparisons) and any(start.get("shared_device") for start in starts):
+        found.notes.append("jobs that shared a device give no saving in seconds")
     if waiting := len(results.settings) - len(ended):
         found.warnings.append(f"{waiting} setting(s) are left out, since not all their seeds have a final loss")
     return found
@@ -255,9 +258,6 @@ def _compare(found: Findings, baselines: list[str]) -> None:
         found.notes.append("runs that repeat their training data give no saving, since repeated tokens are worth less")
     elif unpriced and not any(one.savings for one in found.comparisons):
         found.notes.append("a saving needs finished runs of a second budget, in which the loss falls with tokens")
-    starts = (start for cell in found.cells for run in setting_of(cell).runs for start in run.summary.get("starts", ()))
-    if any(one.savings for one in found.comparisons) and any(start.get("shared_device") for start in starts):
-        found.notes.append("jobs that shared a device give no saving in seconds")
 
 
 def _warn_of_edges(found: Findings) -> None:

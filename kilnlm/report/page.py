@@ -13,7 +13,7 @@ from kilnlm.report import formats
 from kilnlm.report.drawing import RC
 from kilnlm.report.figures import figures
 from kilnlm.report.findings import Findings
-from kilnlm.report.paper_table import other_scores, paper_table
+from kilnlm.report.paper_table import OTHER_SCORES, other_scores, paper_table
 from kilnlm.report.wording import METHOD
 
 CSV, PAGE, MARKDOWN, LATEX, FIGURES = "report.csv", "report.html", "report.md", "report.tex", "report_figures"
@@ -41,7 +41,7 @@ def write_report(found: Findings, folder: Path) -> None:
     parts.append(_tags("p", found.sentences))
     if found.comparisons:
         parts += [_table(narrow.as_text()), _tags("p", [narrow.caption])]
-        parts += [_table(scores)] if (scores := other_scores(found)) else []
+        parts += [_table(scores), _tags("p", [OTHER_SCORES])] if (scores := other_scores(found)) else []
         parts += [_tags("h2", ["Method"]), _tags("p", [METHOD]), _tags("h2", ["Details"])]
     failures = [f"{name} failed: {error}" for name, error in found.study.failures.items()]
     versions = "; ".join(f"{name}: {', '.join(values)}" for name, values in found.versions.items())

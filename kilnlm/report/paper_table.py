@@ -13,7 +13,7 @@ from kilnlm.report.formats import latex_text
 from kilnlm.report.wording import decimals, differs, gap_text, has_own_flops, saving_text, short_count, size_of
 from kilnlm.settings import describe_values, spell
 
-FOLLOW_THE_LOSS = ("valid/bpb", "valid/ema_loss", "valid/ema_bpb")
+OTHER_SCORES = "These scores were not tuned, and their intervals allow only for the noise of the seeds."
 
 
 class Entry(NamedTuple):
@@ -64,16 +64,18 @@ def paper_table(found: Findings) -> PaperTable:
 
 def as_text(found: Findings) -> str:
     """The comparisons as the terminal shows them."""
-    tables = [paper_table(found).as_text(), other_scores(found)] if found.comparisons else []
-    return "\n\n".join(filter(None, [*map(messages.table, tables), "\n".join(found.sentences)]))
+    parts = [messages.table(paper_table(found).as_text())] if found.comparisons else []
+    if scores := other_scores(found):
+        parts.append(f"{messages.table(scores)}\n{OTHER_SCORES}")
+    return "\n\n".join(filter(None, [*parts, "\n".join(found.sentences)]))
 
 
 def other_scores(found: Findings) -> list[list[str]]:
     """The gaps in the scores that are not judged, at each idea's largest size and budget. It may have no rows."""
     rows = []
     for one in {one.variant: one for one in found.comparisons}.values():
-        rows += [[one.variant, size_of(one.idea), name, gap_text(*gap, ".4f")] for name, gap in one.scores.items()]
-    rows = [row for row in rows if row[2] not in FOLLOW_THE_LOSS]
+        for name, gap in one.other_scores.items():
+            rows.append([one.variant, size_of(one.idea), name, gap_text(*gap, ".4f")])
     return [["variant", "at", "score", "gap"], *rows] if rows else []
 
 
@@ -103,7 +105,8 @@ def _of_comparisons(found: Findings) -> PaperTable:
         row = {first: _text(name), "Tuned to": _text(describe_values(cell.trial.tuned) if best else "")}
         row |= {"Seeds": _text(str(len(best.losses)) if best else ""), metric: _loss_of(cell, form)}
         if one:
-            row |= {"Gap": _gap(one, form), "Saving": _saving(one, "tokens"), "Verdict": _text(one.verdict)}
+            verdict = "identical" if one.is_identical else one.verdict
+            row |= {"Gap": _gap(one, form), "Saving": _saving(one, "tokens"), "Verdict": _text(verdict)}
             row |= {"In FLOPs": _saving(one, "flops")} if any(map(has_own_flops, found.comparisons)) else {}
         return row
 

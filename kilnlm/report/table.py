@@ -42,9 +42,8 @@ class Row:
     name: str = ""
     status: str = "finished"
     seed: Hashable = None
-    loss: float = (
-        math.nan
-    )  # The metric times its sign. It is infinite if the run diverged, and NaN if it doesn't count.
+    # The metric times its sign. It is infinite if the run diverged, and NaN if it doesn't count.
+    loss: float = math.nan
     scores: dict[str, float | None] = field(default_factory=dict)
     n_params: float | None = None
     n_active_params: float | None = None
@@ -59,9 +58,8 @@ class Row:
     false_alarms: float = FALSE_ALARMS
     scored_with: dict[str, Any] = field(default_factory=dict)
     summary: dict[str, Any] = field(default_factory=dict)
-    curves: Callable[[], dict[str, np.ndarray]] = (
-        dict  # It reads them, so that those of many runs needn't fit in memory.
-    )
+    # It reads them only when it is called, so that those of many runs needn't fit in memory.
+    curves: Callable[[], dict[str, np.ndarray]] = dict
 
 
 def table_of(rows: Iterable[Row]) -> pd.DataFrame:

@@ -5,6 +5,7 @@ import statistics
 
 from kilnlm.report.comparisons import Cell, Comparison
 from kilnlm.report.listing import Listing
+from kilnlm.report.table import sign_of
 from kilnlm.settings import spell
 
 SIMILAR_COST = 1.05  # A saving in FLOPs is stated too if it differs from that in tokens by more than this.
@@ -46,10 +47,13 @@ def _clauses(own: list[Comparison], trend: str, metric: str) -> list[str]:
     name, last = own[0].variant, max(own, key=lambda one: (one.baseline.size, one.baseline.budget))
     if all(one.is_identical for one in own):
         return [f"{name} is identical to the baseline: every seed gives the same loss"]
+    metric = last.judged_set if metric == "valid/loss" and last.judged_set else metric
     verdict = _verdict(last, "" if metric in ("loss", "valid/loss") else f" in {metric}")
     clauses = [f"{name} {verdict}"]
     if len(own) > 1:
         clauses = [f"{name} is {_over_all_sizes(own)}", f"at {size_of(last.idea)} it {verdict}"]
+    if last.verdict != "worse" and (behind := _scores_behind(last)):
+        clauses.append(f"it is behind in {' and '.join(behind)}")
     if differs(last.idea.trial.n_params, last.baseline.trial.n_params):
         counts = (short_count(side.trial.n_params or 0) for side in (last.idea, last.baseline))
         clauses.append("it has {} parameters to the baseline's {}".format(*counts))
@@ -64,6 +68,15 @@ def _clauses(own: list[Comparison], trend: str, metric: str) -> list[str]:
     if has_several_sizes and (trend in ("shrinks", "grows") or any(one.verdict != "undecided" for one in own)):
         clauses.append(TRENDS[trend][(last.gap or 0) > 0])
     return clauses
+
+
+def _scores_behind(one: Comparison) -> list[str]:
+    """The other scores whose whole interval favors the baseline."""
+    return [
+        name
+        for name, (_, low, high) in one.other_scores.items()
+        if low is not None and min(sign_of(name) * low, sign_of(name) * high) > 0
+    ]
 
 
 def _over_all_sizes(own: list[Comparison]) -> str:

@@ -52,6 +52,11 @@ def build_ladder(baseline: Settings, data: DataFacts, count: int) -> list[Size]:
     return sizes
 
 
+def epochs_of(given: Settings, data: DataFacts) -> float:
+    """How often a run reads the source that it repeats most."""
+    return most_epochs(Record.new(given, resolve(given, data.vocab_size, data.n_rows, world_size=1), data))
+
+
 def shapes(cfg: Settings, count: int) -> list[tuple[int, int]]:
     """Return each size's width and depth. The width grows by whole heads, and the depth by whole patterns of mixers."""
     width_unit = cfg.d_model // (cfg.n_kv_heads or cfg.n_heads)

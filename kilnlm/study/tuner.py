@@ -25,9 +25,8 @@ def grid(start: float, key: Any) -> list[Any]:
     values: list[Any]
     if isinstance(start, int) or (is_steps and start >= 1):
         values = [round(start * factor) for factor in factors]
-    elif 0.5 < start < 1 and (
-        key is None or not is_valid(key, 2)
-    ):  # For a momentum, what matters is the distance from 1.
+    elif 0.5 < start < 1 and (key is None or not is_valid(key, 2)):
+        # For a momentum, what matters is the distance from 1.
         values = [round(1 - _three_digits((1 - start) * factor), 12) for factor in factors]
     else:
         values = [_three_digits(start * factor) for factor in factors]

@@ -36,7 +36,7 @@ from kilnlm.resolve import global_batch, resolve_model
 from kilnlm.run_folder import MANIFEST, job_folders, read_summary, run_path
 from kilnlm.settings import ALTERNATIVES, BUDGETS, SEEDS, Settings, Values, all_keys, flat, is_whole_model
 from kilnlm.settings_checks import check, note_unselected, note_unused, unused_settings
-from kilnlm.study.ladder import Size, at_exactly, build_ladder, scaled_model, scaled_schedule
+from kilnlm.study.ladder import Size, at_exactly, build_ladder, epochs_of, scaled_model, scaled_schedule
 from kilnlm.study.tuner import TUNING_SEEDS, Point, grid
 from torch_utils import weights_checksum
 
@@ -217,8 +217,6 @@ def read_study(
     for note in dict.fromkeys(notes):
         notice(note)
     note_unselected(variant.cfg for variant in variants)
-    if repeating := [str(index + 1) for index, size in enumerate(sizes) if size.epochs > 1]:
-        notice(f"note: size {', '.join(repeating)} repeats its training data, so it gets a verdict but no saving")
 
     for earlier, variant in itertools.combinations(variants, 2):
         if earlier.name == variant.name:
@@ -235,12 +233,24 @@ def read_study(
     flags = [*(f"--idea={idea}" for idea in ideas), f"--tune={','.join(tune)}", f"--sizes={n_sizes}"]
     flags += [f"--seeds={n_seeds}", f"--max_seeds={max_seeds}", f"--metric={metric}"]
     study = Study(exp_name, tuned, unchanged, sizes, n_seeds, max_seeds, metric, flags)
-    for variant, size in itertools.product(tuned.values(), range(n_sizes)):
+    for variant in tuned.values():
+        _check_sizes(study, variant)
+    return study
+
+
+def _check_sizes(study: Study, variant: Variant) -> None:
+    repeating = []
+    for size in range(len(study.sizes)):
         try:
-            study.overrides(Run(variant.name, size, variant.start, 0))
+            cfg = study.settings(Run(variant.name, size, variant.start, 0))
         except UserError as error:
             raise UserError(f"{variant.name} at size {size + 1}: {error}") from None
-    return study
+        if variant.call(epochs_of, cfg, variant.inputs.data) > 1:
+            repeating.append(str(size + 1))
+    if repeating:
+        notice(
+            f"note: {variant.name} repeats training data at size {', '.join(repeating)}, so it gives no saving there"
+        )
 
 
 def _with_folder(variant: Variant, study_folder: Path) -> Variant:

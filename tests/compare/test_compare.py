@@ -174,6 +174,12 @@ def test_every_idea_that_is_accepted_gets_a_verdict_at_the_same_tokens(lab, comp
     assert sum("scored on the same text" in sentence for sentence in found["sentences"]) == 2
 
 
+def test_the_list_names_an_idea_that_repeats_its_data(lab, compare, kilnlm):
+    little = write_tokens(lab.root / "little", random_ids(100, seed=3), 64)
+    compare(f"--idea=little: trainset_path={little}", "--sizes=1", "--list")
+    assert re.findall(r"note: (\w+) repeats training data at size 1", kilnlm.err) == ["little"]
+
+
 def test_a_finished_study_is_scored_on_what_is_added_and_keeps_one_set_of_weights(lab, compare):
     lab.write_config(
         **SMALL,

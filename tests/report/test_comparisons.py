@@ -18,7 +18,7 @@ from matplotlib.colors import to_hex
 from kilnlm.report.figures import figures
 from kilnlm.report.findings import Question, report_on_runs, report_on_table
 from kilnlm.report.formats import as_markdown, latex_text
-from kilnlm.report.paper_table import paper_table
+from kilnlm.report.paper_table import other_scores, paper_table
 
 ADAMW = Question(["optim"], {"optim": "adamw"})
 
@@ -28,15 +28,15 @@ def plant(lab):
     """Write a run with this final loss, or one that diverged halfway if the loss is None."""
     lab.run("real", steps_budget=2, out_dir=lab.root)
     real = json.loads((lab.root / "real" / "summary.json").read_text())
-    real["data"] |= {"n_rows": 10**6, "source_rows": {}}
+    real["data"] |= {"n_rows": 10**6, "source_rows": {}, "scored": {"valid/web": "a" * 16, "valid/code": "b" * 16}}
     numbers = itertools.count()
 
-    def plant(loss, steps=100, step_seconds=1.0, n_params=10_000, folder="", step_flops=1e6, accuracy=None, **changes):
+    def plant(loss, steps=100, step_seconds=1.0, n_params=10_000, folder="", step_flops=1e6, scores=(), **changes):
         path = lab.out / folder / f"run{next(numbers)}"
         path.mkdir(parents=True)
         step = steps if loss else steps // 2
         summary = real | {"step": step, "tokens": 64 * step, "seconds": step_seconds * step, "flops": step_flops * step}
-        summary["scores"] = {"valid/loss": loss} | ({"valid/accuracy": accuracy} if accuracy else {})
+        summary["scores"] = {"valid/loss": loss} | dict(scores)
         summary |= {"valid/loss": loss, "train/loss": loss, "status": "finished" if loss else "diverged"}
         summary |= {"n_params": n_params, "n_active_params": n_params, "given": {"steps_budget": steps}}
         summary["settings"] = (
@@ -287,12 +287,31 @@ def test_a_worse_idea_is_not_said_to_save(lab, plant):
     assert sentence.endswith("it stays as far behind as the model grows.") and "saving" not in sentence
 
 
+def test_the_sentence_names_the_judged_set_and_any_score_that_got_worse(lab, plant):
+    for seed, (optim, gap) in itertools.product(range(3), {"adamw": 0, "muon": 0.5}.items()):
+        noise = seed * len(optim) / 997
+        scores = {"valid/web/loss": 3 - gap + noise, "valid/code/loss": 2 + gap + noise}
+        scores["valid/accuracy"] = 0.2 + gap + noise
+        plant(scores["valid/web/loss"], optim=optim, seed=seed, scores=scores)
+    found = report_on_runs(lab.out, ADAMW)
+    assert re.fullmatch(r".* is better in valid/web/loss by [^;]*; it is behind in valid/code/loss.", *found.sentences)
+    assert {row[2] for row in other_scores(found)[1:]} == {"valid/code/loss", "valid/accuracy"}
+
+
+def test_the_average_is_judged_under_either_name(lab, plant):
+    for seed, lr in itertools.product(range(2), (0.1, 0.2)):
+        plant(3 + lr + seed, lr=lr, seed=seed, ema_decay=0.9, scores={"valid/ema_loss": 2 - lr + seed / 997})
+    for metric in ("valid/loss", "valid/ema_loss"):
+        best = report_on_runs(lab.out, Question(metric=metric)).rows[0]
+        assert (best["lr"], best[metric]) == (0.2, pytest.approx(1.8 + 0.5 / 997))
+
+
 def test_other_scores_leave_out_the_tuning_seed_and_have_an_interval(lab, plant):
     accuracies = {"adamw": [0.9, 0.5, 0.52, 0.51], "muon": [0.1, 0.6, 0.61, 0.63]}
     for optim, own in accuracies.items():
         for lr, seed in [(0.1, 0), (0.4, 0), *((0.2, seed) for seed in range(4))]:
             loss = 3 + abs(lr - 0.2) + seed**2 / 997 - len(optim) * seed / 991
-            plant(loss, optim=optim, lr=lr, seed=seed, accuracy=own[seed] - 5 * abs(lr - 0.2))
+            plant(loss, optim=optim, lr=lr, seed=seed, scores={"valid/accuracy": own[seed] - 5 * abs(lr - 0.2)})
     (one,) = json.loads(report_on_runs(lab.out, ADAMW).to_json())["comparisons"]
     test = scipy.stats.ttest_rel(accuracies["muon"][1:], accuracies["adamw"][1:])
     assert list(one["scores"]["valid/accuracy"].values()) == pytest.approx([0.31 / 3, *test.confidence_interval()])

@@ -92,6 +92,9 @@ def test_jobs_that_are_submitted_from_an_allocation_start_clean(submitted, monke
         ("--gres gpu:a100:4", "--cpus-per-task=32 --mem-per-gpu=32G"),
         ("-G 2 --mem=9G", "--gres=none --cpus-per-task=16"),
         ("--gres=gpu:8 -c4", "--mem-per-gpu=32G"),
+        ("--gres=gpu:2,scratch:100", "--cpus-per-task=16 --mem-per-gpu=32G"),
+        ("--gres=scratch:100,gpu:a100", "--cpus-per-task=8 --mem-per-gpu=32G"),
+        ("--gres=scratch:100", ""),
         ("--gres=none", ""),
     ],
 )

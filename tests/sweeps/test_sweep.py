@@ -225,6 +225,8 @@ class Hungry:
     def __init__(self, cfg, model):
         if cfg.seed == 1 and "KILNLM_SHARES_DEVICE" in os.environ:
             raise torch.OutOfMemoryError("CUDA out of memory")
+        if cfg.seed == 2 and "KILNLM_SHARES_DEVICE" in os.environ:
+            raise RuntimeError("CUDA-capable device(s) is/are busy or unavailable")
 
     def after_update(self, step, optimizers):
         pass
@@ -238,11 +240,11 @@ def test_jobs_that_share_a_gpu_have_the_losses_of_separate_ones_and_run_alone_if
     (lab.root / "hungry.py").write_text(HUNGRY_IN_COMPANY)
     plugin = {"plugins": str(lab.root / "hungry.py"), "callbacks": "hungry"}
     lab.write_config(seed=[0, 1, 2], device="cuda", deterministic=True, dropout=0.1, **plugin)
-    assert "job_idx_1 ran out of memory beside other jobs" in sweep("--local", "--jobs_per_gpu=3", "exp_name=shared")
+    assert "job_idx_1 failed beside other jobs" in sweep("--local", "--jobs_per_gpu=3", "exp_name=shared")
     sweep("--local", "--jobs_per_gpu=1", "exp_name=alone")
     for number in range(3):
         lab.assert_identical(f"shared/job_idx_{number}", f"alone/job_idx_{number}")
-        assert lab.summary(f"shared/job_idx_{number}")["starts"][-1]["shared_device"] == (number != 1)
+        assert lab.summary(f"shared/job_idx_{number}")["starts"][-1]["shared_device"] == (number == 0)
 
 
 @pytest.mark.slow

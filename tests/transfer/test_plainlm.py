@@ -86,7 +86,9 @@ def test_a_branch_reads_the_rows_that_plainlms_shuffle_would(lab, monkeypatch, r
     change(lab.out / "glu", sampler="random", sampler_seed=5)
     (lab.out / "glu" / "metrics.json").write_text(json.dumps({"micro_step": [100], "tokens": [100 * 256 * ranks]}))
     rows, collate, everything = [], data.collate, range(99_999 // 32)
-    monkeypatch.setattr(data, "collate", lambda some, *rest: rows.extend(r for _, r in some) or collate(some, *rest))
+    monkeypatch.setattr(
+        data, "collate", lambda some, *rest: rows.extend(row[1] for row in some) or collate(some, *rest)
+    )
     lab.run(stop_at_step=101, sampler="random", sampler_seed=5, num_workers=0, **BRANCH)
     samplers = [DistributedSampler(everything, ranks, rank, seed=5, drop_last=True) for rank in range(ranks)]
     if ranks == 1:

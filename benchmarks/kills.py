@@ -92,7 +92,8 @@ def bits(run: Path) -> tuple[list[dict], bytes]:
     """Every logged value but those of time, and the last checkpoint's tensors."""
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     tensors = (run / f"ckpt_step_{rows[-1]['step']}" / "state.safetensors").read_bytes()
-    return [row | {"tokens_per_s": 0, "seconds": 0, "compile_seconds": 0, "peak_memory": 0} for row in rows], tensors
+    varying = dict.fromkeys(["tokens_per_s", "seconds", "compile_seconds", "data_seconds", "peak_memory"])
+    return [row | varying for row in rows], tensors
 
 
 def last_step(run: Path) -> int:

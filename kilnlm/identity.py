@@ -188,7 +188,7 @@ class Record:
     settings: Annotated[Resolved, pydantic.BeforeValidator(lambda values: _stored_settings(values or {}))]
     data: DataFacts
     given: Values  # The settings that the user wrote for the latest start.
-    dtype: str  # The precision of the latest start.
+    dtype: str  # The precision that trained it, such as "float32" or "float32 until step 5, then bfloat16".
     kilnlm: str  # The checksum of kilnlm's training code.
     code: dict[str, str]  # The checksum of each plugin or optimizer's module, with all that it imports, by its label.
     own_kinds: dict[str, str]  # The kind of each setting that the plugins declare.
@@ -229,6 +229,10 @@ class Record:
     def auto_micro_batch(self) -> bool:
         """Whether micro_batch_size=auto chose the size that `settings` has."""
         return self.given.get("micro_batch_size") == "auto"
+
+    @property
+    def last_dtype(self) -> str:
+        return self.dtype.split()[-1]
 
     @property
     def version(self) -> str:
@@ -277,7 +281,8 @@ class Record:
             hf_config=config,
             objective=theirs.objective,  # It follows from the code and the settings.
         )
-        new = self.replace(data=comparable, dtype=old.dtype if UNRECORDED in (old.dtype, self.dtype) else self.dtype)
+        same_dtype = UNRECORDED in (old.dtype, self.dtype) or self.dtype == old.last_dtype
+        new = self.replace(data=comparable, dtype=old.dtype if same_dtype else self.dtype)
         return difference(*(flat(one.settings.to_dict()) | one.identity for one in (old, new)))
 
     def shapes_the_model(self, name: str) -> bool:

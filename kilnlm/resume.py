@@ -135,8 +135,12 @@ def _resolve_like(old: Record, command: Command, inherited: list[int] | None, **
 
 
 def _going_on_from(checkpoint: Checkpoint, record: Record, *where: str) -> Record:
-    """Weights that two versions of the code have trained belong to neither, and the identity must say so."""
+    """Weights that two versions of the code or two precisions have trained belong to neither. The identity says so."""
     saved = checkpoint.record
+    if saved.last_dtype == record.dtype:
+        record = record.replace(dtype=saved.dtype)
+    elif identity.UNRECORDED not in (saved.dtype, record.dtype):
+        record = record.replace(dtype=f"{saved.dtype} until step {checkpoint.progress.step}, then {record.dtype}")
     is_other_code = saved.version != record.version and not checkpoint.is_plainlms
     if is_other_code and saved.kilnlm != record.kilnlm:
         notice(f"note: kilnlm's code has changed since {checkpoint.path} was saved, and the run records that")
@@ -230,7 +234,7 @@ def _continue_run(command: Command, folder: RunFolder) -> Start:
         if is_scored or cfg.steps_budget not in checkpoint_steps(run):
             return Start(record, finished=True)
         checkpoint = open_own_checkpoint(run, cfg.steps_budget)  # Its last weights get the scores that it lacks.
-        record = record.replace(kilnlm=old.kilnlm, code=old.code)  # No other code has trained them.
+        record = record.replace(kilnlm=old.kilnlm, code=old.code, dtype=old.dtype)  # Nothing else has trained them.
         return Start(record, checkpoint, checkpoint.progress, changes, pending_log_row=checkpoint.stats)
     elif is_finished or checkpoint_steps(run):
         checkpoint = _resumable_checkpoint(run, last_step=last_step, budget=cfg.steps_budget)

@@ -124,6 +124,17 @@ def test_every_difference_that_the_user_caused_is_a_column(lab, show, monkeypatc
     assert sorted(columns(lab.out)) == sorted(shown) and len(table(lab.out)) == 2
 
 
+def test_a_run_that_changed_its_precision_is_not_averaged_with_those_that_did_not(lab, show):
+    lab.write_config(steps_budget=4, dtype="bfloat16")
+    lab.run("a", seed=0)
+    lab.run("b", seed=1, dtype="float32", stop_at_step=1)
+    lab.run("b", seed=1, stop_at_step=2)
+    lab.run("b", seed=1)
+    assert ["dtype" in start["changes"] for start in lab.summary("b")["starts"]] == [False, True, False]
+    show(lab.out)
+    assert {row["dtype"] for row in table(lab.out)} == {"bfloat16", "float32 until step 1, then bfloat16"}
+
+
 def test_seeds_that_have_not_started_are_pending(lab, show):
     lab.write_config(lr=[0.003, 0.001], seed=[0, 1, 2], steps_budget=2)
     for index in range(4):

@@ -212,6 +212,11 @@ class Lab:
         torch.testing.assert_close(self.tensors(name), self.tensors(other), rtol=0, atol=0)
 
 
+def mostly_slow(values, quick=1):
+    """Parameters of a test, of which `make test` runs only the first few."""
+    return [pytest.param(value, marks=[pytest.mark.slow] * (index >= quick)) for index, value in enumerate(values)]
+
+
 def snapshot(folder):
     return {
         str(path.relative_to(folder)): path.read_bytes()

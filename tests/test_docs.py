@@ -7,7 +7,8 @@ A comment on the line before a block changes what is done with it:
     <!-- needs: a GPU -->      the block is left out; likewise `a cluster` and `a download`
     <!-- file: lr.yaml -->     the block, in any language, is saved under that name
 
-Only settings files are made smaller (see `shrink`). A value on a command line is used as it stands.
+Settings files are made smaller (see `shrink`), and a study has two sizes by default. A value on a command line is used
+as it stands.
 """
 
 import os
@@ -116,7 +117,7 @@ def test_the_commands_run(page, tmp_path):
             (tmp_path / value).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / value).write_text(shrink(body, keep_steps) if language == "yaml" else body)
         elif language == "sh" and not mark:
-            bash = ["bash", "-exo", "pipefail", "-c", body]
+            bash = ["bash", "-exo", "pipefail", "-c", body.replace("kilnlm compare ", "kilnlm compare --sizes 2 ")]
             subprocess.run(bash, cwd=tmp_path, env=environment, stdin=subprocess.DEVNULL, check=True, timeout=900)
 
 

@@ -121,6 +121,7 @@ def test_a_plugins_setting_is_kept_apart_from_a_later_setting_of_the_same_name(t
     assert settings["plugin_z_loss"] == 2 and not settings.get("z_loss")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["510b42d"])
 def test_an_unfinished_study_opens_and_goes_on_only_if_its_code_may_change(disk, kilnlm, release):
     expected, study = EXPECTED[release]["study"], disk.out.parent / "studies" / "study"

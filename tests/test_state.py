@@ -7,7 +7,7 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, call
+from helpers import ROOT, call, mostly_slow
 
 import train
 
@@ -137,7 +137,7 @@ def random_plugin(folder, seed):
     return settings, kind in NEVER_SAVED or bool(start and kind in SAVED_IF_MADE_EARLY)
 
 
-@pytest.mark.parametrize("seed", range(3 * len(KINDS)))
+@pytest.mark.parametrize("seed", mostly_slow(range(3 * len(KINDS)), quick=len(KINDS)))
 def test_state_in_a_random_place_resumes_exactly_or_is_refused_by_its_path(lab, capsys, seed):
     settings, is_refused = random_plugin(lab.root, seed)
     if is_refused:

@@ -9,7 +9,18 @@ import subprocess
 import pytest
 import safetensors.torch
 import torch
-from helpers import ROOT, call, forget_plugins, python, random_ids, snapshot, wait_for, warm_commands, write_tokens
+from helpers import (
+    ROOT,
+    call,
+    forget_plugins,
+    mostly_slow,
+    python,
+    random_ids,
+    snapshot,
+    wait_for,
+    warm_commands,
+    write_tokens,
+)
 
 import train
 from kilnlm.messages import Diverged
@@ -79,6 +90,7 @@ def last_json(output):
     return json.loads(output.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_a_study_grows_without_repeating_a_run_and_agrees_with_the_report(lab, compare, kilnlm):
     first = last_json(compare("--idea=optim=muon", "--sizes=1", "--seeds=2", "--max_seeds=2", "--json"))
     (comparison,) = first["comparisons"]
@@ -105,6 +117,7 @@ def test_a_study_grows_without_repeating_a_run_and_agrees_with_the_report(lab, c
     assert again["comparisons"] == [comparison] and not compare.started
 
 
+@pytest.mark.slow
 def test_a_bug_stops_its_idea_and_the_fixed_idea_reuses_the_baseline(lab, compare, kilnlm):
     (lab.root / "mine.py").write_text(BUGGY)
     arguments = [f"--idea=plugins={lab.root / 'mine.py'} mlp_class=mine", "--idea=fused_optim=false", "--idea=seed=0"]
@@ -122,7 +135,7 @@ def test_a_bug_stops_its_idea_and_the_fixed_idea_reuses_the_baseline(lab, compar
     assert len(compare.started) == 3 and all("mine" in name for name in variants(compare.started))
 
 
-@pytest.mark.parametrize("what", ["teacher", "validation data", "training data", "dtype"])
+@pytest.mark.parametrize("what", mostly_slow(["teacher", "validation data", "training data", "dtype"]))
 def test_a_finished_study_runs_again_what_a_changed_input_affects(lab, compare, what):
     lab.run("t", seed=1, steps_budget=1, save_last_checkpoint=True)
     idea = f"plugins={ROOT / 'examples' / 'distillation.py'} objective=distillation teacher={lab.out / 't'}"
@@ -206,6 +219,7 @@ def test_a_finished_study_is_scored_on_what_is_added_and_keeps_one_set_of_weight
     assert "task/pick/acc" in compare("--idea=optim=muon", *QUICK, *more, "--metric=task/pick/f1", code=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_undone_in_time", [True, False])
 def test_a_run_that_got_an_edit_of_its_plugin_is_repeated_once_that_is_undone(lab, compare, is_undone_in_time):
     plugin, source = lab.root / "mine.py", BUGGY.replace("widht", "d_model")

@@ -50,6 +50,7 @@ def test_an_unfinished_prepare_from_before_the_marker_starts_again(tmp_path, cap
     assert "starting again" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_half_of_a_large_shard_is_zeroed(lab, capsys):
     folder = write_tokens(lab.root / "big", np.ones(140_000_000, np.uint16), 64, shard_tokens=1 << 28)
     lab.run(trainset_path=folder, stop_at_step=1)

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 
 import pytest
-from helpers import ROOT, python, wait_for
+from helpers import ROOT, mostly_slow, python, wait_for
 from rounding import close
 
 from kilnlm.corpus.cache import cached
@@ -157,7 +157,7 @@ def test_a_file_that_is_replaced_while_a_job_waits_is_cached_as_what_was_read(la
     assert text_of(path) == "old text"
 
 
-@pytest.mark.parametrize("moved", [False, True])
+@pytest.mark.parametrize("moved", mostly_slow([False, True]))
 def test_a_start_after_a_kill_of_only_the_parent_gets_the_tokens(lab, texts, moved):
     (path := lab.root / "x.txt").write_text(text := WORDS * 10_000)
     parent = subprocess.Popen(python("-c", opening(path)), cwd=ROOT, stderr=subprocess.PIPE)

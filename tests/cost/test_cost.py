@@ -187,6 +187,7 @@ def test_check_says_what_does_not_fit(lab):
     assert found["flops_per_token"] == pytest.approx(6 * found["n_params"], rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_trial_is_ended_before_it_takes_more_than_the_job_has(lab, kilnlm, monkeypatch):
     """Such a limit refuses no allocation. Linux, or SLURM, would kill some process later."""
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "1500")

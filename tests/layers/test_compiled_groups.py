@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from helpers import load_plugins, random_ids, tiny, without_zeros
+from helpers import load_plugins, mostly_slow, random_ids, tiny, without_zeros
 from rounding import assert_close
 from torch._dynamo.backends.debugging import aot_eager
 
@@ -64,7 +64,9 @@ def two_passes(model):
     return [*losses, *torch.autograd.grad(sum(losses), list(model.parameters())), *metrics.sums.values()]
 
 
-@pytest.mark.parametrize("block", [None, "by_depth", "counting", "averaging", "sharing", "reporting", "branching"])
+@pytest.mark.parametrize(
+    "block", mostly_slow([None, "by_depth", "counting", "averaging", "sharing", "reporting", "branching"])
+)
 def test_compiled_blocks_give_the_eager_losses_gradients_and_metrics(block, tmp_path, monkeypatch):
     calls = []
 

@@ -44,6 +44,7 @@ def test_half_precision(dtype):
     compare(*problem(), dtype)
 
 
+@pytest.mark.slow
 def test_compiled():
     compare(*problem(n=48), torch.bfloat16, compiled=True)
 

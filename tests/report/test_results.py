@@ -200,6 +200,7 @@ def test_a_difference_in_scoring_that_the_user_names_is_judged(lab, kilnlm, chan
     assert f"same text, each with its own {key}" in found["sentences"][0]
 
 
+@pytest.mark.slow
 def test_bits_per_byte_judge_tokenizers_on_the_same_text_and_no_other(lab, kilnlm, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "510b42d" / "bpe" / "tokenizer", lab.root / "work" / "bpe").parent)
     text = (ROOT / "LICENSE").read_text()

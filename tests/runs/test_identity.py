@@ -7,7 +7,7 @@ import sys
 import pytest
 import safetensors.torch
 import torch
-from helpers import ROOT, call, forget_plugins, random_ids, snapshot, tiny, write_tokens
+from helpers import ROOT, call, forget_plugins, mostly_slow, random_ids, snapshot, tiny, write_tokens
 from rounding import close
 
 import kilnlm as library
@@ -100,7 +100,7 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("what", CHANGES)
+@pytest.mark.parametrize("what", mostly_slow(CHANGES, quick=2))
 def test_each_input_that_changes_is_refused_or_told_apart(lab, kilnlm, work, what):
     change, key, refusing = CHANGES[what]
     lab.run("before", seed=1)

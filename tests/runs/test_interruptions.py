@@ -23,7 +23,7 @@ slow = pytest.mark.slow
         (1, "launcher", signal.SIGTERM),
         (1, "group", signal.SIGINT),
         pytest.param(2, "worker", signal.SIGUSR1, marks=slow),
-        (2, "launcher", signal.SIGTERM),
+        pytest.param(2, "launcher", signal.SIGTERM, marks=slow),
         pytest.param(1, "launcher", signal.SIGUSR1, marks=slow),
         pytest.param(2, "worker", signal.SIGTERM, marks=slow),
         pytest.param(2, "launcher", signal.SIGUSR1, marks=slow),

@@ -95,6 +95,7 @@ def test_a_writer_whose_lease_was_taken_over_knows_it_and_leaves_the_new_one(tmp
         assert second.is_held()
 
 
+@pytest.mark.slow
 def test_a_suspended_run_that_has_lost_its_folder_saves_elsewhere_and_stops(lab, start):
     process = start(warm=False, steps_budget=10**6)
     wait_for(lambda: len(lab.metrics()) > 3, process)

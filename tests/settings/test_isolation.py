@@ -7,7 +7,7 @@ import subprocess
 import textwrap
 
 import pytest
-from helpers import ROOT, call, python, wait_for
+from helpers import ROOT, call, mostly_slow, python, wait_for
 
 import kilnlm as library
 
@@ -40,7 +40,7 @@ def script(lab):
     return script
 
 
-@pytest.mark.parametrize("patch", PATCHES)
+@pytest.mark.parametrize("patch", mostly_slow(PATCHES))
 def test_a_patch_never_reaches_a_later_run_and_is_never_applied_twice(lab, script, patch):
     (lab.root / "patch.py").write_text(PATCHES[patch])
     output = script("""
@@ -64,7 +64,7 @@ def test_a_patch_never_reaches_a_later_run_and_is_never_applied_twice(lab, scrip
     assert lab.summary("edited")["identity"]["code"] != lab.summary()["identity"]["code"]
 
 
-@pytest.mark.parametrize("patch", PATCHES)
+@pytest.mark.parametrize("patch", mostly_slow(PATCHES))
 def test_a_patched_model_is_not_exported_and_a_patch_is_not_added_to_another(lab, kilnlm, patch):
     (plugin := lab.root / "patch.py").write_text(PATCHES[patch])
     lab.run("plain", steps_budget=2)

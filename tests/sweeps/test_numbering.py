@@ -8,7 +8,7 @@ import statistics
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import ROOT, TINY, command as exit_code, random_ids, snapshot, write_tokens
+from helpers import ROOT, TINY, command as exit_code, mostly_slow, random_ids, snapshot, write_tokens
 
 import train
 from kilnlm import library
@@ -244,7 +244,7 @@ def true_settings(summary):
     return used["lr"], summary["step"], used["batch_size"] // used["micro_batch_size"], used["seed"]
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3, 4))])
+@pytest.mark.parametrize("seed", mostly_slow(range(1, 5)))
 def test_random_edits_between_partial_runs(lab, kilnlm, queue, seed):
     rng = random.Random(seed)
     values = {"lr": [0.01, 0.02], "steps_budget": [2], "grad_accumulation_steps": 1, "seed": 0}
@@ -286,7 +286,7 @@ def test_random_edits_between_partial_runs(lab, kilnlm, queue, seed):
             edit(values, rng)
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 8))])
+@pytest.mark.parametrize("seed", mostly_slow(range(1, 8)))
 def test_random_changes_of_what_the_jobs_read_are_refused_or_told_apart(lab, monkeypatch, seed):
     """Between partial runs the data, the teacher, dtype, the plugin or kilnlm itself changes, and may change back."""
     rng, now, trained_with = random.Random(seed), dict.fromkeys(("data", "teacher", "dtype", "plugin", "kilnlm"), 0), {}

@@ -163,7 +163,8 @@ def test_under_a_memory_limit_the_advice_works_and_auto_resumes_exactly(lab):
     assert failed.returncode == 1 and "error: out of memory: lower micro_batch_size from 32" in failed.stderr
 
     changes = AUTO | {"dropout": 0.2, "steps_budget": 3}
-    for mib, step, rows in ((230, 1, 16), (2000, 2, 16)):  # The second start has room for all 32 rows.
+    # The first limit lies halfway between what 16 and 32 rows need, and the second has room for all 32.
+    for mib, step, rows in ((310, 1, 16), (2000, 2, 16)):
         result = limited(lab, mib, "train", "b", **changes, stop_at_step=step)
         assert result.returncode == 0 and chosen(lab, "b") == rows, result.stderr
     lab.run("given", **HUNGRY | changes | {"micro_batch_size": 16}, stop_at_step=2)

@@ -15,7 +15,7 @@ import filelock
 import numpy as np
 import pyarrow
 import pytest
-from helpers import ROOT, call, python, random_ids, snapshot, wait_for
+from helpers import ROOT, call, mostly_slow, python, random_ids, snapshot, wait_for
 from pyarrow import parquet
 from rounding import close
 
@@ -182,7 +182,7 @@ def test_over_write_takes_the_first_free_name(lab):
     assert lab.steps("u.3.previous") == [2]
 
 
-@pytest.mark.parametrize("how", [{}, *(pytest.param({"parallel": p}, marks=slow) for p in ("ddp", "fsdp"))], ids=str)
+@pytest.mark.parametrize("how", mostly_slow([{}, {"parallel": "ddp"}, {"parallel": "fsdp"}]), ids=str)
 @pytest.mark.parametrize(("key", "step"), [("trainset_path", 17), ("validset_path", 3)])
 def test_a_bad_row_is_an_error_after_a_save(lab, capsys, key, step, how):
     settings = {key: with_a_bad_row(lab), "sampler": "sequential", "eval_every_steps": 3, "batch_size": 4}
